@@ -1,0 +1,71 @@
+//! `algorithms`: what each kind of limit costs on Redis, beside the sliding window.
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+
+use super::{WeirBinary, chosen, name};
+use crate::generator::{Api, Traffic};
+use crate::measure::Method;
+use crate::report::{print_table, trial_cells};
+use crate::servers::Algorithm;
+use crate::trial::Trial;
+
+#[derive(Args)]
+pub struct Options {
+    /// Run only these, and the sliding window that they are compared with
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    only: Vec<Variant>,
+    #[command(flatten)]
+    weir: WeirBinary,
+    #[command(flatten)]
+    traffic: Traffic,
+    #[command(flatten)]
+    method: Method,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Variant {
+    SlidingWindow,
+    TokenBucket,
+    LeakyBucket,
+    FixedWindow,
+    Concurrency,
+    ExtAuthz,
+}
+
+impl Variant {
+    fn trial(self, traffic: &Traffic) -> Trial {
+        let mut trial = Trial::new(traffic);
+        match self {
+            Self::SlidingWindow => {}
+            Self::TokenBucket => trial.limit.algorithm = Algorithm::TokenBucket,
+            Self::LeakyBucket => trial.limit.algorithm = Algorithm::LeakyBucket,
+            Self::FixedWindow => trial.limit.algorithm = Algorithm::FixedWindow,
+            Self::Concurrency => trial.limit.algorithm = Algorithm::Concurrency,
+            Self::ExtAuthz => trial.traffic.api = Api::Authz,
+        }
+        trial
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut variants = chosen(&options.only).to_vec();
+    variants.retain(|&variant| variant != Variant::SlidingWindow);
+    variants.insert(0, Variant::SlidingWindow);
+
+    let mut baseline = None;
+    let mut rows = Vec::new();
+    for variant in variants {
+        eprintln!("{}", name(&variant));
+        let trial = variant.trial(&options.traffic);
+        let figures = trial.run(options.weir.program(), &options.method)?;
+        let rate = figures.median.run.rate;
+        let share = 100.0 * rate / *baseline.get_or_insert(rate);
+        let mut row = vec![("Limit", name(&variant)), ("Of sliding window", format!("{share:.0} %"))];
+        row.extend(trial_cells(&figures));
+        rows.push(row);
+    }
+    print_table(1, &rows);
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! One module for each subcommand, and the options that they share.
+
+pub mod algorithms;
+pub mod compare;
+pub mod drive;
+pub mod faults;
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use crate::servers::Program;
+
+#[derive(Args)]
+struct WeirBinary {
+    /// The Weir binary to measure
+    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_weir"))]
+    weir: PathBuf,
+}
+
+impl WeirBinary {
+    fn program(&self) -> Program<'_> {
+        Program::Weir(&self.weir)
+    }
+}
+
+/// What `--only` names, or else everything.
+fn chosen<T: ValueEnum>(only: &[T]) -> &[T] {
+    match only {
+        [] => T::value_variants(),
+        _ => only,
+    }
+}
+
+/// The name that `--only` knows a choice by.
+fn name(choice: &impl ValueEnum) -> String {
+    let value = choice.to_possible_value().expect("no choice is skipped");
+    value.get_name().into()
+}

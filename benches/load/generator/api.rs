@@ -1,0 +1,168 @@
+//! Envoy's two APIs: what a request holds, and what an answer means.
+
+use prost::Message;
+use prost::encoding::{bytes, uint32};
+
+use super::Outcome;
+
+/// A gRPC message follows one byte that says "compressed" and four that give its length.
+const GRPC_PREFIX_LENGTH: usize = 5;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Api {
+    #[default]
+    RateLimit,
+    Authz,
+}
+
+impl Api {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::RateLimit => "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit",
+            Self::Authz => "/envoy.service.auth.v3.Authorization/Check",
+        }
+    }
+
+    pub fn request(self, domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
+        let message = match self {
+            Self::RateLimit => rate_limit_request(domain, descriptors, user),
+            Self::Authz => check_request(user),
+        };
+        [&grpc_prefix(&message)[..], &message].concat()
+    }
+
+    /// Anything but one whole message with a plain yes or no is an error.
+    pub fn outcome(self, reply: &[u8]) -> Outcome {
+        let outcome = match (self, reply.split_at_checked(GRPC_PREFIX_LENGTH)) {
+            (_, None) => None,
+            (_, Some((prefix, message))) if prefix != grpc_prefix(message) => None,
+            (Self::RateLimit, Some((_, message))) => rate_limit_outcome(message),
+            (Self::Authz, Some((_, message))) => check_outcome(message),
+        };
+        outcome.unwrap_or(Outcome::Error)
+    }
+}
+
+fn grpc_prefix(message: &[u8]) -> [u8; GRPC_PREFIX_LENGTH] {
+    let [a, b, c, d] = (message.len() as u32).to_be_bytes();
+    [0, a, b, c, d]
+}
+
+/// The entries of a call's descriptor at `index`: per user, per user and path, global, and from
+/// then on per user and another path.
+pub fn descriptor(index: usize, user: &str) -> Vec<(&'static str, String)> {
+    match index {
+        0 => vec![("user", user.into())],
+        2 => vec![("generic_key", "global".into())],
+        _ => vec![("user", user.into()), ("path", format!("/api/{index}"))],
+    }
+}
+
+fn rate_limit_request(domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
+    let mut request = field(1, domain);
+    for index in 0..descriptors {
+        let entries = descriptor(index, user);
+        let entries = entries.iter().flat_map(|(key, value)| pair(1, key, value));
+        request.extend(field(2, entries.collect::<Vec<_>>()));
+    }
+    request
+}
+
+/// A browser's request as Envoy describes it.
+fn check_request(api_key: &str) -> Vec<u8> {
+    const HOST: &str = "api.example.com";
+    const PATH: &str = "/api/search?q=weir&page=2";
+    const USER_AGENT: &str = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 \
+                              (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36";
+    let headers = [
+        (":authority", HOST),
+        (":method", "GET"),
+        (":path", PATH),
+        (":scheme", "https"),
+        ("accept", "application/json, text/plain, */*"),
+        ("accept-encoding", "gzip, deflate, br, zstd"),
+        ("accept-language", "en-GB,en;q=0.9"),
+        ("cookie", "theme=dark; visit=7c9e6679742540de944be07fc1f90a"),
+        ("origin", "https://app.example.com"),
+        ("referer", "https://app.example.com/search"),
+        ("sec-fetch-dest", "empty"),
+        ("sec-fetch-mode", "cors"),
+        ("sec-fetch-site", "same-site"),
+        ("user-agent", USER_AGENT),
+        ("x-api-key", api_key),
+        ("x-forwarded-for", "203.0.113.9"),
+        ("x-forwarded-proto", "https"),
+        ("x-request-id", "f47ac10b-58cc-4372-a567-0e02b2c3d479"),
+    ];
+    let http = [
+        field(1, "10842731985524410937"),
+        field(2, "GET"),
+        headers.map(|(name, value)| pair(3, name, value)).concat(),
+        field(4, PATH),
+        field(5, HOST),
+        field(6, "https"),
+        field(10, "HTTP/2"),
+    ];
+    let attributes =
+        [field(1, peer("203.0.113.9", 51_724)), field(2, peer("198.51.100.1", 443)), field(4, field(2, http.concat()))];
+    field(1, attributes.concat())
+}
+
+fn peer(address: &str, port: u32) -> Vec<u8> {
+    let mut socket_address = field(2, address);
+    uint32::encode(3, &port, &mut socket_address);
+    field(1, field(1, socket_address))
+}
+
+/// A protobuf field that holds a string or a message.
+fn field(tag: u32, content: impl Into<Vec<u8>>) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    bytes::encode(tag, &content.into(), &mut encoded);
+    encoded
+}
+
+fn pair(tag: u32, key: &str, value: &str) -> Vec<u8> {
+    field(tag, [field(1, key), field(2, value)].concat())
+}
+
+// Only the fields that carry the verdict are declared, so decoding skips the rest at no cost.
+
+/// `RateLimitResponse`, `google.rpc.Status` and `HttpStatus` all begin with their code.
+#[derive(Message)]
+struct Coded {
+    #[prost(int32, tag = 1)]
+    code: i32,
+}
+
+#[derive(Message)]
+struct CheckResponse {
+    #[prost(message, optional, tag = 1)]
+    status: Option<Coded>,
+    #[prost(message, optional, tag = 2)]
+    denied_response: Option<DeniedHttpResponse>,
+}
+
+#[derive(Message)]
+struct DeniedHttpResponse {
+    #[prost(message, optional, tag = 1)]
+    status: Option<Coded>,
+}
+
+fn rate_limit_outcome(message: &[u8]) -> Option<Outcome> {
+    const OK: i32 = 1;
+    const OVER_LIMIT: i32 = 2;
+    match Coded::decode(message).ok()?.code {
+        OK => Some(Outcome::Allowed),
+        OVER_LIMIT => Some(Outcome::Denied),
+        _ => None,
+    }
+}
+
+fn check_outcome(message: &[u8]) -> Option<Outcome> {
+    let response = CheckResponse::decode(message).ok()?;
+    if response.status?.code == 0 {
+        return Some(Outcome::Allowed);
+    }
+    // A 401 would mean that no limit was consulted.
+    (response.denied_response?.status?.code == 429).then_some(Outcome::Denied)
+}

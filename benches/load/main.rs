@@ -1,0 +1,48 @@
+//! Weir's benchmark: `cargo bench --bench load -- --help`. Linux only.
+//!
+//! `generator` makes the calls, `servers` starts what answers them, `measure` times one against
+//! the other, and each of the `commands` prints a `report`.
+
+mod commands;
+mod generator;
+mod measure;
+mod report;
+mod servers;
+mod trial;
+
+use anyhow::Result;
+use clap::Parser;
+
+use commands::{algorithms, compare, drive, faults};
+
+/// Measures Weir, or any other rate limit service for Envoy
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --bench load --")]
+enum Command {
+    /// Drive a RateLimitService that is already running
+    Drive(drive::Options),
+    /// Measure Weir, and Limitador beside it (the default)
+    Compare(compare::Options),
+    /// Measure each of Weir's algorithms, and ext_authz, on Redis
+    Algorithms(algorithms::Options),
+    /// Break Redis under Weir, and see what callers get
+    Faults(faults::Options),
+}
+
+fn main() -> Result<()> {
+    let (bench_flag, mut args): (Vec<_>, Vec<_>) = std::env::args_os().partition(|arg| arg == "--bench");
+    // `cargo test --all-targets` runs this program too, but without the flag.
+    if bench_flag.is_empty() {
+        eprintln!("The benchmark runs only under `cargo bench`, or with --bench.");
+        return Ok(());
+    }
+    if args.len() == 1 {
+        args.push("compare".into());
+    }
+    match Command::parse_from(args) {
+        Command::Drive(options) => drive::run(&options),
+        Command::Compare(options) => compare::run(&options),
+        Command::Algorithms(options) => algorithms::run(&options),
+        Command::Faults(options) => faults::run(&options),
+    }
+}

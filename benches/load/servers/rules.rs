@@ -1,0 +1,110 @@
+//! The same limits, in each service's own words.
+
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use crate::generator::{Api, DOMAIN, Traffic, descriptor};
+
+#[derive(Clone, Copy)]
+pub enum Algorithm {
+    SlidingWindow,
+    TokenBucket,
+    LeakyBucket,
+    FixedWindow,
+    Concurrency,
+}
+
+/// The limit on each of a call's descriptors.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    /// For Weir. Limitador has only its fixed window.
+    pub algorithm: Algorithm,
+    pub amount: u32,
+    pub window: Duration,
+}
+
+impl Limit {
+    pub const NEVER_REACHED: Self = Self::new(100_000_000, Duration::from_secs(60));
+
+    pub const fn new(amount: u32, window: Duration) -> Self {
+        Self { algorithm: Algorithm::SlidingWindow, amount, window }
+    }
+
+    fn for_weir(self) -> String {
+        let seconds = self.window.as_secs();
+        let rate = format!("window: {seconds}s, requests_per_unit: {}", self.amount);
+        let fields = match self.algorithm {
+            Algorithm::SlidingWindow => rate,
+            Algorithm::TokenBucket => format!("algorithm: token_bucket, {rate}"),
+            Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),
+            Algorithm::FixedWindow => format!("algorithm: fixed_window, {rate}"),
+            // The generator releases nothing, so leases must lapse soon.
+            Algorithm::Concurrency => "algorithm: concurrency, max_in_flight: 10000, lease: 1s".into(),
+        };
+        format!("{{{fields}}}")
+    }
+}
+
+pub fn weir(limit: Limit, traffic: &Traffic) -> String {
+    let limit = limit.for_weir();
+    match traffic.api {
+        Api::RateLimit => format!(
+            "\
+domain: {DOMAIN}
+descriptors:
+  - key: user
+    rate_limit: {limit}
+    descriptors:
+      - key: path
+        rate_limit: {limit}
+  - key: generic_key
+    value: global
+    rate_limit: {limit}
+"
+        ),
+        Api::Authz => format!(
+            "\
+domain: {DOMAIN}
+descriptors:
+  - key: account
+    rate_limit: {limit}
+authz:
+  descriptors: [[account]]
+  api_keys:
+    header: x-api-key
+    keys:
+{}",
+            api_keys(traffic)
+        ),
+    }
+}
+
+/// Each key has its own account, so that there are as many counters as with the other API.
+fn api_keys(traffic: &Traffic) -> String {
+    let line = |key| {
+        let hash = hex::encode(Sha256::digest(traffic.user(key)));
+        format!("      - {{sha256: \"{hash}\", id: k{key}, account: a{key}, plan: pro}}\n")
+    };
+    (0..traffic.keys).map(line).collect()
+}
+
+/// Limitador has no tree of descriptors: a limit names the values that it counts by.
+pub fn limitador(limit: Limit, traffic: &Traffic) -> String {
+    let rule = |index| {
+        let variables: Vec<_> =
+            descriptor(index, "").iter().map(|(key, _)| format!("descriptors[{index}].{key}")).collect();
+        format!(
+            "\
+- namespace: {DOMAIN}
+  max_value: {}
+  seconds: {}
+  conditions: []
+  variables: {variables:?}
+",
+            limit.amount,
+            limit.window.as_secs(),
+        )
+    };
+    (0..traffic.descriptors).map(rule).collect()
+}

@@ -1,0 +1,83 @@
+//! One measurement of one service, on servers started for it alone.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::generator::{Generator, Pace, Traffic};
+use crate::measure::{Median, Method, Pids, Tally};
+use crate::servers::{Limit, Program, Redis, Service};
+
+pub struct Trial {
+    pub on_redis: bool,
+    pub limit: Limit,
+    pub traffic: Traffic,
+    pub pace: Pace,
+}
+
+pub struct Figures {
+    pub median: Median,
+    /// Includes the commands that scripts run.
+    pub redis_commands_per_call: Option<f64>,
+    /// Decisions that Weir made without Redis. They are cheaper, so they must not go unseen.
+    pub fallbacks: Option<u64>,
+    pub resident_bytes: u64,
+}
+
+impl Trial {
+    /// A closed loop on Redis, under a limit that denies nothing.
+    pub fn new(traffic: &Traffic) -> Self {
+        Self { on_redis: true, limit: Limit::NEVER_REACHED, traffic: traffic.clone(), pace: Pace::ClosedLoop }
+    }
+
+    pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
+        let redis = self.on_redis.then(Redis::start).transpose()?;
+        let redis = redis.as_ref();
+        let service = self.start(program, redis)?;
+        let pids = Pids { service: Some(service.process.pid()), redis: redis.map(|redis| redis.process.pid()) };
+        let commands = || redis.map(Redis::commands_processed).transpose();
+        let fallbacks = || anyhow::Ok(service.metrics()?.map(|metrics| metrics.fallbacks));
+
+        let mut generator = Generator::new(&service.grpc, &self.traffic)?;
+        method.warm_up(&mut generator, self.pace)?;
+        let (commands_before, fallbacks_before) = (commands()?, fallbacks()?);
+        let median = method.median_run(&mut generator, self.pace, pids)?;
+
+        // A call that matches no rule is allowed too, and much faster.
+        let counted = service.metrics()?.is_none_or(|it| it.exact > 0);
+        ensure!(counted, "Weir's store decided no call");
+        Ok(Figures {
+            redis_commands_per_call: growth(commands_before, commands()?)
+                .map(|commands| commands as f64 / median.calls as f64),
+            fallbacks: growth(fallbacks_before, fallbacks()?),
+            resident_bytes: service.process.resident_bytes()?,
+            median,
+        })
+    }
+
+    /// What a counter with one hit adds to Redis's memory, its share of the hash tables included.
+    pub fn bytes_per_counter(&self, program: Program) -> Result<u64> {
+        let redis = Redis::start()?;
+        let service = self.start(program, Some(&redis))?;
+        let before = redis.used_memory()?;
+
+        let mut tally = Tally::new();
+        let before_any_expires = self.limit.window - Duration::from_secs(10);
+        Generator::new(&service.grpc, &self.traffic)?.with_each_key_once().run(
+            self.pace,
+            before_any_expires,
+            |answer| tally.record(answer),
+        )?;
+        ensure!(tally.allowed > 0, "no call was allowed");
+        Ok(redis.used_memory()?.saturating_sub(before) / tally.allowed)
+    }
+
+    fn start(&self, program: Program, redis: Option<&Redis>) -> Result<Service> {
+        let url = redis.map(Redis::url);
+        Service::start(program, self.limit, &self.traffic, url.as_deref())
+    }
+}
+
+fn growth(before: Option<u64>, after: Option<u64>) -> Option<u64> {
+    Some(after? - before?)
+}
