@@ -1,0 +1,37 @@
+//! Compiles `src/server/proto/` in pure Rust, so that `cargo install` needs no protoc.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use prost::Message;
+use prost_types::DescriptorProto;
+use prost_types::field_descriptor_proto::Type;
+
+const FOLDER: &str = "src/server/proto";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={FOLDER}");
+    let protos = fs::read_dir(FOLDER)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, std::io::Error>>()?;
+    let mut protos: Vec<_> =
+        protos.into_iter().filter(|path| path.extension().is_some_and(|end| end == "proto")).collect();
+    protos.sort();
+    let mut set = protox::compile(protos, [FOLDER])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), set.encode_to_vec())?;
+
+    set.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(strings_to_bytes);
+    prost_build::Config::new().bytes(["."]).include_file("protos.rs").compile_fds(set)?;
+    Ok(())
+}
+
+/// Envoy puts a client's raw bytes in `string` fields. A decoder that insists on UTF-8 would fail
+/// the call, and Envoy would let the request through. Both types are the same on the wire.
+fn strings_to_bytes(message: &mut DescriptorProto) {
+    if message.options.as_ref().is_some_and(|options| options.map_entry()) {
+        return;
+    }
+    for field in message.field.iter_mut().filter(|field| field.r#type() == Type::String) {
+        field.set_type(Type::Bytes);
+    }
+    message.nested_type.iter_mut().for_each(strings_to_bytes);
+}

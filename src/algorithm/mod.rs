@@ -1,0 +1,38 @@
+//! The counting arithmetic: pure, with time passed in. `store/redis/lua/` is its twin.
+
+mod bucket;
+mod concurrency;
+mod counter;
+mod fixed_window;
+mod sliding_window;
+
+pub use counter::Counter;
+
+use crate::model::{Limit, Millis};
+
+/// Usage to add or to take back.
+#[derive(Clone, Copy)]
+struct Hit {
+    cost: u64,
+    /// Never later than now.
+    at: Millis,
+    lease: u64,
+}
+
+/// One way to count. Every method but `advance` may assume that it has just been called.
+trait Tally {
+    /// Forgets whatever has run out by `now`.
+    fn advance(&mut self, limit: &Limit, now: Millis);
+
+    /// The time until the turn of `cost`, which is within the limit's capacity.
+    fn wait(&self, limit: &Limit, cost: u64, now: Millis) -> Millis;
+
+    fn add(&mut self, limit: &Limit, hit: Hit, now: Millis);
+
+    fn remove(&mut self, limit: &Limit, hit: Hit, now: Millis);
+
+    fn remaining(&self, limit: &Limit) -> u64;
+
+    /// The moment from which this tally is as good as a new one.
+    fn expiry(&self, limit: &Limit) -> Millis;
+}

@@ -1,0 +1,149 @@
+//! What the limiter asks of a store, and what the store says.
+
+use super::{Algorithm, CounterKey, Limit, Millis};
+
+/// One more than the largest limit. Any greater cost means the same, and is cut to this.
+pub const MAX_COST: u64 = u32::MAX as u64 + 1;
+
+/// One thing to do to one counter. A call is a list of checks, decided together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Check {
+    pub key: CounterKey,
+    pub limit: Limit,
+    pub action: Action,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    /// Charge `cost` if the call is admitted, or `always`. Only concurrency limits use `lease`.
+    Spend {
+        cost: u64,
+        always: bool,
+        lease: u64,
+    },
+    /// Is anything left? The true cost follows in a later call, which is charged even if it is too large.
+    Watch,
+    /// Take back hits charged at the store's time `at`, or else the latest.
+    Refund {
+        cost: u64,
+        at: Option<Millis>,
+    },
+    /// Add hits that were admitted `age` ago without this store.
+    Record {
+        cost: u64,
+        age: Millis,
+    },
+    Release {
+        lease: u64,
+    },
+    /// Is anything left? Changes nothing.
+    Peek,
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Denies the call when it is over.
+    Enforced,
+    /// Denies the call when every quota in the call is over.
+    Quota,
+    /// Never denies.
+    Shadow,
+}
+
+impl Check {
+    /// A check that stands outside any decision.
+    pub fn upkeep(key: CounterKey, limit: Limit, action: Action) -> Self {
+        Self { key, limit, action, role: Role::Shadow }
+    }
+
+    /// The room that this check needs, or `None` where it asks for none.
+    pub fn demand(&self) -> Option<u64> {
+        match self.action {
+            Action::Spend { cost, .. } => Some(cost),
+            Action::Watch | Action::Peek => Some(1),
+            _ => None,
+        }
+    }
+
+    /// The check that takes back what this one charged.
+    pub fn undo(&self, reading: &Reading) -> Option<Self> {
+        let Action::Spend { cost, lease, .. } = self.action else { return None };
+        let action = match self.limit.algorithm {
+            Algorithm::Concurrency => Action::Release { lease },
+            _ => Action::Refund { cost, at: Some(reading.at) },
+        };
+        (reading.charge == Charge::IfAdmitted).then(|| Self::upkeep(self.key, self.limit, action))
+    }
+}
+
+/// Whether a call passes, given each check's role and whether it fits.
+pub fn admits(checks: impl IntoIterator<Item = (Role, bool)>) -> bool {
+    let (mut has_quota, mut quota_left) = (false, false);
+    for (role, fits) in checks {
+        match role {
+            Role::Enforced if !fits => return false,
+            Role::Quota => (has_quota, quota_left) = (true, quota_left || fits),
+            _ => {}
+        }
+    }
+    !has_quota || quota_left
+}
+
+pub type Answer = Result<Reading, Unanswered>;
+
+/// Why a store has no reading for a check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unanswered {
+    /// The check certainly had no effect.
+    NotRun,
+    /// It was sent, and may have run or may yet. To send it again could charge twice.
+    InDoubt,
+}
+
+/// A counter as one check left it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub standing: Standing,
+    pub charge: Charge,
+    /// This check brought the counter into being.
+    pub created: bool,
+    pub remaining: u32,
+    /// Until `remaining` next grows.
+    pub reset: Millis,
+    /// Until the check's turn comes. It fits if that is within the limit's patience.
+    pub wait: Millis,
+    /// The store's time.
+    pub at: Millis,
+}
+
+impl Reading {
+    pub fn fits(&self) -> bool {
+        self.standing == Standing::Fits
+    }
+
+    /// Until the same check would fit.
+    pub fn retry_after(&self, limit: &Limit) -> Millis {
+        self.wait.saturating_sub(limit.patience())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Fits,
+    Over,
+    /// Under a penalty.
+    Blocked,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Charge {
+    #[default]
+    Nothing,
+    /// Charged, and owed back if a check decided elsewhere denies the call.
+    IfAdmitted,
+    /// Charged whatever becomes of the call.
+    Regardless,
+}

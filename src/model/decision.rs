@@ -1,0 +1,116 @@
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::{Few, Lease, Limit, Millis};
+
+/// The answer to a `Request`.
+#[derive(Clone, Debug, Default)]
+pub struct Decision {
+    /// One for each descriptor, in order.
+    pub statuses: Few<Status>,
+    /// Why the call is denied, or would be but for shadow mode.
+    pub refusal: Option<Refusal>,
+    /// The limit that the client is told of: the tightest, or on a denial the longest wait.
+    pub headline: Option<Usage>,
+    pub lease: Option<Lease>,
+    /// The `metadata` of the rules that passed.
+    pub metadata: Map<String, Value>,
+}
+
+impl Decision {
+    pub fn denial(&self) -> Option<&Refusal> {
+        self.refusal.as_ref().filter(|refusal| !refusal.shadow)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Status {
+    pub outcome: Outcome,
+    pub usage: Option<Usage>,
+    /// The cost that was charged for it.
+    pub charged: u64,
+    pub new_counters: u8,
+}
+
+impl From<Outcome> for Status {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, usage: None, charged: 0, new_counters: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Usage {
+    pub limit: Limit,
+    pub name: Option<Arc<str>>,
+    pub remaining: u32,
+    /// Until `remaining` next grows or, over the limit, until the call would fit.
+    pub reset: Millis,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub verdict: Verdict,
+    pub rule: Arc<str>,
+    pub rules_version: Arc<str>,
+    pub retry_after: Millis,
+    pub shadow: bool,
+}
+
+/// Why a call is refused. Where several hold, the later one here is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    OverLimit,
+    Blocked,
+    /// No wait would help: the cost is above the whole limit, or the call is above Weir's.
+    TooLarge,
+    Unavailable,
+    Unauthenticated,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OverLimit => "over_limit",
+            Self::Blocked => "blocked",
+            Self::TooLarge => "too_large",
+            Self::Unauthenticated => "unauthenticated",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}
+
+/// What its own rule made of one descriptor. Where its limits differ, the later one here is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    /// No limit applies.
+    Unmatched,
+    Unlimited,
+    Allowed,
+    LocalAllowed,
+    FailedOpen,
+    /// Allowed only because the rule is in shadow mode.
+    Shadow,
+    Denied,
+    LocalDenied,
+    FailedClosed,
+}
+
+impl Outcome {
+    pub fn denies(self) -> bool {
+        self >= Self::Denied
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unmatched => "unmatched",
+            Self::Unlimited | Self::Allowed => "allowed",
+            Self::LocalAllowed => "local_allowed",
+            Self::FailedOpen => "failed_open",
+            Self::Shadow => "shadow",
+            Self::Denied => "denied",
+            Self::LocalDenied => "local_denied",
+            Self::FailedClosed => "failed_closed",
+        }
+    }
+}

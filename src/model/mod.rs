@@ -1,0 +1,20 @@
+//! The words that the rest of Weir speaks. No I/O, no protobuf.
+
+mod check;
+mod clock;
+mod decision;
+mod key;
+mod lease;
+mod limit;
+mod request;
+
+pub use check::{Action, Answer, Charge, Check, MAX_COST, Reading, Role, Standing, Unanswered, admits};
+pub use clock::{Clock, Millis, whole_seconds};
+pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};
+pub use key::{CounterKey, DescriptorDigest, fingerprint};
+pub use lease::Lease;
+pub use limit::{Algorithm, FailurePolicy, Limit, Penalty, Unit, Window};
+pub use request::{Descriptor, Entry, Hits, Request};
+
+/// A short list that stays off the heap for the usual call.
+pub type Few<T> = smallvec::SmallVec<[T; 3]>;

@@ -1,0 +1,92 @@
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::Window;
+
+/// One question: may this pass? Its text is bytes, because an end client chooses them.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub domain: Bytes,
+    pub descriptors: Vec<Descriptor>,
+    pub received: Instant,
+    /// How long after `received` the caller gives up.
+    pub timeout: Option<Duration>,
+}
+
+impl Request {
+    pub const MAX_DESCRIPTORS: usize = 1024;
+
+    pub fn new(domain: impl Into<Bytes>, descriptors: Vec<Descriptor>) -> Self {
+        Self { domain: domain.into(), descriptors, received: Instant::now(), timeout: None }
+    }
+
+    /// The part of the timeout that Weir may use. The rest is for the two trips and a busy machine.
+    pub fn budget(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| timeout - (timeout * 2 / 5).min(Duration::from_millis(25)))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Descriptor {
+    pub entries: Vec<Entry>,
+    pub hits: Hits,
+    /// An amount and window that replace whatever the rules say.
+    pub limit: Option<(u32, Window)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Entry {
+    pub key: Bytes,
+    pub value: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hits {
+    /// `Spend(0)` only checks.
+    Spend(u64),
+    Refund(u64),
+}
+
+impl Default for Hits {
+    fn default() -> Self {
+        Self::Spend(1)
+    }
+}
+
+/// Reads `key=value,key=value`. A backslash makes the next character an ordinary one.
+impl std::str::FromStr for Descriptor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = vec![(String::new(), None::<String>)];
+        let mut characters = text.chars();
+        while let Some(character) = characters.next() {
+            let (key, value) = parts.last_mut().expect("starts with one part");
+            match character {
+                ',' => parts.push(Default::default()),
+                '=' if value.is_none() => *value = Some(String::new()),
+                '\\' => value.as_mut().unwrap_or(key).extend(characters.next()),
+                _ => value.as_mut().unwrap_or(key).push(character),
+            }
+        }
+        let entries = parts.into_iter().map(|(key, value)| match value {
+            Some(value) => Ok(Entry { key: key.trim().to_owned().into(), value: value.into() }),
+            None => Err(format!("{key:?} has no value: write key=value,key=value, and a comma in a value as \\,")),
+        });
+        Ok(Self { entries: entries.collect::<Result<_, _>>()?, ..Self::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_descriptor_is_read_from_text() {
+        let descriptor: Descriptor = r"path=/a\,b?x=1, user=".parse().unwrap();
+        let entries: Vec<_> = descriptor.entries.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
+        assert_eq!(entries, [(&b"path"[..], &b"/a,b?x=1"[..]), (b"user", b"")]);
+        assert!("user".parse::<Descriptor>().unwrap_err().contains("has no value"));
+    }
+}
