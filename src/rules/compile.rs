@@ -1,0 +1,158 @@
+//! Joins the documents of all files into one `Rules`.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use indexmap::IndexMap;
+use sha2::{Digest, Sha256};
+
+use super::document::{Branch, Document, Sheet};
+use super::matcher::{Values, printable};
+use super::patterns::{self, PatternSet};
+use super::{Domain, Effect, Level, Node, Place, Problem, Problems, Rule, Rules, Selector};
+
+/// Something written in a file.
+type Written<'a, T> = (&'a Sheet, &'a T);
+
+fn place(sheet: &Sheet, line: u32) -> Place {
+    Place { file: sheet.name.clone(), line }
+}
+
+pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
+    let problems = sheets.iter().flat_map(|sheet| sheet.problems.iter().cloned()).collect();
+    let mut compiler = Compiler { rules: Vec::new(), problems };
+    let unknown_domain = compiler.stand_in(&"(unknown)".into(), "(unmatched)");
+
+    let mut documents: IndexMap<_, Vec<Written<Document>>> = IndexMap::new();
+    for sheet in sheets {
+        for document in &sheet.documents {
+            documents.entry(&document.domain).or_default().push((sheet, document));
+        }
+    }
+    let domains = documents.iter().map(|(name, documents)| (name.as_bytes().into(), compiler.domain(name, documents)));
+    let domains = domains.collect();
+    if !compiler.problems.is_empty() {
+        return Err(Problems::sorted(compiler.problems));
+    }
+
+    let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| digest.chain_update(sheet.digest));
+    let notes = Problems::sorted(sheets.iter().flat_map(|sheet| sheet.notes.iter().cloned()).collect()).0;
+    let version = hex::encode(&digest.finalize()[..6]).into();
+    Ok(Rules { version, all: compiler.rules, notes, domains, unknown_domain })
+}
+
+struct Compiler {
+    rules: Vec<Arc<Rule>>,
+    problems: Vec<Problem>,
+}
+
+impl Compiler {
+    fn rule(&mut self, domain: &Arc<str>, label: &str, place: Place, effect: Arc<Effect>) -> Arc<Rule> {
+        let rule = Arc::new(Rule { id: self.rules.len(), domain: domain.clone(), label: label.into(), place, effect });
+        self.rules.push(rule.clone());
+        rule
+    }
+
+    fn stand_in(&mut self, domain: &Arc<str>, label: &str) -> Arc<Rule> {
+        self.rule(domain, label, Place::default(), Arc::default())
+    }
+
+    fn domain(&mut self, name: &Arc<str>, documents: &[Written<Document>]) -> Domain {
+        let mut policies = documents
+            .iter()
+            .filter_map(|(sheet, document)| Some((document.on_store_failure?, place(sheet, document.line))));
+        let first = policies.next();
+        if let Some((policy, first)) = &first {
+            let message = format!("this domain has a different `on_store_failure` at {first}");
+            let others = policies.filter(|(other, _)| other != policy);
+            self.problems.extend(others.map(|(_, place)| Problem { place, message: message.clone() }));
+        }
+        let branches = documents
+            .iter()
+            .flat_map(|&(sheet, document)| document.descriptors.iter().flatten().map(move |branch| (sheet, branch)));
+        Domain {
+            name: name.clone(),
+            on_store_failure: first.map(|(policy, _)| policy).unwrap_or_default(),
+            unmatched: self.stand_in(name, "(unmatched)"),
+            overridden: self.stand_in(name, "(override)"),
+            root: self.level(name, "", branches.collect()),
+        }
+    }
+
+    /// Branches with the same key and selector, from different documents, become one node.
+    fn level(&mut self, domain: &Arc<str>, parent: &str, branches: Vec<Written<Branch>>) -> Level {
+        let mut alike: IndexMap<_, smallvec::SmallVec<[_; 1]>, foldhash::fast::RandomState> = IndexMap::default();
+        for &(sheet, branch) in &branches {
+            alike.entry((&branch.key, &branch.selector)).or_default().push((sheet, branch));
+        }
+        let nodes = alike.values().map(|branches| self.node(domain, parent, branches)).collect();
+        index(nodes).unwrap_or_else(|message| {
+            let (sheet, first) = branches[0];
+            self.problems.push(Problem { place: place(sheet, first.line), message });
+            Level::default()
+        })
+    }
+
+    fn node(&mut self, domain: &Arc<str>, parent: &str, branches: &[Written<Branch>]) -> Node {
+        let Branch { key, selector, .. } = branches[0].1;
+        let step = printable(format!("{key}{selector}").as_bytes());
+        let path = if parent.is_empty() { step } else { format!("{parent},{step}") };
+
+        let mut effects =
+            branches.iter().filter_map(|(sheet, branch)| Some((branch.effect.clone()?, place(sheet, branch.line))));
+        let rule = effects.next().map(|(effect, place)| {
+            let name = if let [only] = &*effect.limits { only.name.clone() } else { None };
+            self.rule(domain, name.as_deref().unwrap_or(&path), place, effect)
+        });
+        if let Some(rule) = &rule {
+            let repeated =
+                |(_, place)| Problem { place, message: format!("`{path}` already has a rule, at {}", rule.place) };
+            self.problems.extend(effects.map(repeated));
+        }
+
+        let children =
+            branches.iter().flat_map(|&(sheet, branch)| branch.children.iter().map(move |child| (sheet, child)));
+        let children: Vec<_> = children.collect();
+        let any = |flag: fn(&Branch) -> bool| branches.iter().any(|(_, branch)| flag(branch));
+        Node {
+            key: key.clone(),
+            selector: selector.clone(),
+            shared: any(|branch| branch.share_threshold).then(|| Sha256::digest(selector.to_string())[..].into()),
+            log_value: any(|branch| branch.log_value),
+            value_to_metric: any(|branch| branch.value_to_metric),
+            rule,
+            children: (!children.is_empty()).then(|| Box::new(self.level(domain, &path, children))),
+        }
+    }
+}
+
+fn index(nodes: Box<[Node]>) -> Result<Level, String> {
+    let mut keys: HashMap<&str, (Values, Vec<_>)> = HashMap::default();
+    let mut key_globs = Vec::new();
+    for (index, Node { key, selector, .. }) in nodes.iter().enumerate() {
+        let (values, patterns) = keys.entry(key).or_default();
+        // A glob's own text is an exact value too, as it is in envoyproxy/ratelimit.
+        if let Selector::Exact(value) | Selector::Glob(value) = selector {
+            values.exact.insert(value.as_bytes().into(), index);
+            key_globs.extend(key.contains('*').then(|| (patterns::glob(&format!("{key}_{value}")), index)));
+        }
+        match selector {
+            Selector::Exact(_) => {}
+            Selector::Any => {
+                values.any = Some(index);
+                key_globs.extend(key.contains('*').then(|| (patterns::glob(key), index)));
+            }
+            Selector::Glob(glob) => patterns.push((patterns::glob(glob), index)),
+            Selector::Regex(regexes) => {
+                for regex in regexes.iter() {
+                    patterns.push((patterns::regex(regex)?, index));
+                }
+            }
+            Selector::Cidr(networks) => networks.iter().for_each(|network| values.networks.insert(*network, index)),
+        }
+    }
+    let keys = keys.into_iter().map(|(key, (values, patterns))| {
+        Ok((key.as_bytes().into(), Values { patterns: PatternSet::new(patterns)?, ..values }))
+    });
+    Ok(Level { keys: keys.collect::<Result<_, String>>()?, key_globs: PatternSet::new(key_globs)?, nodes })
+}

@@ -1,0 +1,140 @@
+//! Reads one file into checked documents. What takes several files to see is left to `compile`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::fields::{Fields, Report};
+use super::limits::read_effect;
+use super::patterns::{check_regex, parse_network};
+use super::schema::{DESCRIPTOR, DOCUMENT, POLICIES};
+use super::{Effect, Problem, Selector, yaml};
+use crate::model::FailurePolicy;
+
+/// One file, or whatever stands for one in another source of rules.
+#[derive(Debug)]
+pub struct Sheet {
+    pub name: Arc<str>,
+    pub digest: [u8; 32],
+    pub problems: Vec<Problem>,
+    pub notes: Vec<Problem>,
+    pub(super) documents: Vec<Document>,
+}
+
+#[derive(Debug)]
+pub(super) struct Document {
+    pub line: u32,
+    pub domain: Arc<str>,
+    pub on_store_failure: Option<FailurePolicy>,
+    /// `None` where the field is absent, as it is in a file that was cut short.
+    pub descriptors: Option<Box<[Branch]>>,
+}
+
+/// One item of a `descriptors` list.
+#[derive(Debug)]
+pub(super) struct Branch {
+    pub line: u32,
+    pub key: Arc<str>,
+    pub selector: Selector,
+    pub share_threshold: bool,
+    pub log_value: bool,
+    pub value_to_metric: bool,
+    pub effect: Option<Arc<Effect>>,
+    pub children: Box<[Branch]>,
+}
+
+impl Sheet {
+    pub fn parse(name: &str, bytes: &[u8]) -> Self {
+        let report = Report::new(name);
+        let documents = read_documents(&report, bytes).unwrap_or_else(|error| {
+            report.problem::<()>(error.line, error.message);
+            Vec::new()
+        });
+        let Report { file: name, problems, notes } = report;
+        let digest = Sha256::digest(bytes).into();
+        Self { name, digest, problems: problems.into_inner(), notes: notes.into_inner(), documents }
+    }
+
+    pub fn unreadable(name: &str, message: String) -> Self {
+        let problems = vec![Problem::in_file(name, message)];
+        Self { name: name.into(), digest: [0; 32], problems, notes: Vec::new(), documents: Vec::new() }
+    }
+
+    /// A document that names its domain and stops. envoyproxy/ratelimit loads one, so it is valid.
+    pub fn bare_domains(&self) -> impl Iterator<Item = (u32, &str)> {
+        let bare = self.documents.iter().filter(|document| document.descriptors.is_none());
+        bare.map(|document| (document.line, &*document.domain))
+    }
+}
+
+fn read_documents(report: &Report, bytes: &[u8]) -> Result<Vec<Document>, yaml::Error> {
+    let text = yaml::decode(bytes)?;
+    let nodes = yaml::parse(&text)?;
+    if nodes.is_empty() {
+        report.problem::<()>(0, "the file is empty: it needs `domain` and `descriptors`");
+    }
+    Ok(nodes.iter().filter_map(|node| read_document(&report.fields(node, &DOCUMENT)?)).collect())
+}
+
+fn read_document(fields: &Fields) -> Option<Document> {
+    let descriptors = fields.has("descriptors").then(|| read_branches(fields));
+    let on_store_failure = fields.choice("on_store_failure", &POLICIES);
+    let domain = fields.need("domain", Fields::text)?.into();
+    Some(Document { line: fields.node.line, domain, on_store_failure, descriptors })
+}
+
+fn read_branches(parent: &Fields) -> Box<[Branch]> {
+    let branches: Box<[_]> =
+        parent.many("descriptors", &DESCRIPTOR).filter_map(|fields| read_branch(&fields)).collect();
+    let mut lines = HashMap::new();
+    for Branch { key, selector, line, .. } in &branches {
+        if let Some(first) = lines.insert((key, selector), line) {
+            let path = format!("{key}{selector}");
+            parent.report.problem::<()>(*line, format!("{path:?} is already in this list, at line {first}"));
+        }
+    }
+    branches
+}
+
+fn read_branch(fields: &Fields) -> Option<Branch> {
+    let (key, selector) = (fields.need("key", Fields::text), read_selector(fields));
+    let children = read_branches(fields);
+    let effect = read_effect(fields);
+    if effect.is_none() && !children.is_empty() && fields.flag("shadow_mode") {
+        fields.note("shadow_mode", "`shadow_mode` is not inherited: the limits below this descriptor are enforced");
+    }
+    // A leaf with no limit exempts its value from the rule for the bare key.
+    let mut effect = effect.or_else(|| children.is_empty().then(Effect::default));
+    match (fields.get("metadata").map(yaml::Node::to_json), &mut effect) {
+        (Some(serde_json::Value::Object(metadata)), Some(effect)) => effect.metadata = metadata,
+        (Some(serde_json::Value::Object(_)) | None, _) => {}
+        (Some(_), _) => fields.refuse("metadata", "`metadata` must be a map"),
+    }
+    let share_threshold = fields.flag("share_threshold");
+    let (log_value, value_to_metric) = (fields.flag("log_value"), fields.flag("value_to_metric"));
+    let (key, selector) = (key?, selector?);
+    if share_threshold && matches!(selector, Selector::Any | Selector::Exact(_)) && !key.contains('*') {
+        fields.refuse("share_threshold", "`share_threshold` needs a `value` with `*`, a `regex` or a `cidr`");
+    }
+    let (line, effect) = (fields.node.line, effect.map(Arc::new));
+    Some(Branch { line, key: key.into(), selector, share_threshold, log_value, value_to_metric, effect, children })
+}
+
+fn read_selector(fields: &Fields) -> Option<Selector> {
+    for name in ["regex", "cidr"] {
+        // Were it read as absent, an allow list that is still to be filled in would allow everyone.
+        let is_blank = |node: &yaml::Node| node.items().is_empty() && node.fields().is_empty() && node.text().is_none();
+        if fields.node.fields().iter().any(|(key, node)| key.text() == Some(name) && is_blank(node)) {
+            return fields.problem(name, format!("`{name}` is empty"));
+        }
+    }
+    match (fields.text("value"), fields.has("regex"), fields.has("cidr")) {
+        (None, false, false) => Some(Selector::Any),
+        (Some(glob), false, false) if glob.contains('*') => Some(Selector::Glob(glob.into())),
+        (Some(value), false, false) => Some(Selector::Exact(value.into())),
+        (None, true, false) => Some(Selector::Regex(fields.each("regex", check_regex).into())),
+        (None, false, true) => Some(Selector::Cidr(fields.each("cidr", parse_network).into())),
+        _ => fields.problem("value", "use only one of `value`, `regex` and `cidr`"),
+    }
+}

@@ -1,0 +1,76 @@
+use std::fmt;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde_json::{Map, Value};
+
+use super::Place;
+use crate::model::{FailurePolicy, Limit, Role};
+
+/// Where matching ends.
+#[derive(Debug)]
+pub struct Rule {
+    /// Its index in `Rules::all`.
+    pub id: usize,
+    pub domain: Arc<str>,
+    /// Its one limit's name, or else its path, such as `path=/login,user`.
+    pub label: Arc<str>,
+    pub place: Place,
+    pub effect: Arc<Effect>,
+}
+
+/// What a rule does to the descriptors that match it.
+#[derive(Debug, Default)]
+pub struct Effect {
+    pub limits: Box<[RuleLimit]>,
+    pub unlimited: bool,
+    /// Refuse as unauthenticated, in this role.
+    pub reject: Option<Role>,
+    pub replaces: Box<[Arc<str>]>,
+    pub metadata: Map<String, Value>,
+    pub detailed_metric: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct RuleLimit {
+    pub limit: Limit,
+    /// Safe to put in a header.
+    pub name: Option<Arc<str>>,
+    pub cost: u32,
+    pub charge_always: bool,
+    pub role: Role,
+    /// With none, the domain's.
+    pub on_store_failure: Option<FailurePolicy>,
+    /// How many limits of the rule come before this one with the same algorithm and window.
+    pub twin: u8,
+}
+
+impl From<Limit> for RuleLimit {
+    fn from(limit: Limit) -> Self {
+        Self { limit, name: None, cost: 1, charge_always: false, role: Role::Enforced, on_store_failure: None, twin: 0 }
+    }
+}
+
+/// Which values of its key a rule applies to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Selector {
+    Any,
+    Exact(Arc<str>),
+    Glob(Arc<str>),
+    Regex(Arc<[String]>),
+    Cidr(Arc<[IpNet]>),
+}
+
+/// What follows the key in a rule's path. With `share_threshold` it is part of the counter's key.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Any => Ok(()),
+            Self::Exact(value) | Self::Glob(value) => write!(f, "={value}"),
+            Self::Regex(patterns) => write!(f, "~{}", patterns.join("|")),
+            Self::Cidr(networks) => {
+                write!(f, "@{}", networks.iter().map(IpNet::to_string).collect::<Vec<_>>().join("|"))
+            }
+        }
+    }
+}
