@@ -1,0 +1,23 @@
+-- The files of this folder are joined into one script. Each algorithm is the twin of its namesake
+-- in src/algorithm/, which gives the reasons. Only what is particular to Redis is explained here.
+--
+-- A tally is a table: `level` and `time`, and a log that is the bytes `from`..`to` of `raw`.
+-- Redis's clock can step back, so each `advance` treats a time in the future as now.
+
+local pack, unpack, sub, concat = struct.pack, struct.unpack, string.sub, table.concat
+local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+
+-- Only tests pass a time.
+local now = tonumber(ARGV[2])
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1000 + floor(time[2] / 1000)
+end
+
+local function new_tally(level, time, raw, from)
+  return {level = level, time = time, raw = raw, from = from, to = #raw, fresh = 0, changed = false, marks = false}
+end
+
+local function set_log(tally, log)
+  tally.raw, tally.from, tally.to = log, 1, #log
+end

@@ -1,0 +1,117 @@
+-- `level` is the total and `time` the latest hit. An entry is the low bytes of its time, as few as
+-- span the window, and a count. Hits at `now` gather in `fresh`, so a batch builds one new string.
+
+local sliding_window = {}
+local EXACT, MAX_COUNT = 128, 4294967295
+
+local function lay_out_entries(limit)
+  local width = 2
+  while 256 ^ width < limit.window do width = width + 1 end
+  limit.entry, limit.entry_size, limit.cycle = '<I' .. width .. 'I4', width + 4, 256 ^ width
+end
+
+local function entry_at(tally, limit, offset)
+  local stamp, count = unpack(limit.entry, tally.raw, offset)
+  return tally.time - (tally.time - stamp) % limit.cycle, count
+end
+
+-- The slow way, for changes that are not at the end of the log.
+local function read_entries(tally, limit)
+  local entries = {}
+  for offset = tally.from, tally.to, limit.entry_size do
+    entries[#entries + 1] = {entry_at(tally, limit, offset)}
+  end
+  if tally.fresh > 0 then entries[#entries + 1] = {now, tally.fresh} end
+  return entries
+end
+
+local function write_entries(tally, limit, entries)
+  local log = {}
+  tally.level, tally.time, tally.fresh = 0, 0, 0
+  for _, entry in ipairs(entries) do
+    if entry[2] > 0 then
+      log[#log + 1] = pack(limit.entry, entry[1] % limit.cycle, entry[2])
+      tally.level, tally.time = tally.level + entry[2], entry[1]
+    end
+  end
+  set_log(tally, concat(log))
+end
+
+local function grain(tally, limit)
+  if limit.amount > EXACT then return limit.grain end
+  local length = (tally.to - tally.from + 1) / limit.entry_size + min(tally.fresh, 1)
+  return length >= EXACT and limit.grain or 1
+end
+
+function sliding_window.advance(tally, limit)
+  if tally.time > now then
+    local entries = read_entries(tally, limit)
+    for _, entry in ipairs(entries) do entry[1] = min(entry[1], now) end
+    write_entries(tally, limit, entries)
+    tally.changed = true
+  end
+  local from, to, level = tally.from, tally.to, tally.level
+  while from <= to do
+    local at, count = entry_at(tally, limit, from)
+    if at + limit.window > now then break end
+    from, level = from + limit.entry_size, level - count
+  end
+  tally.from, tally.level = from, from <= to and level > 0 and level or 0
+end
+
+function sliding_window.wait(tally, limit, cost)
+  local excess = tally.level + cost - limit.amount
+  if excess <= 0 then return 0 end
+  for offset = tally.from, tally.to, limit.entry_size do
+    local at, count = entry_at(tally, limit, offset)
+    excess = excess - count
+    if excess <= 0 then return at + limit.window - now end
+  end
+  return limit.window
+end
+
+local function add_earlier(tally, limit, cost, at)
+  if at + limit.window <= now then return end
+  local entries, width = read_entries(tally, limit), grain(tally, limit)
+  local next = #entries + 1
+  while next > 1 and entries[next - 1][1] > at do next = next - 1 end
+  local function in_slot(entry) return entry and floor(entry[1] / width) == floor(at / width) and entry end
+  local entry = in_slot(entries[next - 1]) or in_slot(entries[next])
+  if not entry then
+    entry = {at, 0}
+    table.insert(entries, next, entry)
+  end
+  entry[1], entry[2] = max(entry[1], at), min(entry[2] + cost, MAX_COUNT)
+  write_entries(tally, limit, entries)
+end
+
+function sliding_window.add(tally, limit, cost, at)
+  if at < now then return add_earlier(tally, limit, cost, at) end
+  local fresh = tally.fresh
+  if fresh == 0 and tally.from <= tally.to and now - now % grain(tally, limit) <= tally.time then
+    tally.to = tally.to - limit.entry_size
+    local _, count = unpack(limit.entry, tally.raw, tally.to + 1)
+    fresh = count
+  end
+  if fresh + cost > MAX_COUNT then cost = MAX_COUNT - fresh end
+  tally.fresh, tally.level, tally.time = fresh + cost, tally.level + cost, now
+end
+
+function sliding_window.remove(tally, limit, cost, at)
+  if at + limit.window <= now then return end
+  local entries, holder = read_entries(tally, limit), 1
+  while holder < #entries and entries[holder][1] < at do holder = holder + 1 end
+  for index = min(holder, #entries), 1, -1 do
+    local taken = min(cost, entries[index][2])
+    entries[index][2], cost = entries[index][2] - taken, cost - taken
+  end
+  write_entries(tally, limit, entries)
+end
+
+function sliding_window.remaining(tally, limit)
+  return limit.amount - tally.level
+end
+
+function sliding_window.expiry(tally, limit)
+  return tally.level > 0 and tally.time + limit.window or 0
+end

@@ -1,0 +1,140 @@
+//! Sends each check down the lane to its server, and follows a cluster's redirections.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use arc_swap::ArcSwapOption;
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Redis;
+use super::batch::{Delivery, Fault};
+use super::connect::Node;
+use super::lane::Lane;
+use super::topology::Grouping;
+use super::wire::tag_of;
+use crate::model::{Answer, Check, Few, Reading, Unanswered};
+
+const MAX_REDIRECTIONS: usize = 5;
+
+/// One worker's way to Redis.
+#[derive(Clone)]
+pub struct RedisStore {
+    router: Arc<Router>,
+    _follower: Arc<AbortOnDropHandle<()>>,
+}
+
+struct Router {
+    redis: Arc<Redis>,
+    routes: ArcSwapOption<Routes>,
+    /// Those of `routes`, and any that a redirection has opened since.
+    lanes: Mutex<HashMap<Node, Arc<Lane>>>,
+}
+
+struct Routes {
+    by_tag: Vec<Arc<Lane>>,
+    grouping: Grouping,
+}
+
+impl RedisStore {
+    /// Its connections live on the current runtime.
+    pub fn new(redis: Arc<Redis>) -> Self {
+        let mut layouts = redis.layout.subscribe();
+        let router = Arc::new(Router { redis, routes: ArcSwapOption::empty(), lanes: Mutex::default() });
+        router.follow_layout();
+        let following = router.clone();
+        let follower = tokio::spawn(async move {
+            while layouts.changed().await.is_ok() {
+                following.follow_layout();
+            }
+        });
+        Self { router, _follower: Arc::new(AbortOnDropHandle::new(follower)) }
+    }
+
+    pub fn redis(&self) -> &Arc<Redis> {
+        &self.router.redis
+    }
+
+    pub async fn decide(&self, checks: &[Check], deadline: Instant) -> Few<Answer> {
+        let Some(routes) = self.router.routes.load_full() else {
+            return checks.iter().map(|_| Err(Unanswered::NotRun)).collect();
+        };
+        if routes.grouping == Grouping::Any || checks.len() == 1 {
+            return self.router.ask(&routes, checks, deadline).await;
+        }
+        let parts = checks.chunks(1).map(|check| self.router.ask(&routes, check, deadline));
+        join_all(parts).await.into_iter().flatten().collect()
+    }
+
+    /// To at least one server.
+    pub fn is_connected(&self) -> bool {
+        self.router.lanes.lock().values().any(|lane| lane.server().is_some())
+    }
+
+    pub(super) fn lane_of(&self, tag: usize) -> Option<Arc<Lane>> {
+        Some(self.router.routes.load().as_ref()?.by_tag[tag].clone())
+    }
+}
+
+impl Router {
+    fn follow_layout(&self) {
+        let Some(layout) = self.redis.layout.borrow().clone() else { return };
+        let by_tag = layout.owners.iter().map(|owner| self.lane_to(owner)).collect();
+        self.routes.store(Some(Arc::new(Routes { by_tag, grouping: layout.grouping })));
+        self.lanes.lock().retain(|node, _| layout.owners.contains(node));
+    }
+
+    fn lane_to(&self, node: &Node) -> Arc<Lane> {
+        let open = || Arc::new(Lane::open(self.redis.clone(), node.clone()));
+        self.lanes.lock().entry(node.clone()).or_insert_with(open).clone()
+    }
+
+    async fn ask(&self, routes: &Routes, checks: &[Check], deadline: Instant) -> Few<Answer> {
+        let Some(first) = checks.first() else { return Few::new() };
+        let lane = &routes.by_tag[tag_of(first.key)];
+        let readings = match lane.ask(checks, Delivery::With(routes.grouping), deadline).await {
+            Ok(readings) => Ok(readings),
+            // Boxed, so that the rare path does not enlarge every call's future.
+            Err(fault) => Box::pin(self.follow(fault, lane.clone(), checks, deadline)).await,
+        };
+        match readings {
+            Ok(readings) => readings.into_iter().map(Ok).collect(),
+            Err(reason) => checks.iter().map(|_| Err(reason)).collect(),
+        }
+    }
+
+    /// Sends again only after a fault which proves that nothing ran.
+    async fn follow(
+        &self,
+        mut fault: Fault,
+        mut lane: Arc<Lane>,
+        checks: &[Check],
+        deadline: Instant,
+    ) -> Result<Few<Reading>, Unanswered> {
+        for _ in 0..MAX_REDIRECTIONS {
+            let mut delivery = Delivery::With(Grouping::SameKey);
+            match fault {
+                Fault::Unanswered(_) => break,
+                Fault::Straddling => {}
+                Fault::Moved { host, port, asking } => {
+                    if asking {
+                        delivery = Delivery::Asking;
+                    } else {
+                        self.redis.doubt.notify_one();
+                    }
+                    let target = lane.node().neighbour(&host, port);
+                    let node = tokio::time::timeout_at(deadline.into(), self.redis.settings.resolve_one(&target)).await;
+                    let Ok(Ok(node)) = node else { return Err(Unanswered::NotRun) };
+                    lane = self.lane_to(&node);
+                }
+            }
+            match lane.ask(checks, delivery, deadline).await {
+                Ok(readings) => return Ok(readings),
+                Err(next) => fault = next,
+            }
+        }
+        Err(if let Fault::Unanswered(reason) = fault { reason } else { Unanswered::NotRun })
+    }
+}
