@@ -1,0 +1,83 @@
+# Weir's rules. Save this file and the change is live within two seconds, with usage kept.
+# `weir check` finds mistakes. envoy/envoy.yaml builds the descriptors that these rules match.
+domain: api
+
+# While Redis is down: local (each replica limits at its share), allow, or deny (503).
+on_store_failure: local
+
+descriptors:
+  # Each user. With no `value`, every value of the key has its own counter.
+  - key: user
+    rate_limit: {name: per_user, unit: minute, requests_per_unit: 100}
+
+  # By plan. A paid plan's limit takes the place of the one above.
+  - key: plan
+    value: free
+    descriptors:
+      - key: user
+        rate_limit: {name: free_plan, unit: day, requests_per_unit: 10000}
+  - key: plan
+    value: pro
+    descriptors:
+      - key: user
+        rate_limit: {name: pro_plan, unit: minute, requests_per_unit: 1000, replaces: [{name: per_user}]}
+
+  # Each address, however many users share it.
+  - key: remote_address
+    log_value: true # Not a secret, so logs and the status page may show it.
+    rate_limit: {name: per_address, unit: minute, requests_per_unit: 2000}
+
+  # Each endpoint, and each user on it.
+  - key: path
+    value: /login
+    rate_limit: {unit: second, requests_per_unit: 200}
+    descriptors:
+      - key: user
+        rate_limit: {name: login, unit: minute, requests_per_unit: 5}
+  - key: path
+    value: /search
+    rate_limit: {unit: second, requests_per_unit: 1000}
+    descriptors:
+      - key: user
+        rate_limit: {name: search, unit: minute, requests_per_unit: 100}
+  - key: path
+    value: /export
+    rate_limit: {name: all_exports, algorithm: concurrency, max_in_flight: 50}
+    descriptors:
+      - key: user
+        rate_limit: {name: export, algorithm: concurrency, max_in_flight: 3, lease: 60s}
+  # Other endpoints have no limit of their own. Saying so keeps them out of the unmatched metric.
+  - key: path
+    rate_limit: {unlimited: true}
+    descriptors:
+      - key: user
+
+  # A caller with no user is limited by address.
+  - key: caller
+    value: anonymous
+    descriptors:
+      - key: remote_address
+        log_value: true
+        rate_limit: {name: anonymous, unit: minute, requests_per_unit: 60}
+        descriptors:
+          - key: path
+            value: /login
+            rate_limit: {name: anonymous_login, unit: minute, requests_per_unit: 5}
+          - key: path
+
+  # A budget of model tokens, charged when the response says how many it used.
+  - key: budget
+    value: tokens
+    descriptors:
+      - key: user
+        rate_limit: {name: tokens, unit: hour, requests_per_unit: 1000}
+
+  # Endpoints that need a user answer 401 without one.
+  - key: identity
+    value: missing
+    reject: unauthenticated
+
+  # A ceiling on everything.
+  - key: service
+    value: all
+    rate_limit: {name: ceiling, unit: second, requests_per_unit: 10000}

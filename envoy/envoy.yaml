@@ -1,0 +1,184 @@
+# Envoy in front of an app, asking Weir about every request. The rules are in config/api.yaml.
+#
+#   envoy -c envoy/envoy.yaml      clients on :10000, Weir on :8081, the app on :3000
+#
+# x-user-id and x-plan MUST come from authentication, or a client can be whoever it likes. This
+# file drops a client's own x-plan. It lets x-user-id through so that you can try the limits with
+# curl: when you add your authentication filter, drop that header in the same place.
+
+static_resources:
+  listeners:
+    - name: ingress
+      address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: ingress
+                # The client is the TCP peer, whatever X-Forwarded-For says. Behind a load
+                # balancer, set xff_num_trusted_hops to the number of proxies in front.
+                use_remote_address: true
+                # So that //login, /x/../login and /%6cogin are /login.
+                normalize_path: true
+                merge_slashes: true
+                path_with_escaped_slashes_action: UNESCAPE_AND_REDIRECT
+                early_header_mutation_extensions:
+                  - name: drop_client_claims
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations:
+                        - remove: x-plan
+
+                http_filters:
+                  # Your authentication filter goes here, and sets x-user-id and x-plan.
+                  - name: envoy.filters.http.ratelimit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+                      domain: api
+                      timeout: 0.05s
+                      # If Weir itself is down, requests pass. Redis being down is not this case.
+                      failure_mode_deny: false
+                      rate_limit_service:
+                        transport_api_version: V3
+                        grpc_service:
+                          envoy_grpc: {cluster_name: weir}
+                          initial_metadata:
+                            - {key: x-request-id, value: "%REQ(x-request-id)%"}
+                          # Only where the call never reached Weir, so nothing is charged twice.
+                          retry_policy:
+                            retry_on: connect-failure,refused-stream
+                            num_retries: 2
+                            # Envoy also takes max_interval as each try's timeout, so keep it long.
+                            retry_back_off: {base_interval: 0.001s, max_interval: 60s}
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+
+                route_config:
+                  virtual_hosts:
+                    - name: app
+                      domains: ["*"]
+                      routes:
+                        - match: {prefix: /}
+                          route: {cluster: app}
+                      # Each item is one descriptor. Envoy leaves it out if a header is missing.
+                      # They stand here because a route's own `rate_limits` ignores `hits_addend`.
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            - actions:
+                                - &user
+                                  request_headers: {header_name: x-user-id, descriptor_key: user}
+                            - actions:
+                                - request_headers: {header_name: x-plan, descriptor_key: plan}
+                                - *user
+                            - actions:
+                                - remote_address: {}
+                            - actions:
+                                # Unlike :path, this leaves out the query.
+                                - &path
+                                  extension:
+                                    name: envoy.rate_limit_descriptors.expr
+                                    typed_config:
+                                      "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                      descriptor_key: path
+                                      text: request.url_path
+                            - actions: [*path, *user]
+
+                            # With no user, or an empty one, count by address.
+                            - actions:
+                                - &anonymous
+                                  header_value_match:
+                                    descriptor_key: caller
+                                    descriptor_value: anonymous
+                                    headers:
+                                      - &no_user
+                                        name: x-user-id
+                                        string_match: {exact: ""}
+                                        treat_missing_header_as_empty: true
+                                - remote_address: {}
+                            - actions: [*anonymous, {remote_address: {}}, *path]
+                            - actions:
+                                - generic_key: {descriptor_key: service, descriptor_value: all}
+
+                            # /chat needs a user.
+                            - actions:
+                                - header_value_match:
+                                    descriptor_key: identity
+                                    descriptor_value: missing
+                                    headers:
+                                      - &chat {name: ":path", string_match: {prefix: /chat}}
+                                      - *no_user
+
+                            # Before /chat, check that tokens are left. After it, charge those used.
+                            - hits_addend: {number: 0}
+                              actions: &tokens
+                                - header_value_match: {descriptor_key: budget, descriptor_value: tokens, headers: [*chat]}
+                                - *user
+                            - apply_on_stream_done: true
+                              hits_addend: {format: "%RESP(x-tokens-used)%"}
+                              actions: *tokens
+
+                            # When a request that holds a concurrency slot ends, give the slot back.
+                            - apply_on_stream_done: true
+                              hits_addend: {number: 1, is_negative_hits: true}
+                              actions:
+                                - metadata:
+                                    descriptor_key: lease
+                                    metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
+
+                # Every refusal from Weir would be a 429. These two are not about the client's rate.
+                local_reply_config:
+                  mappers:
+                    - status_code: 503
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher:
+                            filter: envoy.filters.http.ratelimit
+                            path: [{key: verdict}]
+                            value: {string_match: {exact: unavailable}}
+                    - status_code: 401
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher:
+                            filter: envoy.filters.http.ratelimit
+                            path: [{key: verdict}]
+                            value: {string_match: {exact: unauthenticated}}
+
+  # A name that ends in .localhost is this machine. docker-compose.yml points these at containers.
+  clusters:
+    - name: weir
+      type: STRICT_DNS
+      dns_lookup_family: V4_ONLY
+      connect_timeout: 1s
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http2_protocol_options: {}}
+      # A replica that is stopping says so three seconds ahead, and this takes it out in time.
+      health_checks:
+        - grpc_health_check: {}
+          timeout: 1s
+          interval: 1s
+          no_traffic_interval: 1s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
+      load_assignment:
+        cluster_name: weir
+        endpoints:
+          - lb_endpoints:
+              - endpoint: {address: {socket_address: {address: weir.localhost, port_value: 8081}}}
+
+    - name: app
+      type: STRICT_DNS
+      dns_lookup_family: V4_ONLY
+      connect_timeout: 1s
+      load_assignment:
+        cluster_name: app
+        endpoints:
+          - lb_endpoints:
+              - endpoint: {address: {socket_address: {address: app.localhost, port_value: 3000}}}

@@ -1,0 +1,122 @@
+//! What the end client is told, through either of Envoy's APIs. Headers hold only numbers and
+//! fixed text, but for a limit's name, which the rules have made safe.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use prost_types::value::Kind;
+use prost_types::{ListValue, Struct};
+use serde_json::Value;
+
+use super::proto::core::HeaderValue;
+use crate::model::{Algorithm, Clock, Decision, Lease, Refusal, Usage, Verdict, whole_seconds};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum HeaderStyle {
+    /// X-RateLimit-Limit, -Remaining and -Reset
+    XRatelimit,
+    /// RateLimit and RateLimit-Policy
+    Ietf,
+    /// Only Retry-After
+    None,
+}
+
+pub(super) fn header(name: &'static str, value: impl Into<Bytes>) -> HeaderValue {
+    HeaderValue { key: Bytes::from_static(name.as_bytes()), value: value.into(), raw_value: Bytes::new() }
+}
+
+fn number(name: &'static str, value: impl itoa::Integer) -> HeaderValue {
+    header(name, Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()))
+}
+
+fn retry_seconds(refusal: &Refusal) -> u64 {
+    whole_seconds(refusal.retry_after).max(1)
+}
+
+pub(super) fn headers(decision: &Decision, style: HeaderStyle) -> Vec<HeaderValue> {
+    let mut headers = Vec::with_capacity(5);
+    match (&decision.headline, style) {
+        (Some(usage), HeaderStyle::XRatelimit) => headers.extend([
+            number("x-ratelimit-limit", usage.limit.capacity()),
+            number("x-ratelimit-remaining", usage.remaining),
+            number("x-ratelimit-reset", whole_seconds(Clock::wall() + usage.reset)),
+        ]),
+        (Some(usage), HeaderStyle::Ietf) => headers.extend(ietf(usage)),
+        (None, _) | (_, HeaderStyle::None) => {}
+    }
+    // Envoy adds these to the upstream's answer too, so an allowed call must not have them.
+    if let Some(refusal) = decision.denial() {
+        if refusal.verdict != Verdict::Unauthenticated {
+            headers.push(number("retry-after", retry_seconds(refusal)));
+        }
+        headers.push(header("content-type", "application/json"));
+    }
+    headers
+}
+
+fn ietf(Usage { limit, name, remaining, reset }: &Usage) -> [HeaderValue; 2] {
+    let name = name.as_deref().unwrap_or("default").replace(|character: char| !character.is_ascii(), "_");
+    let span = match limit.algorithm {
+        Algorithm::Concurrency => r#"qu="concurrent-requests""#.to_owned(),
+        _ => format!("w={}", whole_seconds(limit.window.millis())),
+    };
+    [
+        header("ratelimit-policy", format!(r#""{name}";q={};{span}"#, limit.amount)),
+        header("ratelimit", format!(r#""{name}";r={remaining};t={}"#, whole_seconds(*reset))),
+    ]
+}
+
+pub(super) fn body(refusal: &Refusal) -> Bytes {
+    match refusal.verdict {
+        Verdict::OverLimit | Verdict::Blocked => {
+            let mut body = Vec::with_capacity(64);
+            let _ = write!(body, r#"{{"error":"Rate limit exceeded","retry_after":{}}}"#, retry_seconds(refusal));
+            body.into()
+        }
+        Verdict::TooLarge => {
+            r#"{"error":"The cost of this request exceeds the limit, so it can never be admitted."}"#.into()
+        }
+        Verdict::Unavailable => r#"{"error":"Service temporarily unavailable. Please try again."}"#.into(),
+        Verdict::Unauthenticated => r#"{"error":"Authentication required"}"#.into(),
+    }
+}
+
+pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
+    let mut metadata = Struct::default();
+    let mut set = |name: &str, kind: Kind| metadata.fields.insert(name.to_owned(), kind.into());
+    if let Some(Refusal { verdict, rule, rules_version, shadow, .. }) = &decision.refusal {
+        // Envoy's mappers look at `verdict` in every local reply, and a shadow rule must not turn a 404 into a 401.
+        let would_be_mapped = *shadow && *verdict >= Verdict::Unavailable;
+        set(
+            "verdict",
+            Kind::StringValue(format!("{}{}", if would_be_mapped { "shadow_" } else { "" }, verdict.name())),
+        );
+        set("rule", Kind::StringValue(rule.to_string()));
+        set("rules_version", Kind::StringValue(rules_version.to_string()));
+        if *shadow {
+            set("shadow", Kind::BoolValue(true));
+        }
+    }
+    if let Some(lease) = &decision.lease {
+        set(Lease::NAME, Kind::StringValue(lease.token()));
+    }
+    if !decision.metadata.is_empty() {
+        set("metadata", Kind::StructValue(to_struct(&decision.metadata)));
+    }
+    (!metadata.fields.is_empty()).then_some(metadata)
+}
+
+fn to_struct(map: &serde_json::Map<String, Value>) -> Struct {
+    Struct { fields: map.iter().map(|(name, value)| (name.clone(), to_value(value))).collect() }
+}
+
+fn to_value(value: &Value) -> prost_types::Value {
+    prost_types::Value::from(match value {
+        Value::Null => Kind::NullValue(0),
+        Value::Bool(flag) => Kind::BoolValue(*flag),
+        Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
+        Value::String(text) => Kind::StringValue(text.clone()),
+        Value::Array(items) => Kind::ListValue(ListValue { values: items.iter().map(to_value).collect() }),
+        Value::Object(map) => Kind::StructValue(to_struct(map)),
+    })
+}

@@ -1,0 +1,150 @@
+//! The HTTP port: probes, metrics, and the rate limit API in JSON.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::grpc::MAX_MESSAGE_BYTES;
+use super::{HeaderStyle, Readiness, proto, rls};
+use crate::limiter::Limiter;
+use crate::model::Request;
+use crate::net::Listener;
+use crate::store::Store;
+use crate::telemetry::Prometheus;
+
+static MESSAGES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
+    let pool = DescriptorPool::decode(proto::DESCRIPTORS).expect("build.rs wrote them");
+    ["Request", "Response"].map(|name| {
+        pool.get_message_by_name(&format!("envoy.service.ratelimit.v3.RateLimit{name}")).expect("rls.proto has it")
+    })
+});
+
+pub struct Http {
+    pub limiter: Arc<Limiter>,
+    pub readiness: Readiness,
+    pub prometheus: Prometheus,
+    pub headers: HeaderStyle,
+}
+
+impl Http {
+    pub fn router(self) -> Router {
+        Router::new()
+            .route("/healthcheck", get(async || "OK\n"))
+            .route("/ready", get(ready))
+            .route("/metrics", get(metrics))
+            .route("/json", post(decide))
+            .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
+            .with_state(Arc::new(self))
+    }
+}
+
+/// Serves until `draining`, and then finishes the requests in flight.
+pub async fn serve_http(listener: Listener, router: Router, draining: CancellationToken) {
+    let connections = TaskTracker::new();
+    while let Some(accepted) = draining.run_until_cancelled(listener.accept()).await {
+        let Ok((stream, place)) = accepted.attach() else { continue };
+        let (service, draining) = (TowerToHyperService::new(router.clone()), draining.clone());
+        connections.spawn(async move {
+            let mut builder = hyper::server::conn::http1::Builder::new();
+            // Longer than a scrape interval, so that Prometheus keeps its connection.
+            builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(120));
+            let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+            if draining.run_until_cancelled(&mut connection).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+            drop(place);
+        });
+    }
+    connections.close();
+    connections.wait().await;
+}
+
+pub(super) fn json_response(status: StatusCode, body: &impl serde::Serialize) -> Response {
+    match serde_json::to_string(body) {
+        Ok(text) => (status, [(CONTENT_TYPE, "application/json")], text + "\n").into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}
+
+pub(super) fn error_response(status: StatusCode, error: impl ToString) -> Response {
+    json_response(status, &json!({"error": error.to_string()}))
+}
+
+async fn ready(State(http): State<Arc<Http>>) -> (StatusCode, &'static str) {
+    if http.readiness.is_ready() {
+        (StatusCode::OK, "OK\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
+    }
+}
+
+async fn metrics(State(http): State<Arc<Http>>) -> impl IntoResponse {
+    let page = tokio::task::spawn_blocking(move || http.prometheus.render(|| publish(&http.limiter))).await;
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
+}
+
+fn publish(limiter: &Limiter) {
+    let (shared, active) = (&limiter.shared, limiter.shared.rules.active());
+    active.meters.publish();
+    let version = [("version", active.rules.version.to_string())];
+    Prometheus::gauge("weir_rules_info", "1, labelled with the version of the rules in force.", &version, 1.0);
+    let is_up = if let Store::Redis(store) = &limiter.store { store.redis().health.failure().is_none() } else { true };
+    let gauges = [
+        (
+            "weir_rules_stale",
+            "1 while the latest change to the rules stands refused.",
+            shared.rules.error().is_some().into(),
+        ),
+        ("weir_store_up", "1 while every Redis server answers, or there is none.", is_up.into()),
+        ("weir_replicas", "Replicas that share each limit when Redis is down.", shared.replicas() as usize),
+        ("weir_backlog_entries", "What Redis has missed, and is yet to be told.", shared.backlog_entries()),
+        ("weir_memory_counters", "Counters held in this process.", shared.memory.counters()),
+    ];
+    for (name, help, value) in gauges {
+        Prometheus::gauge(name, help, &[], value as f64);
+    }
+}
+
+async fn decide(State(http): State<Arc<Http>>, body: Bytes) -> Response {
+    let request = match parse(&body) {
+        Ok(request) => request,
+        Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
+    };
+    let decision = http.limiter.decide(&request).await;
+    let answer = rls::response(&decision, http.headers);
+    let mut message = DynamicMessage::new(MESSAGES[1].clone());
+    if let Err(error) = message.transcode_from(&answer) {
+        return error_response(StatusCode::INTERNAL_SERVER_ERROR, error);
+    }
+    let status = if decision.denial().is_some() { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
+    let mut response = json_response(status, &message);
+    for header in answer.response_headers_to_add {
+        if let (Ok(name), Ok(value)) =
+            (http::HeaderName::from_bytes(&header.key), http::HeaderValue::from_maybe_shared(header.value))
+        {
+            response.headers_mut().insert(name, value);
+        }
+    }
+    response
+}
+
+fn parse(body: &[u8]) -> anyhow::Result<Request> {
+    let mut json = serde_json::Deserializer::from_slice(body);
+    let message = DynamicMessage::deserialize(MESSAGES[0].clone(), &mut json)?;
+    json.end()?;
+    rls::request(message.transcode_to()?).map_err(anyhow::Error::msg)
+}

@@ -1,0 +1,93 @@
+//! Envoy's RateLimitService.
+
+use bytes::Bytes;
+
+use super::answer::{self, HeaderStyle};
+use super::proto::descriptor::rate_limit_descriptor::RateLimitOverride;
+use super::proto::descriptor::{RateLimitDescriptor, Unit as WireUnit};
+use super::proto::rls::rate_limit_response::{Code, DescriptorStatus, RateLimit};
+use super::proto::rls::{RateLimitRequest, RateLimitResponse};
+use crate::model::{Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds};
+
+pub const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
+pub const PATH: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+
+const UNITS: [(Unit, WireUnit); 7] = [
+    (Unit::Second, WireUnit::Second),
+    (Unit::Minute, WireUnit::Minute),
+    (Unit::Hour, WireUnit::Hour),
+    (Unit::Day, WireUnit::Day),
+    (Unit::Week, WireUnit::Week),
+    (Unit::Month, WireUnit::Month),
+    (Unit::Year, WireUnit::Year),
+];
+
+/// Envoy never sends what this refuses, whatever its client does.
+pub fn request(message: RateLimitRequest) -> Result<Request, &'static str> {
+    if message.domain.is_empty() {
+        return Err("the domain must not be empty");
+    }
+    if message.descriptors.is_empty() {
+        return Err("the list of descriptors must not be empty");
+    }
+    // Envoy sends 0 for an ordinary request.
+    let hits = message.hits_addend.max(1).into();
+    Ok(Request::new(message.domain, message.descriptors.into_iter().map(|wire| descriptor(wire, hits)).collect()))
+}
+
+fn descriptor(wire: RateLimitDescriptor, request_hits: u64) -> Descriptor {
+    let hits = wire.hits_addend.unwrap_or(request_hits);
+    Descriptor {
+        entries: wire.entries.into_iter().map(|entry| Entry { key: entry.key, value: entry.value }).collect(),
+        hits: if wire.is_negative_hits { Hits::Refund(hits) } else { Hits::Spend(hits) },
+        limit: wire.limit.and_then(own_limit),
+    }
+}
+
+/// One with no usable window is ignored, and the rules apply.
+fn own_limit(wire: RateLimitOverride) -> Option<(u32, Window)> {
+    let (unit, _) = UNITS.into_iter().find(|(_, unit)| *unit == wire.unit())?;
+    let window = match wire.unit_multiplier {
+        None | Some(0 | 1) => unit.into(),
+        Some(times) => Window::from_millis(unit.millis().saturating_mul(times.into()))?,
+    };
+    Some((wire.requests_per_unit, window))
+}
+
+pub fn response(decision: &Decision, style: HeaderStyle) -> RateLimitResponse {
+    RateLimitResponse {
+        overall_code: code(decision.denial().is_some()),
+        statuses: decision.statuses.iter().map(status).collect(),
+        response_headers_to_add: answer::headers(decision, style),
+        raw_body: decision.denial().map(answer::body).unwrap_or_default(),
+        dynamic_metadata: answer::dynamic_metadata(decision),
+    }
+}
+
+fn code(denied: bool) -> i32 {
+    (if denied { Code::OverLimit } else { Code::Ok }).into()
+}
+
+fn status(status: &Status) -> DescriptorStatus {
+    let usage = status.usage.as_ref();
+    let unlimited = if status.outcome == Outcome::Unlimited { u32::MAX } else { 0 };
+    DescriptorStatus {
+        code: code(status.outcome.denies()),
+        current_limit: usage.map(current_limit),
+        limit_remaining: usage.map_or(unlimited, |usage| usage.remaining),
+        // Envoy would round down.
+        duration_until_reset: usage
+            .map(|usage| prost_types::Duration { seconds: whole_seconds(usage.reset) as i64, nanos: 0 }),
+    }
+}
+
+fn current_limit(Usage { limit, name, .. }: &Usage) -> RateLimit {
+    let span = limit.window.in_units().filter(|_| limit.algorithm != crate::model::Algorithm::Concurrency);
+    let unit = span.and_then(|(unit, _)| UNITS.into_iter().find(|(ours, _)| *ours == unit));
+    RateLimit {
+        requests_per_unit: limit.amount,
+        unit: unit.map_or(WireUnit::Unknown, |(_, wire)| wire).into(),
+        unit_multiplier: span.map(|(_, times)| times).filter(|times| *times > 1),
+        name: name.as_ref().map_or_else(Bytes::new, |name| Bytes::copy_from_slice(name.as_bytes())),
+    }
+}

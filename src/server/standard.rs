@@ -1,0 +1,98 @@
+//! gRPC health and reflection, which tonic serves.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use futures_util::stream;
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
+use tower::ServiceExt;
+
+use super::{proto, rls};
+
+/// The names that health checks ask for. `ratelimit` is envoyproxy/ratelimit's.
+const SERVICES: [&str; 3] = ["", rls::SERVICE, "ratelimit"];
+
+/// Whether this replica wants calls, for `/ready` and gRPC health alike. Redis has no part in it:
+/// an outage would take every replica out at once.
+#[derive(Clone, Default)]
+pub struct Readiness {
+    ready: Arc<AtomicBool>,
+    reporter: HealthReporter,
+}
+
+impl Readiness {
+    pub async fn set(&self, ready: bool) {
+        self.ready.store(ready, Ordering::SeqCst);
+        for service in SERVICES {
+            let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+            self.reporter.set_service_status(service, status).await;
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::SeqCst)
+    }
+}
+
+#[derive(Clone)]
+pub struct StandardServices(Routes);
+
+impl StandardServices {
+    pub fn new(readiness: &Readiness) -> anyhow::Result<Self> {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let health = HealthServer::new(HealthService::from_health_reporter(readiness.reporter.clone()));
+        Ok(Self(
+            Routes::new(health)
+                .add_service(reflection().build_v1()?)
+                .add_service(reflection().build_v1alpha()?)
+                .prepare(),
+        ))
+    }
+
+    pub(super) async fn serve(
+        &self,
+        request: http::Request<RecvStream>,
+        mut respond: SendResponse<Bytes>,
+        draining: &CancellationToken,
+    ) {
+        let request = request.map(|mut body| {
+            StreamBody::new(stream::poll_fn(move |context| {
+                body.poll_data(context).map_ok(|chunk| {
+                    let _ = body.flow_control().release_capacity(chunk.len());
+                    Frame::data(chunk)
+                })
+            }))
+        });
+        let Ok(response) = self.0.clone().oneshot(request).await;
+        let (head, mut body) = response.into_parts();
+        let has_no_body = head.headers.contains_key("grpc-status");
+        let Ok(mut stream) = respond.send_response(http::Response::from_parts(head, ()), has_no_body) else { return };
+        loop {
+            let frame = tokio::select! {
+                biased;
+                Some(Ok(frame)) = body.frame() => frame,
+                _ = std::future::poll_fn(|context| stream.poll_reset(context)) => return,
+                // A health watch never ends by itself, and would hold up the drain.
+                () = draining.cancelled() => return,
+            };
+            match frame.into_data().map_err(Frame::into_trailers) {
+                Ok(data) if stream.send_data(data.clone(), false).is_ok() => {}
+                Err(Ok(trailers)) => return drop(stream.send_trailers(trailers)),
+                _ => return,
+            }
+        }
+    }
+}

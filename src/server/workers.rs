@@ -1,0 +1,75 @@
+//! Threads that each run a single-threaded runtime, with their own connections to Envoy and Redis.
+//! A work-stealing runtime doubles the CPU for each call.
+
+use std::sync::Arc;
+use std::{io, thread};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::Grpc;
+use crate::net::{Accepted, Listener};
+
+pub struct Workers(Vec<Worker>);
+
+struct Worker {
+    inbox: mpsc::UnboundedSender<(Accepted, TaskTrackerToken)>,
+    connections: TaskTracker,
+    finished: oneshot::Receiver<()>,
+}
+
+impl Workers {
+    /// `make` runs once on each worker's runtime.
+    pub fn start(count: usize, make: impl Fn() -> Grpc + Send + Sync + 'static) -> io::Result<Self> {
+        let make = Arc::new(make);
+        let start = |number| {
+            // The listener's cap on connections bounds it.
+            let (inbox, accepted) = mpsc::unbounded_channel();
+            let (finish, finished) = oneshot::channel();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let (make, connections) = (make.clone(), TaskTracker::new());
+            let tracker = connections.clone();
+            thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
+                runtime.block_on(async { work(Arc::new(make()), accepted, tracker).await });
+                let _ = finish.send(());
+            })?;
+            Ok(Worker { inbox, connections, finished })
+        };
+        (0..count).map(start).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Hands each connection to the worker that has fewest. Never returns.
+    pub async fn accept_from(&self, listener: &Listener) {
+        loop {
+            let accepted = listener.accept().await;
+            if let Some(worker) = self.0.iter().min_by_key(|worker| worker.connections.len()) {
+                let _ = worker.inbox.send((accepted, worker.connections.token()));
+            }
+        }
+    }
+
+    /// Waits for the open connections to end.
+    pub async fn finish(self) {
+        let finishing: Vec<_> = self.0.into_iter().map(|worker| worker.finished).collect();
+        futures_util::future::join_all(finishing).await;
+    }
+}
+
+async fn work(
+    grpc: Arc<Grpc>,
+    mut accepted: mpsc::UnboundedReceiver<(Accepted, TaskTrackerToken)>,
+    connections: TaskTracker,
+) {
+    tokio::spawn(grpc.limiter.clone().keep_writing_back());
+    while let Some((connection, token)) = accepted.recv().await {
+        let Ok((stream, place)) = connection.attach() else { continue };
+        let grpc = grpc.clone();
+        tokio::spawn(async move {
+            grpc.serve_connection(stream).await;
+            drop((place, token));
+        });
+    }
+    connections.close();
+    connections.wait().await;
+}
