@@ -1,0 +1,229 @@
+//! What Weir does while Redis does not answer, and after.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use nix::sys::signal::Signal;
+use weir::model::{Outcome, Verdict};
+
+use crate::support::proxy::{Link, Proxy};
+use crate::support::redis::RedisServer;
+use crate::support::rig::*;
+use crate::support::weir::{OK, Weir, request};
+use crate::support::{eventually, per_hour, per_user, rules};
+
+/// A rig whose link to Redis the test controls.
+async fn behind_proxy(rules: &str) -> (Rig, Proxy) {
+    let server = RedisServer::start().await;
+    let proxy = Proxy::to(server.port);
+    let mut rig = Rig::on_url(&proxy.url(), rules).await;
+    rig.server = Some(server);
+    rig.until_up().await;
+    (rig, proxy)
+}
+
+async fn take_down(rig: &Rig, proxy: &Proxy) {
+    proxy.set(Link::Refusing);
+    rig.until_down().await;
+}
+
+async fn bring_up(rig: &Rig, proxy: &Proxy) {
+    proxy.set(Link::Open);
+    rig.until_up().await;
+}
+
+fn one_of_each_policy() -> String {
+    let rule =
+        |policy| format!("key: {policy}, rate_limit: {{unit: hour, requests_per_unit: 3, on_store_failure: {policy}}}");
+    rules(&[
+        &rule("local"),
+        &rule("allow"),
+        &rule("deny"),
+        "key: plain, rate_limit: {unit: hour, requests_per_unit: 3}",
+    ])
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn each_limit_follows_its_policy_and_deny_wins() {
+    let (rig, proxy) = behind_proxy(&one_of_each_policy()).await;
+    take_down(&rig, &proxy).await;
+    assert_eq!(
+        [rig.passing(9, "plain=a").await, rig.passing(9, "allow=a").await, rig.passing(9, "deny=a").await],
+        [3, 9, 0]
+    );
+
+    let mixed = rig.ask("local=a allow=a deny=a plain=a").await;
+    let outcomes: Vec<_> = mixed.statuses.iter().map(|status| status.outcome).collect();
+    assert_eq!(outcomes, [Outcome::LocalAllowed, Outcome::FailedOpen, Outcome::FailedClosed, Outcome::LocalDenied]);
+    assert_eq!(mixed.verdict(), Some(Verdict::Unavailable));
+    assert_eq!(rig.passing(9, "local=a").await, 3);
+
+    rig.reload(&format!("on_store_failure: deny\n{}", one_of_each_policy()));
+    assert_eq!(
+        (rig.ask("plain=b").await.verdict(), rig.ask("local=b").await.verdict()),
+        (Some(Verdict::Unavailable), None)
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_exhausted_key_stays_denied_until_its_retry_time() {
+    let (rig, proxy) = behind_proxy(&per_hour(3)).await;
+    assert_eq!((rig.passing(4, "user=denied").await, rig.passing(3, "user=spent").await), (3, 3));
+    take_down(&rig, &proxy).await;
+    for user in ["user=denied", "user=spent"] {
+        assert_eq!(rig.at(HOUR - 1).ask(user).await.retry(), Some(1));
+    }
+    assert_eq!(rig.at(HOUR).passing(9, "user=denied").await, 3);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn hits_admitted_in_an_outage_reach_redis_once_with_their_times() {
+    let (rig, proxy) = behind_proxy(&one_of_each_policy()).await;
+    rig.ask("local=before").await;
+    take_down(&rig, &proxy).await;
+    rig.ask("local=stale").await;
+    rig.decide([refunding(1, "local=before")]).await;
+    assert_eq!(rig.at(10 * MINUTE).passing(9, "local=full").await, 3);
+    assert_eq!(rig.passing(2, "local=some allow=some").await, 2);
+    assert_eq!(rig.passing(2, "local=refused allow=refused deny=refused").await, 0);
+    rig.at(HOUR - 1).ask("local=stale").await;
+
+    bring_up(rig.at(HOUR - 1), &proxy).await;
+    let left = async |descriptor| rig.spend(0, descriptor).await.left(0);
+    eventually("the backlog is written", async || left("local=stale").await == 1).await;
+    let found =
+        [left("local=some").await, left("allow=some").await, left("local=refused").await, left("allow=refused").await];
+    assert_eq!((found, left("local=before").await), ([1, 1, 3, 3], 3));
+    let full = rig.at(HOUR).ask("local=full").await;
+    assert_eq!((full.outcome(), full.retry(), left("local=stale").await), (Outcome::Denied, Some(10 * MINUTE), 2));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_backlog_is_bounded() {
+    let (rig, proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 9, on_store_failure: allow")).await;
+    take_down(&rig, &proxy).await;
+    for call in 0..110 {
+        rig.decide((0..1000).map(|user| descriptor(&format!("user={call}.{user}"))).collect::<Vec<_>>()).await;
+    }
+    assert_eq!(rig.limiter.shared.backlog_entries(), 100_000);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_call_whose_reply_is_lost_is_charged_once() {
+    let (rig, proxy) = behind_proxy(&per_hour(10)).await;
+    proxy.set(Link::LosingReply);
+    assert_eq!(rig.ask("user=ann").await.outcome(), Outcome::LocalAllowed);
+    assert_eq!(rig.limiter.shared.backlog_entries(), 0);
+    rig.until_up().await;
+    assert_eq!(rig.ask("user=ann").await.left(0), 8);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn one_slow_reply_does_not_open_the_breaker() {
+    let (rig, proxy) = behind_proxy(&per_hour(10)).await;
+    proxy.set(Link::DelayingReply(Duration::from_secs(1)));
+    let hurried = weir::model::Request::new("api", vec![descriptor("user=ann")]);
+    let hurried = weir::model::Request { timeout: Some(Duration::from_millis(500)), ..hurried };
+    assert_eq!(rig.limiter.decide(&hurried).await.outcome(), Outcome::LocalAllowed);
+    assert_eq!((rig.ask("user=bob").await.outcome(), rig.redis().health.failure()), (Outcome::Allowed, None));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_cut_network_opens_the_breaker_and_a_probe_closes_it() {
+    let server = RedisServer::start().await;
+    let proxy = Proxy::to(server.port);
+    let rig = Rig::on_redis(&proxy.url(), &per_hour(10), |redis| redis.timeout = Duration::from_millis(100)).await;
+    rig.until_up().await;
+    proxy.set(Link::Cut);
+    rig.until_down().await;
+    // An open breaker answers without waiting for anything.
+    let answer = futures_util::FutureExt::now_or_never(rig.ask("user=ann"));
+    assert_eq!(answer.unwrap().outcome(), Outcome::LocalAllowed);
+    bring_up(&rig, &proxy).await;
+    eventually("Redis has the hit", async || server.counters().len() == 1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_full_queue_degrades_by_the_policy() {
+    let (rig, _proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 100000, on_store_failure: allow")).await;
+    // Unconstrained, so that every call is queued before the first batch leaves.
+    let mut calls: Vec<_> = (0..9000).map(|_| Box::pin(tokio::task::unconstrained(rig.ask("user=ann")))).collect();
+    let mut refused = 0;
+    calls.retain_mut(|call| {
+        let at_once = futures_util::FutureExt::now_or_never(call);
+        refused += usize::from(at_once.as_ref().is_some_and(|decision| decision.outcome() == Outcome::FailedOpen));
+        at_once.is_none()
+    });
+    assert_eq!(refused, 9000 - 8192);
+    assert!(join_all(calls).await.iter().all(|decision| decision.outcome() == Outcome::Allowed));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_callers_deadline_ends_the_wait_for_a_frozen_redis() {
+    let redis = RedisServer::start().await;
+    let weir = Weir::start(&per_hour(10), &["--redis", &redis.url(), "--store-timeout", "1h"]).await;
+    redis.process.signal(Signal::SIGSTOP);
+    // The client would enforce a timeout of its own, and make this a race.
+    let (client, connection) =
+        h2::client::handshake(crate::support::weir::loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
+    tokio::spawn(connection);
+    let head = http::Request::post("http://weir/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit")
+        .header("grpc-timeout", "20m");
+    let (answer, mut body) = client.ready().await.unwrap().send_request(head.body(()).unwrap(), false).unwrap();
+    let message = prost::Message::encode_to_vec(&request("user=ann"));
+    body.send_data([&[0, 0, 0, 0, message.len() as u8], &message[..]].concat().into(), true).unwrap();
+    tokio::time::timeout(PATIENT, answer).await.unwrap().unwrap();
+    assert_eq!(weir.metric(r#"weir_decisions_total outcome="local_allowed""#).await, 1.0);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
+    let mut redis = RedisServer::start().await;
+    redis.process.kill();
+    let weir = Weir::start(&per_hour(10), &["--redis", &redis.url()]).await;
+    for outages in 1..=2 {
+        weir.until_metric("weir_store_up", 0.0).await;
+        assert_eq!(
+            (weir.get("/healthcheck").await.0, weir.get("/ready").await.0, weir.ask("user=ann").await.overall_code),
+            (200, 200, OK)
+        );
+        redis.restart().await;
+        weir.until_metric("weir_store_up", 1.0).await;
+        eventually("Redis has the hit", async || redis.counters().len() == 1).await;
+        let log = weir.process.output();
+        assert_eq!((log.matches("Redis is down").count(), log.matches("Redis is back").count()), (outages, outages));
+        redis.process.kill();
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_count_each_other_and_each_takes_its_share() {
+    let mut redis = RedisServer::start().await;
+    let small = "key: small, rate_limit: {unit: hour, requests_per_unit: 1}";
+    let shared_rules = rules(&["key: user, rate_limit: {unit: hour, requests_per_unit: 12}", small]);
+    let start = async |rules: &str| Weir::start(rules, &["--redis", &redis.url(), "--drain-delay", "0s"]).await;
+    let (first, _second, leaving) =
+        (start(&shared_rules).await, start(&shared_rules).await, start(&shared_rules).await);
+    let _another_service = start("domain: other").await;
+    first.until_metric("weir_replicas", 3.0).await;
+    leaving.process.signal(Signal::SIGTERM);
+    first.until_metric("weir_replicas", 2.0).await;
+
+    redis.process.kill();
+    first.until_metric("weir_store_up", 0.0).await;
+    for (descriptor, share) in [("user=ann", 6), ("small=a", 1)] {
+        let answers = join_all((0..20).map(|_| first.ask(descriptor))).await;
+        assert_eq!(answers.iter().filter(|answer| answer.overall_code == OK).count(), share);
+    }
+}

@@ -1,0 +1,42 @@
+use std::fs;
+use std::path::Path;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use tempfile::TempDir;
+use weir::net::{Identity, TlsFiles};
+
+/// A private CA, with `ca.pem`, and a `.pem` and `.key` for `server` and for `client`.
+pub struct Certs(TempDir);
+
+impl Certs {
+    pub fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "test CA");
+        let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        fs::write(folder.path().join("ca.pem"), ca.pem()).unwrap();
+        for name in ["server", "client"] {
+            let key = KeyPair::generate().unwrap();
+            let params = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).unwrap();
+            fs::write(folder.path().join(format!("{name}.pem")), params.signed_by(&key, &ca).unwrap().pem()).unwrap();
+            fs::write(folder.path().join(format!("{name}.key")), key.serialize_pem()).unwrap();
+        }
+        Self(folder)
+    }
+
+    pub fn path(&self, file: &str) -> String {
+        self.0.path().join(file).display().to_string()
+    }
+
+    pub fn client(&self) -> TlsFiles {
+        let identity = Identity { cert: self.path("client.pem").into(), key: self.path("client.key").into() };
+        TlsFiles { ca: Some(self.path("ca.pem").into()), identity: Some(identity) }
+    }
+
+    pub fn copy_to(&self, other: &Self) {
+        for file in fs::read_dir(&self.0).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), Path::new(&other.path("")).join(file.file_name())).unwrap();
+        }
+    }
+}

@@ -1,0 +1,96 @@
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+
+use super::eventually;
+
+/// Below the range that the system hands out, so nothing takes it before its server does.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| AtomicU16::new(rand::random_range(11_000..29_000)));
+    let ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::SeqCst));
+    // Connecting and not binding, since a child that another test forks would inherit the socket.
+    let is_free = |port: &u16| std::net::TcpStream::connect(("127.0.0.1", *port)).is_err();
+    ports.take(1000).find(is_free).expect("a free port")
+}
+
+pub fn listener() -> (tokio::net::TcpListener, u16) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    (tokio::net::TcpListener::from_std(listener).unwrap(), port)
+}
+
+pub fn repo(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn repo_text(path: &str) -> String {
+    fs::read_to_string(repo(path)).unwrap()
+}
+
+/// Killed when dropped. A failing test prints its output.
+pub struct Process {
+    child: Child,
+    name: String,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let sink = || File::options().append(true).open(output.path()).unwrap();
+        let name = command.get_program().to_string_lossy().into_owned();
+        let child = command.stdin(Stdio::null()).stdout(sink()).stderr(sink()).spawn();
+        Self {
+            child: child.unwrap_or_else(|error| panic!("cannot run {name} (tests/run.sh installs it): {error}")),
+            name,
+            output,
+        }
+    }
+
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
+    }
+
+    pub async fn wait_for_output(&mut self, text: &str) {
+        eventually(&format!("{} prints {text:?}", self.name), async || {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            let is_there = self.output().contains(text);
+            assert!(is_there || !has_ended, "{} ended without printing {text:?}", self.name);
+            is_there
+        })
+        .await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub async fn exit_status(&mut self) -> ExitStatus {
+        eventually("the process ends", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let output = self.output();
+            let lines: Vec<_> = output.lines().collect();
+            eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(25)..].join("\n"));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The real binary, and a client built from Envoy's own protos.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use envoy_types::pb::envoy::extensions::common::ratelimit::v3::RateLimitDescriptor;
+use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
+use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_service_client::RateLimitServiceClient;
+use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
+use hyper_util::rt::TokioIo;
+use tempfile::TempDir;
+use tonic::transport::{Channel, Endpoint};
+use weir::net::{Address, TlsFiles};
+
+use super::eventually;
+use super::process::{Process, free_port};
+
+pub const OK: i32 = 1;
+pub const OVER_LIMIT: i32 = 2;
+
+pub struct Weir {
+    pub process: Process,
+    pub folder: TempDir,
+    pub grpc_port: u16,
+    pub http_port: u16,
+    pub admin_port: u16,
+    pub channel: Channel,
+    command: Command,
+}
+
+pub fn command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
+    command.env_clear();
+    command
+}
+
+/// The exit code, and both streams.
+pub fn run(command: &mut Command) -> (i32, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+/// Descriptors are separated by spaces.
+pub fn request(descriptors: &str) -> RateLimitRequest {
+    let entry = |text: &str| text.split_once('=').map(|(key, value)| Entry { key: key.into(), value: value.into() });
+    let descriptor =
+        |text: &str| RateLimitDescriptor { entries: text.split(',').filter_map(entry).collect(), ..Default::default() };
+    RateLimitRequest {
+        domain: "api".into(),
+        descriptors: descriptors.split(' ').map(descriptor).collect(),
+        hits_addend: 0,
+    }
+}
+
+pub fn channel(address: Address, tls: Option<TlsFiles>) -> Channel {
+    let connect = move |_| {
+        let (address, tls) = (address.clone(), tls.clone());
+        async move {
+            let stream = address.connect().await?;
+            let stream = if let Some(tls) = tls { tls.secure(stream, "localhost", &[]).await? } else { stream };
+            anyhow::Ok(TokioIo::new(stream))
+        }
+    };
+    Endpoint::from_static("http://weir").connect_with_connector_lazy(tower::service_fn(connect))
+}
+
+pub fn loopback(port: u16) -> Address {
+    Address::Tcp(([127, 0, 0, 1], port).into())
+}
+
+pub fn http() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap()
+}
+
+impl Weir {
+    /// The rules are in `config/rules.yaml` of its folder.
+    pub async fn start(rules: &str, args: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::create_dir(folder.path().join("config")).unwrap();
+        fs::write(folder.path().join("config/rules.yaml"), rules).unwrap();
+        Self::start_in(folder, args).await
+    }
+
+    pub async fn start_in(folder: TempDir, args: &[&str]) -> Self {
+        let mut command = command();
+        command.arg("serve").args(args);
+        Self::launch(folder, command, [free_port(), free_port(), free_port()]).await
+    }
+
+    /// Settings go in the environment, so that arguments override them.
+    pub async fn launch(folder: TempDir, mut command: Command, [grpc_port, http_port, admin_port]: [u16; 3]) -> Self {
+        for (name, port) in [("WEIR_GRPC", grpc_port), ("WEIR_HTTP", http_port), ("WEIR_ADMIN", admin_port)] {
+            command.env(name, format!("127.0.0.1:{port}"));
+        }
+        command.current_dir(&folder).env("WEIR_STORE_TIMEOUT", "30s").env("WEIR_WORKERS", "2");
+        let mut process = Process::start(&mut command);
+        process.wait_for_output("serving").await;
+        Self { process, folder, grpc_port, http_port, admin_port, channel: channel(loopback(grpc_port), None), command }
+    }
+
+    pub async fn start_again(&mut self) {
+        self.process = Process::start(&mut self.command);
+        self.process.wait_for_output("serving").await;
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
+    }
+
+    pub fn client(&self) -> RateLimitServiceClient<Channel> {
+        RateLimitServiceClient::new(self.channel.clone())
+    }
+
+    pub async fn ask(&self, descriptors: &str) -> RateLimitResponse {
+        self.client().should_rate_limit(request(descriptors)).await.unwrap().into_inner()
+    }
+
+    /// The limit that applies to a descriptor.
+    pub async fn limit(&self, descriptor: &str) -> Option<u32> {
+        self.ask(descriptor).await.statuses[0].current_limit.as_ref().map(|limit| limit.requests_per_unit)
+    }
+
+    pub async fn get(&self, path: &str) -> (u16, String) {
+        let response = http().get(format!("http://127.0.0.1:{}{path}", self.http_port)).send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    }
+
+    /// The sum of the series whose lines hold every word of `selector`, the first being the name.
+    pub async fn metric(&self, selector: &str) -> f64 {
+        let (page, name) = (self.get("/metrics").await.1, selector.split(' ').next().unwrap());
+        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let chosen = series.filter(|line| selector.split(' ').all(|word| line.contains(word)));
+        let values: Vec<f64> = chosen.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        assert!(!values.is_empty(), "no series matches {selector} in\n{page}");
+        values.iter().sum()
+    }
+
+    pub async fn until_metric(&self, selector: &str, value: f64) {
+        eventually(&format!("{selector} is {value}"), async || self.metric(selector).await == value).await;
+    }
+}
