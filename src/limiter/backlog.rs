@@ -64,7 +64,7 @@ impl Backlog {
                 (entry.cost, entry.at) = ((entry.cost + cost).min(MAX_COST), entry.at.max(at));
             }
             indexmap::map::Entry::Vacant(place) if has_room => {
-                drop(place.insert(Entry { limit: check.limit, cost, at }))
+                place.insert(Entry { limit: check.limit, cost, at });
             }
             indexmap::map::Entry::Vacant(_) => metrics::counter!("weir_backlog_dropped_total").increment(1),
         }

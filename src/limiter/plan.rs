@@ -12,8 +12,8 @@ use crate::model::{
 };
 use crate::rules::{Match, RuleLimit, Rules};
 
-/// Lua can pass about 8,000 keys to one command.
-const MAX_CHECKS: usize = 4096;
+/// A Lua function takes at most 8,000 values, and the script needs three for each check of a batch.
+const MAX_CHECKS: usize = 2048;
 
 pub(super) struct Plan<'r> {
     pub rules: &'r Rules,

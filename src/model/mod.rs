@@ -16,5 +16,5 @@ pub use lease::Lease;
 pub use limit::{Algorithm, FailurePolicy, Limit, Penalty, Unit, Window};
 pub use request::{Descriptor, Entry, Hits, Request};
 
-/// A short list that stays off the heap for the usual call.
-pub type Few<T> = smallvec::SmallVec<[T; 3]>;
+/// A short list. The usual call has one limit, and a larger inline size costs more in copying than it saves.
+pub type Few<T> = smallvec::SmallVec<[T; 1]>;

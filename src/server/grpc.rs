@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::answer::HeaderStyle;
+use super::authority::AuthorityMask;
 use super::rls;
 use super::standard::StandardServices;
 use crate::limiter::Limiter;
@@ -67,9 +68,9 @@ impl Grpc {
             .initial_window_size(1 << 20)
             .initial_connection_window_size(MAX_MESSAGE_BYTES as u32)
             .max_header_list_size(64 << 10)
-            .handshake(stream);
+            .handshake(AuthorityMask::new(stream));
         let mut connection = timeout(HANDSHAKE, handshake).await??;
-        let accept_all = async |connection: &mut h2::server::Connection<Stream, Bytes>| {
+        let accept_all = async |connection: &mut h2::server::Connection<_, Bytes>| {
             while let Some((request, respond)) = connection.accept().await.transpose()? {
                 tokio::spawn(self.clone().serve_call(request, respond, Instant::now()));
             }

@@ -1,6 +1,7 @@
 //! Weir's interfaces. They translate, and leave every decision to the limiter.
 
 mod answer;
+mod authority;
 mod grpc;
 mod http;
 mod proto;

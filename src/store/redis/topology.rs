@@ -79,7 +79,7 @@ impl Scout {
                 self.outage = None;
             }
             Err(error) if self.layout().is_none() => {
-                drop(self.outage.get_or_insert_with(|| self.redis.health.outage(&error)))
+                self.outage.get_or_insert_with(|| self.redis.health.outage(&error));
             }
             Err(error) => tracing::debug!(error = format!("{error:#}"), "cannot survey Redis"),
         }

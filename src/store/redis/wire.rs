@@ -68,18 +68,27 @@ pub enum Form {
 pub fn command<'a>(settings: &RedisSettings, form: Form, calls: impl Iterator<Item = &'a [Check]> + Clone) -> Cmd {
     let count: usize = calls.clone().map(<[_]>::len).sum();
     let mut keys = IndexSet::with_capacity_and_hasher(count, RandomState::default());
-    let mut limits = IndexSet::<_, RandomState>::default();
-    let mut checks = Vec::with_capacity(count * 19);
+    let (mut limits, mut orders) = (IndexSet::<_, RandomState>::default(), IndexSet::<_, RandomState>::default());
+    let mut checks = Vec::with_capacity(count * 12);
     for call in calls {
         for (index, check) in call.iter().enumerate() {
+            let (action, cost, operand) = action_code(check.action);
+            let limit = limits.insert_full(&check.limit).0 as u16 + 1;
+            let order = (limit, [action, role_code(check.role), u8::from(index + 1 == call.len())], cost);
             checks.put_u16_le(keys.insert_full(check.key).0 as u16 + 1);
-            checks.put_u16_le(limits.insert_full(&check.limit).0 as u16 + 1);
-            put_check(&mut checks, check, index + 1 == call.len());
+            checks.put_u16_le(orders.insert_full(order).0 as u16 + 1);
+            checks.put_f64_le(operand as f64);
         }
     }
-    let mut input = Vec::with_capacity(2 + limits.len() * 32 + checks.len());
+    let mut input = Vec::with_capacity(4 + limits.len() * 32 + orders.len() * 11 + checks.len());
     input.put_u16_le(limits.len() as u16);
+    input.put_u16_le(orders.len() as u16);
     limits.iter().for_each(|limit| put_limit(&mut input, limit));
+    for (limit, codes, cost) in orders {
+        input.put_u16_le(limit);
+        input.put_slice(&codes);
+        input.put_uint_le(cost, WIDE);
+    }
     input.append(&mut checks);
 
     let mut command = Cmd::with_capacity(keys.len() + 5, 64 + keys.len() * (settings.prefix.len() + 30) + input.len());
@@ -111,8 +120,9 @@ fn put_limit(input: &mut Vec<u8>, limit: &Limit) {
     input.put_uint_le(limit.penalty.map_or(0, |penalty| penalty.block), WIDE);
 }
 
-fn put_check(input: &mut Vec<u8>, check: &Check, is_last: bool) {
-    let (action, cost, operand) = match check.action {
+/// The code, the cost and the operand.
+fn action_code(action: Action) -> (u8, u64, u64) {
+    match action {
         Action::Spend { cost, always: false, lease } => (1, cost, lease),
         Action::Spend { cost, always: true, lease } => (2, cost, lease),
         Action::Watch => (3, 1, 0),
@@ -121,15 +131,15 @@ fn put_check(input: &mut Vec<u8>, check: &Check, is_last: bool) {
         Action::Record { cost, age } => (6, cost, age),
         Action::Release { lease } => (7, 0, lease),
         Action::Reset => (8, 0, 0),
-    };
-    let role = match check.role {
+    }
+}
+
+fn role_code(role: Role) -> u8 {
+    match role {
         Role::Enforced => 0,
         Role::Quota => 1,
         Role::Shadow => 2,
-    };
-    input.put_slice(&[action, role, is_last.into()]);
-    input.put_uint_le(cost, WIDE);
-    input.put_uint_le(operand, WIDE);
+    }
 }
 
 /// Yields one reading for each check, in order.
@@ -142,8 +152,8 @@ pub struct Reply<'a> {
 
 impl<'a> Reply<'a> {
     pub fn parse(mut bytes: &'a [u8], checks: usize) -> Option<Self> {
-        (bytes.len() == WIDE + 4 + checks * (5 + 2 * WIDE)).then(|| {
-            let (at, damaged) = (bytes.get_uint_le(WIDE), bytes.get_u32_le());
+        (bytes.len() == 8 * (2 + 3 * checks)).then(|| {
+            let (at, damaged) = (bytes.get_f64_le() as Millis, bytes.get_f64_le() as u32);
             Self { damaged, at, readings: bytes }
         })
     }
@@ -153,7 +163,7 @@ impl Iterator for Reply<'_> {
     type Item = Reading;
 
     fn next(&mut self) -> Option<Reading> {
-        let flags = self.readings.try_get_u8().ok()?;
+        let flags = self.readings.try_get_f64_le().ok()? as u64;
         Some(Reading {
             standing: match flags & 3 {
                 0 => Standing::Fits,
@@ -166,9 +176,9 @@ impl Iterator for Reply<'_> {
                 _ => Charge::Regardless,
             },
             created: flags & 16 != 0,
-            remaining: self.readings.get_u32_le(),
-            reset: self.readings.get_uint_le(WIDE),
-            wait: self.readings.get_uint_le(WIDE),
+            remaining: (flags >> 8) as u32,
+            reset: self.readings.get_f64_le() as Millis,
+            wait: self.readings.get_f64_le() as Millis,
             at: self.at,
         })
     }

@@ -70,8 +70,7 @@ async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, link: &watch::Sen
     let mut buffer = vec![0; 65536];
     loop {
         let length = from.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
-        // The reply for one check, whose flags are not those of Weir's probe.
-        let is_charge = buffer[..length].windows(16).any(|reply| reply.starts_with(b"$27\r\n") && reply[15] != 0);
+        let is_charge = length == 47 && buffer.starts_with(b"$40\r\n") && is_charged(&buffer[21..29]);
         let state = *link.borrow();
         match state {
             Link::Cut => std::future::pending().await,
@@ -87,4 +86,9 @@ async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, link: &watch::Sen
         }
         to.write_all(&buffer[..length]).await.ok()?;
     }
+}
+
+/// Reads the flags in the reply for one check. Those of Weir's probe are all clear.
+fn is_charged(number: &[u8]) -> bool {
+    f64::from_le_bytes(number.try_into().unwrap()) % 256.0 != 0.0
 }

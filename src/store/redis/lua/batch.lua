@@ -2,27 +2,36 @@
 -- Redis has no rollback, so nothing is written until everything is decided.
 
 local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, patience, after, block
-local CHECK = '<HHBBBI6I6' -- key, limit, action, role, last of its call, cost, operand
-local READING = '<BI4I6I6' -- flags, remaining, reset, wait
+local ORDER = '<HBBBI6' -- limit, action, role, last of its call, cost: what many checks have in common
+local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local ALGORITHMS = {sliding_window, fixed_window, bucket, bucket, concurrency}
 local LEAKY_BUCKET = 4
 local ENFORCED, QUOTA = 0, 1
 local CREATED = 16
 
 local input = ARGV[1]
-local limit_count, offset = unpack('<H', input)
-local limits = {}
+local limit_count, order_count, offset = unpack('<HH', input)
+local limits, orders = {}, {}
 for index = 1, limit_count do
   local code, months, amount, capacity, window, patience, after, block
   code, months, amount, capacity, window, patience, after, block, offset = unpack(LIMIT, input, offset)
-  local limit = {
-    algorithm = ALGORITHMS[code], leaky = code == LEAKY_BUCKET, months = months, amount = amount,
-    capacity = capacity, window = window, grain = ceil(window / 64), patience = patience, after = after, block = block,
+  local algorithm, entry, entry_size, cycle = ALGORITHMS[code], entry_layout(window)
+  limits[index] = {
+    algorithm = algorithm, leaky = code == LEAKY_BUCKET, months = months, amount = amount, capacity = capacity,
+    window = window, patience = patience, after = after, block = block,
+    grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
+    entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
+    log_step = algorithm == concurrency and LEASE_SIZE or entry_size,
   }
-  lay_out_entries(limit)
-  limit.log_step = limit.algorithm == concurrency and LEASE_SIZE or limit.entry_size
-  limits[index] = limit
 end
+for index = 1, order_count do
+  local limit, action, role, last, cost
+  limit, action, role, last, cost, offset = unpack(ORDER, input, offset)
+  orders[index] = {limit = limits[limit], action = action, role = role, last = last == 1, cost = cost}
+end
+local check_count = (#input + 1 - offset) / CHECK_SIZE
+-- Three numbers for each check. Its reading takes their place, and becomes the reply.
+local sheet = {unpack('<' .. string.rep(CHECK, check_count), input, offset)}
 
 local stored = redis.call('MGET', _G.unpack(KEYS))
 local counters, limit_of, absent, damaged = {}, {}, {}, 0
@@ -31,9 +40,9 @@ local function load(key, limit)
   local raw = stored[key]
   local counter = raw and decode(raw, limit)
   if not counter then
-    counter = new_tally(0, 0, '', 1)
+    counter = new_tally(0, 0, '', 1, 0)
     if raw then
-      damaged, counter.changed = damaged + 1, true
+      damaged, changed[counter] = damaged + 1, true
     else
       absent[#absent + 1] = KEYS[key]
     end
@@ -43,59 +52,36 @@ local function load(key, limit)
   return counter
 end
 
-local reply, replies = {''}, 1
-
-local function conclude(key, limit, action, cost, operand, standing, wait, admitted)
-  local counter = counters[key]
-  local flags, remaining, reset, final_wait = settle(counter, limit, action, cost, operand, standing, wait, admitted)
-  if not stored[key] and action <= WATCH and counter.changed then
-    stored[key], flags = true, flags + CREATED
-  end
-  replies = replies + 1
-  reply[replies] = pack(READING, flags, remaining, reset, final_wait)
-end
-
--- The checks of the call in hand that wait for its last one, seven values each.
-local waiting, used = {}, 0
+local standings, waits, first = {}, {}, 1
 local admitted, has_quota, quota_left = true, false, false
-while offset <= #input do
-  local key, limit, action, role, last, cost, operand
-  key, limit, action, role, last, cost, operand, offset = unpack(CHECK, input, offset)
-  limit = limits[limit]
-  local standing, wait = assess(counters[key] or load(key, limit), limit, action, cost)
-  if role == ENFORCED then
+for check = 1, 3 * check_count, 3 do
+  local key, order = sheet[check], orders[sheet[check + 1]]
+  local standing, wait = assess(counters[key] or load(key, order.limit), order)
+  standings[check - first], waits[check - first] = standing, wait
+  if order.role == ENFORCED then
     admitted = admitted and standing == FITS
-  elseif role == QUOTA then
+  elseif order.role == QUOTA then
     has_quota, quota_left = true, quota_left or standing == FITS
   end
-  if last == 0 then
-    waiting[used + 1], waiting[used + 2], waiting[used + 3], waiting[used + 4] = key, limit, action, cost
-    waiting[used + 5], waiting[used + 6], waiting[used + 7] = operand, standing, wait
-    used = used + 7
-  else
+  if order.last then
     admitted = admitted and (quota_left or not has_quota)
-    for at = 1, used, 7 do
-      conclude(waiting[at], waiting[at + 1], waiting[at + 2], waiting[at + 3], waiting[at + 4], waiting[at + 5],
-        waiting[at + 6], admitted)
+    for at = first, check, 3 do
+      key, order = sheet[at], orders[sheet[at + 1]]
+      local flags, remaining, reset, final_wait =
+        settle(counters[key], order, sheet[at + 2], standings[at - first], waits[at - first], admitted)
+      if not stored[key] and order.action <= WATCH and changed[counters[key]] then
+        stored[key], flags = true, flags + CREATED
+      end
+      sheet[at], sheet[at + 1], sheet[at + 2] = remaining * 256 + flags, reset, final_wait
     end
-    conclude(key, limit, action, cost, operand, standing, wait, admitted)
-    used, admitted, has_quota, quota_left = 0, true, false, false
+    first, admitted, has_quota, quota_left = check + 3, true, false, false
   end
 end
 
 -- MGET takes a key of another type for an absent one. SET will overwrite it.
 if #absent > 0 then damaged = damaged + redis.call('EXISTS', _G.unpack(absent)) end
 
--- Redis is slow to turn a number into an argument, and most keys of a batch share their expiry.
-local expiry_text = {}
-for key, counter in ipairs(counters) do
-  if counter.changed then
-    local value, expiry = encode(counter, limit_of[key])
-    if expiry <= now then expiry = now + 1 end
-    expiry_text[expiry] = expiry_text[expiry] or string.format('%d', expiry)
-    redis.call('SET', KEYS[key], value, 'PXAT', expiry_text[expiry])
-  end
+for key = 1, #counters do
+  if changed[counters[key]] then save(KEYS[key], counters[key], limit_of[key]) end
 end
-
-reply[1] = pack('<I6I4', now, damaged)
-return concat(reply)
+return pack('<' .. string.rep('d', 2 + 3 * check_count), now, damaged, _G.unpack(sheet, 1, 3 * check_count))

@@ -9,7 +9,7 @@ end
 
 function bucket.advance(tally, limit)
   local level, most = tally.level - max(now - tally.time, 0) * limit.amount, ceiling(limit, limit.leaky and MAX_DELAY or 0)
-  if tally.time > now or level > most then tally.changed = true end
+  if tally.time > now or level > most then changed[tally] = true end
   tally.level, tally.time = min(max(level, 0), most), now
 end
 

@@ -11,7 +11,7 @@ function concurrency.advance(tally, limit)
       log[#log + 1] = pack(LEASE, min(at, now), id)
     end
     set_log(tally, concat(log))
-    tally.time, tally.changed = now, true
+    tally.time, changed[tally] = now, true
   end
   while tally.from <= tally.to do
     local at = unpack(LEASE, tally.raw, tally.from)
@@ -33,7 +33,7 @@ function concurrency.wait(tally, limit, cost)
 end
 
 function concurrency.add(tally, _, _, _, lease)
-  set_log(tally, sub(tally.raw, tally.from) .. pack(LEASE, now, lease))
+  set_log(tally, sub(tally.raw, tally.from, tally.to) .. pack(LEASE, now, lease))
   tally.time = now
 end
 
@@ -41,9 +41,9 @@ function concurrency.remove(tally, _, _, _, lease)
   local id, start = pack('<I6', lease), tally.from
   while true do
     local first, last = string.find(tally.raw, id, start, true)
-    if not first then return end
+    if not first or last > tally.to then return end
     if (last + 1 - tally.from) % LEASE_SIZE == 0 then
-      return set_log(tally, sub(tally.raw, tally.from, last - LEASE_SIZE) .. sub(tally.raw, last + 1))
+      return set_log(tally, sub(tally.raw, tally.from, last - LEASE_SIZE) .. sub(tally.raw, last + 1, tally.to))
     end
     start = first + 1
   end

@@ -12,7 +12,7 @@ local function block_left(counter, limit)
   local marks = counter.marks
   if limit.block == 0 then return 0 end
   if marks.blocked_until > now + limit.block then
-    marks.blocked_until, counter.changed = now + limit.block, true
+    marks.blocked_until, changed[counter] = now + limit.block, true
   end
   return max(marks.blocked_until - now, 0)
 end
@@ -31,23 +31,25 @@ local function strike(counter, limit)
   -- `advance` takes for granted that no hit is fresh.
   if marks.strikes.fresh == 0 then sliding_window.advance(marks.strikes, tolerance) end
   sliding_window.add(marks.strikes, tolerance, 1, now)
-  counter.changed = true
+  changed[counter] = true
   if marks.strikes.level < limit.after then return OVER end
   counter.marks = new_marks(marks.watched_until, now + limit.block, 0, 0, '')
   return BLOCKED
 end
 
 -- The standing and the wait.
-local function assess(counter, limit, action, cost)
-  if action > PEEK then return FITS, 0 end
-  local wait = wait_for(counter, limit, cost)
+local function assess(counter, order)
+  if order.action > PEEK then return FITS, 0 end
+  local limit = order.limit
+  local wait = wait_for(counter, limit, order.cost)
   if wait <= limit.patience then return FITS, wait end
   return counter.marks and block_left(counter, limit) > 0 and BLOCKED or OVER, wait
 end
 
 -- The standing plus the charge, what remains, the reset and the wait. `operand` is a lease, a
 -- time or an age, as the action needs.
-local function settle(counter, limit, action, cost, operand, standing, wait, admitted)
+local function settle(counter, order, operand, standing, wait, admitted)
+  local limit, action, cost = order.limit, order.action, order.cost
   local algorithm, passed, charge = limit.algorithm, admitted and standing == FITS, 0
   if action <= SPEND_ALWAYS then
     if action == SPEND_ALWAYS or counter.marks and counter.marks.watched_until > now then
@@ -57,10 +59,10 @@ local function settle(counter, limit, action, cost, operand, standing, wait, adm
     end
     if charge > 0 then
       algorithm.add(counter, limit, cost, now, operand)
-      counter.changed = true
+      changed[counter] = true
     end
   elseif action ~= PEEK then
-    counter.changed = true
+    changed[counter] = true
     if action == WATCH then
       marks_of(counter).watched_until = now + WATCH_TIME
     elseif action == REFUND then

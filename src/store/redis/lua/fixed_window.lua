@@ -24,7 +24,7 @@ end
 function fixed_window.advance(tally, limit)
   limit.period_end = limit.period_end or period_end(limit, now)
   if tally.time <= now then tally.level = 0 end
-  if tally.time > limit.period_end then tally.changed = true end
+  if tally.time > limit.period_end then changed[tally] = true end
   tally.time = limit.period_end
 end
 

@@ -14,10 +14,16 @@ if not now then
   now = time[1] * 1000 + floor(time[2] / 1000)
 end
 
-local function new_tally(level, time, raw, from)
-  return {level = level, time = time, raw = raw, from = from, to = #raw, fresh = 0, changed = false, marks = false}
+-- The tallies to write back.
+local changed = {}
+
+-- Eight fields, which is as many as fit without doubling the table.
+local function new_tally(level, time, raw, from, to, expiry_step)
+  return {
+    level = level, time = time, raw = raw, from = from, to = to, fresh = 0, expiry_step = expiry_step, oldest = false,
+  }
 end
 
 local function set_log(tally, log)
-  tally.raw, tally.from, tally.to = log, 1, #log
+  tally.raw, tally.from, tally.to, tally.expiry_step, tally.oldest = log, 1, #log, false, false
 end

@@ -1,13 +1,15 @@
 -- `level` is the total and `time` the latest hit. An entry is the low bytes of its time, as few as
--- span the window, and a count. Hits at `now` gather in `fresh`, so a batch builds one new string.
+-- span the window, and a count. Hits at `now` gather in `fresh`, so a batch writes one entry.
+-- `oldest` is the first entry's time, where that is known.
 
 local sliding_window = {}
 local EXACT, MAX_COUNT = 128, 4294967295
 
-local function lay_out_entries(limit)
+-- An entry's format and size, and the span after which its stamps repeat.
+local function entry_layout(window)
   local width = 2
-  while 256 ^ width < limit.window do width = width + 1 end
-  limit.entry, limit.entry_size, limit.cycle = '<I' .. width .. 'I4', width + 4, 256 ^ width
+  while 256 ^ width < window do width = width + 1 end
+  return '<I' .. string.char(48 + width) .. 'I4', width + 4, 256 ^ width
 end
 
 local function entry_at(tally, limit, offset)
@@ -48,12 +50,15 @@ function sliding_window.advance(tally, limit)
     local entries = read_entries(tally, limit)
     for _, entry in ipairs(entries) do entry[1] = min(entry[1], now) end
     write_entries(tally, limit, entries)
-    tally.changed = true
+    changed[tally] = true
   end
   local from, to, level = tally.from, tally.to, tally.level
   while from <= to do
     local at, count = entry_at(tally, limit, from)
-    if at + limit.window > now then break end
+    if at + limit.window > now then
+      tally.oldest = at
+      break
+    end
     from, level = from + limit.entry_size, level - count
   end
   tally.from, tally.level = from, from <= to and level > 0 and level or 0
@@ -62,6 +67,7 @@ end
 function sliding_window.wait(tally, limit, cost)
   local excess = tally.level + cost - limit.amount
   if excess <= 0 then return 0 end
+  if excess == 1 and tally.oldest and tally.from <= tally.to then return tally.oldest + limit.window - now end
   for offset = tally.from, tally.to, limit.entry_size do
     local at, count = entry_at(tally, limit, offset)
     excess = excess - count

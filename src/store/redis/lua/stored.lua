@@ -1,49 +1,74 @@
--- A counter as Redis holds it, format 1: a header, marks if the header's first byte says so, the log.
+-- A counter as Redis holds it, format 1: marks if it has any, its log, and a trailer. With the
+-- trailer last, most writes only patch the end of the value, and leave its expiry alone.
 
-local HEADER, HEADER_SIZE = '<BI3dI6', 18 -- kind, size of what follows, level, time
 local MARKS = '<I6I6I6I6Hc0' -- watched until, blocked until, and the strikes' level, time and log
+local TRAILER, TRAILER_SIZE = '<BHHI3dI6', 22 -- kind, bytes before it, log's start, expiry step, level, time
 local PLAIN, MARKED = 0xF1, 0xF2
 local MAX_LEVEL = 1e22
+-- Expired entries stay in front of the log until there are this many bytes of them.
+local MAX_WASTE = 256
 
 local function new_marks(watched_until, blocked_until, level, time, log)
-  return {watched_until = watched_until, blocked_until = blocked_until, strikes = new_tally(level, time, log, 1)}
+  return {watched_until = watched_until, blocked_until = blocked_until, strikes = new_tally(level, time, log, 1, #log)}
 end
 
 -- Nil if the value is not a whole counter.
 local function decode(raw, limit)
-  if #raw < HEADER_SIZE then return end
-  local kind, size, level, time, from = unpack(HEADER, raw)
-  if size ~= #raw - HEADER_SIZE or not (level >= 0 and level < MAX_LEVEL) then return end
-  local counter = new_tally(level, time, raw, from)
-  if kind == MARKED then
-    local whole, watched_until, blocked_until, strikes, struck_at, log, rest = pcall(unpack, MARKS, raw, from)
-    if not whole or #log % limit.entry_size ~= 0 then return end
-    counter.marks, counter.from = new_marks(watched_until, blocked_until, strikes, struck_at, log), rest
-  elseif kind ~= PLAIN then
-    return
-  end
-  if (#raw + 1 - counter.from) % limit.log_step == 0 then return counter end
+  local to = #raw - TRAILER_SIZE
+  if to < 0 then return end
+  local kind, size, from, expiry_step, level, time = unpack(TRAILER, raw, to + 1)
+  local log_size = to + 1 - from
+  if size ~= to % 65536 or from == 0 or log_size < 0 or log_size % limit.log_step ~= 0 then return end
+  if not (level >= 0 and level < MAX_LEVEL) then return end
+  if kind == PLAIN then return new_tally(level, time, raw, from, to, expiry_step) end
+
+  local whole, watched_until, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
+  if kind ~= MARKED or not whole or after ~= from or #log % limit.entry_size ~= 0 then return end
+  local counter = new_tally(level, time, raw, from, to)
+  counter.marks = new_marks(watched_until, blocked_until, strikes, struck_at, log)
+  return counter
 end
 
--- In two parts, so that the caller's one concatenation is the only copy.
-local function log_of(tally, limit)
-  local fresh = tally.fresh > 0 and pack(limit.entry, now % limit.cycle, tally.fresh) or ''
-  return sub(tally.raw, tally.from, tally.to), fresh
+local function fresh_entry(tally, limit)
+  return tally.fresh > 0 and pack(limit.entry, now % limit.cycle, tally.fresh) or ''
 end
 
--- The value, and when it may be dropped.
-local function encode(counter, limit)
-  local kind, before, expiry = PLAIN, '', limit.algorithm.expiry(counter, limit)
-  local marks = counter.marks
-  if marks then
-    local strikes = marks.strikes
-    local marked_until = max(marks.watched_until, marks.blocked_until, sliding_window.expiry(strikes, limit))
-    if marked_until > now then
-      local log = concat({log_of(strikes, limit)})
-      before = pack(MARKS, marks.watched_until, marks.blocked_until, strikes.level, strikes.time, #log, log)
-      kind, expiry = MARKED, max(expiry, marked_until)
-    end
+-- The bytes of the marks, and when they may be dropped.
+local function encode_marks(marks, limit)
+  local strikes = marks.strikes
+  local expiry = max(marks.watched_until, marks.blocked_until, sliding_window.expiry(strikes, limit))
+  if expiry <= now then return '', 0 end
+  local log = sub(strikes.raw, strikes.from, strikes.to) .. fresh_entry(strikes, limit)
+  return pack(MARKS, marks.watched_until, marks.blocked_until, strikes.level, strikes.time, #log, log), expiry
+end
+
+-- Redis is slow to turn a number into an argument, and a batch has few different ones.
+local digits = setmetatable({}, {__index = function(known, number)
+  known[number] = string.format('%d', number)
+  return known[number]
+end})
+
+local function save(key, counter, limit)
+  local marks, expiry = '', limit.algorithm.expiry(counter, limit)
+  if counter.marks then
+    local marked_until
+    marks, marked_until = encode_marks(counter.marks, limit)
+    expiry = max(expiry, marked_until)
   end
-  local log, fresh = log_of(counter, limit)
-  return pack(HEADER, kind, #before + #log + #fresh, counter.level, counter.time) .. before .. log .. fresh, expiry
+  -- Rounded up to a step, so that it seldom moves.
+  expiry = expiry > now and expiry + -expiry % limit.expiry_step or now + 1
+  local step = expiry / limit.expiry_step % 16777216
+  local from, to, fresh = counter.from, counter.to, counter.fresh
+  local fresh_size = fresh > 0 and limit.entry_size or 0
+
+  if step == counter.expiry_step and marks == '' and from <= MAX_WASTE then
+    local size, level, time = (to + fresh_size) % 65536, counter.level, counter.time
+    local patch = fresh > 0 and pack(limit.patch, now % limit.cycle, fresh, PLAIN, size, from, step, level, time)
+      or pack(TRAILER, PLAIN, size, from, step, level, time)
+    return redis.call('SETRANGE', key, digits[to], patch)
+  end
+  local size = (#marks + to + 1 - from + fresh_size) % 65536
+  local trailer = pack(TRAILER, marks == '' and PLAIN or MARKED, size, #marks + 1, step, counter.level, counter.time)
+  local value = marks .. sub(counter.raw, from, to) .. fresh_entry(counter, limit) .. trailer
+  return redis.call('SET', key, value, 'PXAT', digits[expiry])
 end
