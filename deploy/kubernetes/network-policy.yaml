@@ -1,0 +1,15 @@
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: app
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: app}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 10000}]
+    # Weir's metrics. The same port takes POST /json, which can spend anyone's allowance.
+    - ports: [{port: 8080}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
