@@ -1,4 +1,4 @@
-//! Compiles `src/server/proto/` in pure Rust, so that `cargo install` needs no protoc.
+//! Compiles `src/proto/` in pure Rust, so that `cargo install` needs no protoc.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use prost::Message;
 use prost_types::DescriptorProto;
 use prost_types::field_descriptor_proto::Type;
 
-const FOLDER: &str = "src/server/proto";
+const FOLDER: &str = "src/proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={FOLDER}");
@@ -19,7 +19,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut set = protox::compile(protos, [FOLDER])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), set.encode_to_vec())?;
 
-    set.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(strings_to_bytes);
+    for file in &mut set.file {
+        file.source_code_info = None;
+        file.message_type.iter_mut().for_each(strings_to_bytes);
+    }
     prost_build::Config::new().bytes(["."]).include_file("protos.rs").compile_fds(set)?;
     Ok(())
 }
@@ -28,7 +31,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 /// the call, and Envoy would let the request through. Both types are the same on the wire.
 fn strings_to_bytes(message: &mut DescriptorProto) {
     if message.options.as_ref().is_some_and(|options| options.map_entry()) {
-        return;
+        if message.field[1].r#type() != Type::String {
+            return;
+        }
+        // A map is a list of pairs on the wire, and a list is cheaper to build.
+        message.options = None;
     }
     for field in message.field.iter_mut().filter(|field| field.r#type() == Type::String) {
         field.set_type(Type::Bytes);

@@ -15,7 +15,7 @@ descriptors:
     value: free
     descriptors:
       - key: user
-        rate_limit: {name: free_plan, unit: day, requests_per_unit: 10000}
+        rate_limit: {name: free_plan, algorithm: fixed_window, unit: day, requests_per_unit: 10000}
   - key: plan
     value: pro
     descriptors:

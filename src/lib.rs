@@ -9,6 +9,10 @@ pub mod algorithm;
 
 pub mod rules;
 
+pub mod authz;
+
+mod proto;
+
 pub mod net;
 
 pub mod telemetry;

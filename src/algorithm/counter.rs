@@ -9,7 +9,7 @@ use super::{Hit, Tally};
 use crate::model::{Action, Algorithm, Charge, Check, Limit, Millis, Penalty, Reading, Standing, Unit};
 
 /// How long after a check with cost 0 the response's true cost may still be reported.
-const WATCH: Millis = Unit::Hour.millis();
+pub const WATCH: Millis = Unit::Hour.millis();
 
 #[derive(Clone, Debug)]
 pub struct Counter {

@@ -6,7 +6,7 @@ mod counter;
 mod fixed_window;
 mod sliding_window;
 
-pub use counter::Counter;
+pub use counter::{Counter, WATCH};
 
 use crate::model::{Limit, Millis};
 

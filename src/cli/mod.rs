@@ -1,14 +1,22 @@
 //! The command line.
 
 mod check;
-mod options;
+mod client;
+mod envoy;
+mod explain;
+mod output;
 mod serve;
+mod setup;
 
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::options::ServeOptions;
+use self::output::print;
+use self::serve::ServeOptions;
 
 /// An exact, fast rate limit service for Envoy.
 ///
@@ -22,46 +30,97 @@ struct Cli {
     serve: ServeOptions,
 }
 
+macro_rules! examples {
+    ($($line:literal),+) => { concat!("Examples:", $("\n  weir ", $line),+) };
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Answer Envoy's calls
-    #[command(
-        after_help = "Examples:\n  weir serve\n  weir serve --rules /etc/weir --redis redis://redis:6379 --grpc 0.0.0.0:8081"
-    )]
+    #[command(after_help = examples!("serve", "serve --rules /etc/weir --redis redis://redis:6379 --grpc 0.0.0.0:8081"))]
     Serve(Box<ServeOptions>),
+    /// Write a starter rule file and the Envoy config that goes with it
+    #[command(after_help = examples!("init", "init my-gateway"))]
+    Init(setup::InitOptions),
     /// Validate rules, and report every problem
-    #[command(after_help = "Examples:\n  weir check config/\n  weir check base.yaml tenants/")]
+    #[command(after_help = examples!("check config/", "check config/ --envoy envoy/envoy.yaml"))]
     Check(check::Options),
+    /// Show which rule a descriptor matches, or why none does
+    #[command(after_help = examples!("explain api path=/login,user=ann", "explain edge --method POST --path /login --header 'x-api-key: KEY'"))]
+    Explain(explain::Options),
+    /// Show what a descriptor has left, on a running Weir
+    #[command(after_help = examples!("usage api user=ann", "usage api user=ann --json --admin 127.0.0.1:6070"))]
+    Usage(client::DescriptorOptions),
+    /// Forget a descriptor's usage and penalties, on every replica
+    #[command(after_help = examples!("reset api path=/login,user=ann"))]
+    Reset(client::DescriptorOptions),
+    /// List the keys most denied and most active in the last two minutes
+    #[command(after_help = examples!("top", "top --json"))]
+    Top(client::AdminOptions),
+    /// Make an API key, and its line for the rules
+    #[command(after_help = examples!("keygen --account acme --plan pro --id ci"))]
+    Keygen(setup::KeygenOptions),
+    /// Exit with 0 if the Weir on this machine is ready
+    #[command(after_help = examples!("health --http 127.0.0.1:8080"))]
+    Health(client::HealthOptions),
     /// Print the JSON Schema of rule files, for editors
+    #[command(after_help = examples!("schema > rules.schema.json"))]
     Schema,
+    /// Print a shell's completion script
+    #[command(after_help = examples!("completions bash > /etc/bash_completion.d/weir"))]
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn run() -> ExitCode {
-    let cli = Cli::parse();
+    let mut args: Vec<OsString> = std::env::args_os().collect();
+    // Some manifests name envoyproxy/ratelimit's binary in `args`, after the image's entry point.
+    let alias = args.iter().take(2).rposition(|arg| Path::new(arg).ends_with("ratelimit"));
+    let cli = Cli::parse_from(args.drain(alias.unwrap_or(0)..));
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
-        Command::Serve(options) => block_on(serve::run(*options)),
+        Command::Serve(options) if alias.is_some() => serve::as_ratelimit(*options).and_then(serve::run),
+        Command::Serve(options) => serve::run(*options),
+        Command::Init(options) => setup::init(&options),
         Command::Check(options) => check::run(options),
+        Command::Explain(options) => explain::run(options),
+        Command::Usage(options) => client::about("usage", options),
+        Command::Reset(options) => client::about("reset", options),
+        Command::Top(options) => client::top(&options),
+        Command::Keygen(options) => setup::keygen(options),
+        Command::Health(options) => client::health(&options),
         Command::Schema => print(format_args!("{:#}", crate::rules::schema::json_schema())),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("{error:#}");
+        let _ = writeln!(std::io::stderr(), "{error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(command);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+    print(String::from_utf8(script)?)
 }
 
-/// Unlike `println!`, it takes a reader that stops early, such as `head`, in its stride.
-fn print(text: impl std::fmt::Display) -> anyhow::Result<ExitCode> {
-    use std::io::{ErrorKind, Write, stdout};
-    match writeln!(stdout(), "{text}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
+#[derive(clap::Args, Clone, Copy)]
+struct DefaultAlgorithm {
+    /// For limits that name no algorithm. fixed_window resets on the clock, as envoyproxy/ratelimit does
+    #[arg(long, env = "WEIR_DEFAULT_ALGORITHM", value_name = "NAME", default_value = "sliding_window")]
+    default_algorithm: Windowed,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+#[value(rename_all = "snake_case")]
+enum Windowed {
+    SlidingWindow,
+    FixedWindow,
+}
+
+impl DefaultAlgorithm {
+    fn get(self) -> crate::model::Algorithm {
+        match self.default_algorithm {
+            Windowed::SlidingWindow => crate::model::Algorithm::SlidingWindow,
+            Windowed::FixedWindow => crate::model::Algorithm::FixedWindow,
+        }
     }
 }

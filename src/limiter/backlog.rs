@@ -1,11 +1,11 @@
-//! What Redis has missed, kept until it can be told.
+//! What Redis is yet to be told: the hits of eventual limits, and those admitted in an outage.
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 
-use crate::model::{Action, Algorithm, Check, CounterKey, Limit, MAX_COST, Millis};
+use crate::model::{Action, Algorithm, Check, CounterKey, Few, Limit, MAX_COST, Millis};
 
-/// About 15 MB. A key takes at most 65 entries however busy it is.
+/// About 20 MB at most. A key's hits take at most 65 entries in each window, however busy it is.
 const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Default)]
@@ -13,78 +13,124 @@ pub(super) struct Backlog(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// Roughly oldest first, which is how a counter takes them most cheaply.
-    entries: IndexMap<(CounterKey, Slot), Entry, foldhash::fast::RandomState>,
+    debts: IndexMap<CounterKey, Debts, foldhash::fast::RandomState>,
+    entries: usize,
+    oldest: Option<Millis>,
     next_purge: Millis,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-enum Slot {
-    /// A 64th of the window.
-    Hits(u64),
-    Refund(Option<Millis>),
-    Release(u64),
-}
-
-struct Entry {
+struct Debts {
     limit: Limit,
-    cost: u64,
-    at: Millis,
+    /// Each with the time of its last change. Hits are kept as `Record`s with no age.
+    entries: Few<(Action, Millis)>,
 }
 
-impl Entry {
-    fn matters(&self, now: Millis) -> bool {
-        // A bucket may take longer than its window to drain.
-        let windows = self.limit.capacity().div_ceil(self.limit.amount.max(1)).max(1);
-        now < self.at + self.limit.window.millis().saturating_mul(windows.into())
+impl Debts {
+    fn drop_outdated(&mut self, now: Millis) {
+        self.entries.retain(|(_, at)| now < at.saturating_add(self.limit.memory()));
+    }
+
+    /// Returns false if the action needs an entry of its own.
+    fn merge(&mut self, action: Action, at: Millis) -> bool {
+        let grain = self.limit.window.grain();
+        // A fixed window may end within a grain.
+        let period = |at: Millis| {
+            (at / grain, (self.limit.algorithm == Algorithm::FixedWindow).then(|| self.limit.window.period_end(at)))
+        };
+        // Mixed actions alternate, so the last few are worth a look.
+        for (known, known_at) in self.entries.iter_mut().rev().take(4) {
+            match (known, action) {
+                (Action::Record { cost, .. }, Action::Record { cost: more, .. }) if period(*known_at) == period(at) => {
+                    *cost = (*cost + more).min(MAX_COST);
+                }
+                (Action::Refund { cost, at: None }, Action::Refund { cost: more, at: None })
+                    if *known_at / grain == at / grain =>
+                {
+                    *cost = (*cost + more).min(MAX_COST);
+                }
+                (Action::Watch, Action::Watch) | (Action::Peek, Action::Peek) => {}
+                _ => continue,
+            }
+            *known_at = at.max(*known_at);
+            return true;
+        }
+        false
+    }
+
+    fn into_checks(mut self, key: CounterKey, now: Millis) -> impl Iterator<Item = Check> {
+        self.drop_outdated(now);
+        let limit = self.limit;
+        // A sliding window takes a hit far more cheaply at its end, and merges that much anyway.
+        let as_good_as_now =
+            if limit.algorithm == Algorithm::SlidingWindow { limit.window.grain().min(1000) } else { 0 };
+        self.entries.into_iter().map(move |(mut action, at)| {
+            if let Action::Record { age, .. } = &mut action {
+                *age = Some(now.saturating_sub(at)).filter(|age| *age > as_good_as_now).unwrap_or(0);
+            }
+            Check::upkeep(key, limit, action)
+        })
     }
 }
 
 impl Backlog {
-    pub fn add(&self, check: Check, now: Millis) {
-        let hits = |cost, at: Millis| (Slot::Hits(at / check.limit.window.grain()), cost, at);
-        let (slot, cost, at) = match check.action {
+    pub fn add(&self, check: &Check, now: Millis) {
+        let (action, at) = match check.action {
             // A lease taken in an outage is short, and stays local.
             Action::Spend { .. } if check.limit.algorithm == Algorithm::Concurrency => return,
-            Action::Spend { cost, .. } => hits(cost, now),
-            Action::Record { cost, age } => hits(cost, now.saturating_sub(age)),
-            Action::Refund { cost, at } => (Slot::Refund(at), cost, now),
-            Action::Release { lease } => (Slot::Release(lease), 0, now),
-            Action::Watch | Action::Peek | Action::Reset => return,
+            Action::Spend { cost, .. } => (Action::Record { cost, age: 0 }, now),
+            Action::Record { cost, age } => (Action::Record { cost, age: 0 }, now.saturating_sub(age)),
+            other => (other, now),
         };
-        let mut table = self.0.lock();
-        if table.entries.len() >= MAX_ENTRIES && now >= table.next_purge {
-            table.entries.retain(|_, entry| entry.matters(now));
-            table.next_purge = now + 1000;
+        let table = &mut *self.0.lock();
+        table.oldest = Some(table.oldest.map_or(at, |oldest| oldest.min(at)));
+        if table.debts.get_mut(&check.key).is_some_and(|debts| debts.merge(action, at)) {
+            return;
         }
-        let has_room = table.entries.len() < MAX_ENTRIES;
-        match table.entries.entry((check.key, slot)) {
-            indexmap::map::Entry::Occupied(mut known) => {
-                let entry = known.get_mut();
-                (entry.cost, entry.at) = ((entry.cost + cost).min(MAX_COST), entry.at.max(at));
-            }
-            indexmap::map::Entry::Vacant(place) if has_room => {
-                place.insert(Entry { limit: check.limit, cost, at });
-            }
-            indexmap::map::Entry::Vacant(_) => metrics::counter!("weir_backlog_dropped_total").increment(1),
+        if !table.has_room(now) {
+            return metrics::counter!("weir_backlog_dropped_total").increment(1);
         }
+        let debts = table.debts.entry(check.key).or_insert_with(|| Debts { limit: check.limit, entries: Few::new() });
+        debts.entries.push((action, at));
+        table.entries += 1;
     }
 
     /// Empties the backlog into checks whose ages are as of `now`.
-    pub fn take(&self, now: Millis) -> Vec<Check> {
-        let entries = std::mem::take(&mut self.0.lock().entries);
-        let check = |((key, slot), Entry { limit, cost, at })| {
-            let action = match slot {
-                Slot::Hits(_) => Action::Record { cost, age: now.saturating_sub(at) },
-                Slot::Refund(at) => Action::Refund { cost, at },
-                Slot::Release(lease) => Action::Release { lease },
-            };
-            Check::upkeep(key, limit, action)
-        };
-        entries.into_iter().filter(|(_, entry)| entry.matters(now)).map(check).collect()
+    pub fn take_all(&self, now: Millis) -> Vec<Check> {
+        let table = std::mem::take(&mut *self.0.lock());
+        table.debts.into_iter().flat_map(|(key, debts)| debts.into_checks(key, now)).collect()
+    }
+
+    pub fn take(&self, key: CounterKey, now: Millis) -> Vec<Check> {
+        let mut table = self.0.lock();
+        let Some(debts) = table.debts.swap_remove(&key) else { return Vec::new() };
+        table.entries -= debts.entries.len();
+        debts.into_checks(key, now).collect()
     }
 
     pub fn entries(&self) -> usize {
-        self.0.lock().entries.len()
+        self.0.lock().entries
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.0.lock().entries >= MAX_ENTRIES / 2
+    }
+
+    pub fn oldest(&self) -> Option<Millis> {
+        let table = self.0.lock();
+        table.oldest.filter(|_| table.entries > 0)
+    }
+}
+
+impl Table {
+    fn has_room(&mut self, now: Millis) -> bool {
+        if self.entries >= MAX_ENTRIES && now >= self.next_purge {
+            self.debts.retain(|_, debts| {
+                debts.drop_outdated(now);
+                !debts.entries.is_empty()
+            });
+            self.entries = self.debts.values().map(|debts| debts.entries.len()).sum();
+            self.next_purge = now + 1000;
+        }
+        self.entries < MAX_ENTRIES
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::model::{Algorithm, Charge, Check, CounterKey, Few, Millis, Reading, Standing, admits};
 
 /// A refund or reset on another replica may lift a denial, so Redis is asked again after this long.
-const RECHECK: Millis = 500;
+pub(super) const RECHECK: Millis = 500;
 const MAX_KEYS: usize = 50_000;
 
 #[derive(Default)]

@@ -136,8 +136,8 @@ impl Finding<'_> {
     fn outcome(&self) -> Outcome {
         match (self.count, self.count.fits()) {
             (_, false) if self.part.role == Role::Shadow => Outcome::Shadow,
-            (Count::Stored(_), true) => Outcome::Allowed,
-            (Count::Stored(_), false) => Outcome::Denied,
+            (Count::Stored(_) | Count::Granted { .. }, true) => Outcome::Allowed,
+            (Count::Stored(_) | Count::Granted { .. }, false) => Outcome::Denied,
             (Count::Local(_), true) => Outcome::LocalAllowed,
             (Count::Local(_), false) => Outcome::LocalDenied,
             (Count::FailedOpen, _) => Outcome::FailedOpen,

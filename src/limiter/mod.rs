@@ -1,99 +1,56 @@
 //! The one request path.
 
+mod allowances;
+mod authorize;
 mod backlog;
 mod count;
 mod denials;
+mod home;
+mod inspect;
 mod judge;
 mod plan;
+mod shared;
 mod upkeep;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use metrics::Histogram;
-use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
 
-use self::backlog::Backlog;
-use self::denials::Denials;
+pub use self::home::{Home, Ledger, Purpose};
 use self::plan::Plan;
-use crate::model::{Algorithm, Clock, Decision, Request};
-use crate::source::{Active, LiveRules};
-use crate::store::{MemoryStore, Store};
-
-/// Calls that leaky buckets may hold at once. Past it, a call that would be held is denied.
-pub const MAX_HELD: usize = 2048;
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub store_timeout: Duration,
-    pub max_counters: usize,
-    /// Every rule is in shadow mode.
-    pub shadow: bool,
-    /// For a descriptor that brings its own limit.
-    pub default_algorithm: Algorithm,
-    pub near_limit_ratio: f32,
-    pub clock: Clock,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            store_timeout: Duration::from_millis(250),
-            max_counters: 1_000_000,
-            shadow: false,
-            default_algorithm: Algorithm::SlidingWindow,
-            near_limit_ratio: 0.8,
-            clock: Clock::system(),
-        }
-    }
-}
-
-/// What the workers of one process have in common.
-pub struct Shared {
-    pub rules: Arc<LiveRules>,
-    /// The store itself where there is no Redis, and otherwise the one for `on_store_failure: local`.
-    pub memory: Arc<MemoryStore>,
-    settings: Settings,
-    denials: Denials,
-    backlog: Backlog,
-    replica_id: u64,
-    replicas: AtomicU32,
-    held: Semaphore,
-}
-
-impl Shared {
-    pub fn new(rules: Arc<LiveRules>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
-            rules,
-            memory: Arc::new(MemoryStore::new(settings.max_counters, settings.clock.clone())),
-            settings,
-            denials: Denials::default(),
-            backlog: Backlog::default(),
-            replica_id: rand::random(),
-            replicas: AtomicU32::new(1),
-            held: Semaphore::new(MAX_HELD),
-        })
-    }
-}
+pub use self::shared::{MAX_HELD, Settings, Shared};
+use crate::model::{Decision, Request};
+use crate::source::Active;
+use crate::telemetry::Observed;
 
 /// One worker's limiter.
 pub struct Limiter {
     pub shared: Arc<Shared>,
-    pub store: Store,
+    /// One for each Redis. With none, counters are in memory.
+    homes: Vec<Home>,
+    /// Writes to Redis that no caller waits for.
+    errands: TaskTracker,
     duration: Histogram,
 }
 
 impl Limiter {
-    pub fn new(shared: Arc<Shared>, store: Store) -> Arc<Self> {
-        Arc::new(Self { shared, store, duration: metrics::histogram!("weir_call_duration_seconds") })
+    /// Its connections live on the current runtime.
+    pub fn new(shared: Arc<Shared>) -> Arc<Self> {
+        let homes = shared.ledgers.iter().map(Home::new).collect();
+        let duration = metrics::histogram!("weir_call_duration_seconds");
+        Arc::new(Self { shared, homes, errands: TaskTracker::new(), duration })
     }
 
     /// Always answers, and within the request's budget.
     pub async fn decide(&self, request: &Request) -> Decision {
-        let Shared { rules, settings, held, .. } = &*self.shared;
-        let active = rules.active();
-        let Some(mut plan) = Plan::new(&active.rules, request, settings) else {
+        self.decide_by(&self.shared.rules.active(), request).await
+    }
+
+    async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
+        let Shared { settings, held, .. } = &*self.shared;
+        let Some(mut plan) = Plan::new(&active.rules, request, &self.shared) else {
             return judge::too_large(&active.rules, request.descriptors.len());
         };
         let budget = request.budget().unwrap_or(Duration::MAX);
@@ -101,24 +58,24 @@ impl Limiter {
 
         let counts = self.count(&plan, request.received + budget.min(settings.store_timeout)).await;
         let (decision, hold) = judge::judge(&plan, &counts);
-        self.record(&active, &plan, &decision);
-        self.duration.record(request.received.elapsed());
+        self.record(active, request, &plan, &decision);
 
         if !hold.is_zero() {
-            let left = budget.saturating_sub(request.received.elapsed());
-            tokio::time::sleep_until((Instant::now() + hold.min(left)).into()).await;
+            Box::pin(tokio::time::sleep(hold.min(budget.saturating_sub(request.received.elapsed())))).await;
         }
         decision
+    }
+
+    fn record(&self, active: &Active, request: &Request, plan: &Plan, decision: &Decision) {
+        let all = plan.items.iter().zip(&request.descriptors).zip(&decision.statuses);
+        let asked = all.filter(|((item, _), _)| !item.returns_lease);
+        let observed = asked.map(|((item, descriptor), status)| Observed { descriptor, found: &item.found, status });
+        self.shared.observer.record(&active.meters, request, decision, observed);
+        self.duration.record(request.received.elapsed());
     }
 
     /// The answer to a call that is too large even to decode.
     pub fn refuse_as_too_large(&self) -> Decision {
         judge::too_large(&self.shared.rules.active().rules, 0)
-    }
-
-    fn record(&self, active: &Active, plan: &Plan, decision: &Decision) {
-        for (item, status) in plan.items.iter().zip(&decision.statuses).filter(|(item, _)| !item.returns_lease) {
-            active.meters.of(item.found.rule).counts.record(status, self.shared.settings.near_limit_ratio);
-        }
     }
 }

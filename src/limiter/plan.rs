@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::Settings;
+use super::Shared;
 use crate::model::{
     Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Hits, Lease, Limit, MAX_COST, Millis, Request, Role,
 };
@@ -45,13 +45,13 @@ pub(super) struct Part<'r> {
 
 impl<'r> Plan<'r> {
     /// `None` if the request is past the limits of size.
-    pub fn new(rules: &'r Rules, request: &Request, settings: &Settings) -> Option<Self> {
+    pub fn new(rules: &'r Rules, request: &Request, shared: &Shared) -> Option<Self> {
         if request.descriptors.len() > Request::MAX_DESCRIPTORS {
             return None;
         }
         let domain = rules.domain(&request.domain);
         let policy = domain.map(|domain| domain.on_store_failure).unwrap_or_default();
-        let in_mode = |role| if settings.shadow { Role::Shadow } else { role };
+        let in_mode = |role| shared.settings.role.max(role);
         let mut plan = Self { rules, items: Few::new(), parts: Few::new(), checks: Few::new(), policies: Few::new() };
 
         for descriptor in &request.descriptors {
@@ -67,7 +67,7 @@ impl<'r> Plan<'r> {
 
         for (index, descriptor) in request.descriptors.iter().enumerate() {
             let Item { found, returns_lease: false, .. } = &plan.items[index] else { continue };
-            let own = own_limit(descriptor, settings).filter(|_| found.matched);
+            let own = own_limit(descriptor, shared.rules.default_algorithm).filter(|_| found.matched);
             let written = &found.rule.effect.limits;
             if own.is_none() && written.is_empty() {
                 continue;
@@ -147,8 +147,8 @@ impl<'r> Plan<'r> {
     }
 }
 
-fn own_limit(descriptor: &Descriptor, settings: &Settings) -> Option<RuleLimit> {
-    descriptor.limit.map(|(amount, window)| Limit::new(settings.default_algorithm, amount, window).into())
+fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit> {
+    descriptor.limit.map(|(amount, window)| Limit::new(algorithm, amount, window).into())
 }
 
 fn action(hits: Hits, limit: &RuleLimit, lease_id: &mut Option<u64>) -> Option<Action> {

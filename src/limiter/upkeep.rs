@@ -2,88 +2,117 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use super::{Limiter, Shared};
+use super::{Home, Limiter, Shared};
 use crate::model::{Check, Unanswered, fingerprint};
-use crate::store::Store;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A replica that died without a word is counted for this many heartbeats.
 const MISSED_BEATS: u32 = 5;
-/// Small, so that live calls get their turns in between.
+/// Checks in one job, and in one wave of jobs. Live calls get their turns between waves.
 const CHUNK: usize = 64;
+const WAVE: usize = 2048;
 
 impl Shared {
-    pub fn replicas(&self) -> u32 {
-        self.replicas.load(Ordering::Relaxed)
-    }
-
-    pub fn backlog_entries(&self) -> usize {
-        self.backlog.entries()
-    }
-
     /// Sends checks that no caller waits for. Each runs at most once: one that certainly did not
     /// run joins the backlog, and one in doubt is dropped.
-    pub(super) async fn deliver(self: Arc<Self>, store: Store, checks: Vec<Check>) {
+    pub(super) async fn deliver(self: Arc<Self>, home: Home, checks: Vec<Check>) {
         let made = self.settings.clock.now();
-        for chunk in checks.chunks(CHUNK) {
-            let answers = store.decide(chunk, Instant::now() + self.settings.store_timeout.max(HEARTBEAT)).await;
-            for (check, answer) in chunk.iter().zip(answers) {
+        for wave in checks.chunks(WAVE) {
+            let deadline = Instant::now() + self.settings.store_timeout.max(HEARTBEAT);
+            let answers = join_all(wave.chunks(CHUNK).map(|chunk| home.store.decide(chunk, deadline))).await;
+            let now = self.settings.clock.now();
+            for (check, answer) in wave.iter().zip(answers.into_iter().flatten()) {
                 match answer {
-                    Ok(_) => {}
-                    Err(Unanswered::NotRun) => self.backlog.add(*check, made),
-                    Err(Unanswered::InDoubt) => metrics::counter!("weir_backlog_dropped_total").increment(1),
+                    Ok(reading) => self.allowances.learn(check, Some(&reading), now),
+                    Err(Unanswered::NotRun) => home.ledger.backlog.add(check, made),
+                    Err(Unanswered::InDoubt) => {
+                        self.allowances.learn(check, None, now);
+                        metrics::counter!("weir_backlog_dropped_total").increment(1);
+                    }
                 }
             }
         }
     }
+
+    async fn write_back(self: Arc<Self>, home: Home) {
+        let Some(oldest) = home.ledger.backlog.oldest().filter(|_| home.store.is_connected()) else { return };
+        home.ledger.writing_since.store(oldest, Relaxed);
+        self.clone().deliver(home.clone(), home.ledger.backlog.take_all(self.settings.clock.now())).await;
+        home.ledger.writing_since.store(0, Relaxed);
+    }
 }
 
 impl Limiter {
-    /// For every worker, so that whichever reaches Redis first tells it what it missed. Never returns.
-    pub async fn keep_writing_back(self: Arc<Self>) {
-        let Store::Redis(redis) = &self.store else { return };
-        loop {
-            let _ = timeout(HEARTBEAT / 4, redis.redis().health.improved()).await;
-            if redis.is_connected() {
-                self.write_back().await;
-            }
-        }
+    pub(super) fn send(&self, home: &Home, checks: Vec<Check>) {
+        self.errands.spawn(self.shared.clone().deliver(home.clone(), checks));
     }
 
-    pub async fn write_back(&self) {
-        let checks = self.shared.backlog.take(self.shared.settings.clock.now());
-        self.shared.clone().deliver(self.store.clone(), checks).await;
+    /// For every worker, so that whichever is first to reach Redis after an outage tells it what
+    /// it missed before deciding anything. Never returns.
+    pub async fn write_back_after_outages(self: Arc<Self>) {
+        let follow = async |home: &Home| loop {
+            home.store.redis().health.improved().await;
+            self.errands.spawn(self.shared.clone().write_back(home.clone()));
+        };
+        join_all(self.homes.iter().map(follow)).await;
     }
 
     /// For one worker. Never returns.
-    pub async fn keep_counting_replicas(self: Arc<Self>) {
+    pub async fn keep_in_sync(self: Arc<Self>) {
+        let sync = async |home: &Home| loop {
+            let writing = self.errands.spawn(self.shared.clone().write_back(home.clone()));
+            sleep(self.shared.settings.sync_interval).await;
+            let _ = writing.await;
+            self.shared.allowances.evict_idle(self.shared.settings.clock.now());
+        };
+        join_all(self.homes.iter().map(|home| async { tokio::join!(sync(home), self.keep_counting_replicas(home)) }))
+            .await;
+    }
+
+    async fn keep_counting_replicas(&self, home: &Home) {
         // The most of the last few, since after an outage the first replica back finds itself alone.
         let mut recent = VecDeque::new();
         loop {
-            let count = self.sign_roster(HEARTBEAT * MISSED_BEATS).await;
-            if let Some(count) = count {
-                recent.push_front(count);
-                recent.truncate(3);
-                self.shared.replicas.store(recent.iter().copied().fold(1, u32::max), Ordering::Relaxed);
-            }
-            sleep(if count.is_some() { HEARTBEAT } else { HEARTBEAT / 10 }).await;
+            let started = Instant::now();
+            let Some(count) = self.sign_roster(home, HEARTBEAT * MISSED_BEATS).await else {
+                sleep(HEARTBEAT / 20).await;
+                continue;
+            };
+            recent.push_front((count, started.elapsed()));
+            recent.truncate(3);
+            home.ledger.replicas.store(recent.iter().map(|(count, _)| *count).fold(1, u32::max), Relaxed);
+            let round_trip = recent.iter().map(|(_, time)| *time).min().unwrap_or_default();
+            home.ledger.round_trip_micros.store(round_trip.as_micros() as u64, Relaxed);
+            sleep(HEARTBEAT).await;
         }
     }
 
-    pub async fn leave_roster(&self) {
-        self.sign_roster(Duration::ZERO).await;
+    /// After this worker's last call: sees its hits into Redis, if that can be done in time.
+    pub async fn finish(&self) {
+        for home in &self.homes {
+            self.errands.spawn(self.shared.clone().write_back(home.clone()));
+        }
+        self.errands.close();
+        let _ = timeout(2 * HEARTBEAT, self.errands.wait()).await;
+    }
+
+    pub async fn leave(&self) {
+        let leave = async |home: &Home| {
+            home.store.redis().health.close();
+            self.sign_roster(home, Duration::ZERO).await
+        };
+        join_all(self.homes.iter().map(leave)).await;
     }
 
     /// Services that share a Redis but not their domains are not each other's replicas.
-    async fn sign_roster(&self, stay: Duration) -> Option<u32> {
-        let Store::Redis(redis) = &self.store else { return None };
-        let active = self.shared.rules.active();
-        let domains: Vec<_> = active.rules.domains().iter().map(|domain| &*domain.name).collect();
-        redis.sign_roster(&fingerprint(domains.join("\n").as_bytes()), self.shared.replica_id, stay).await
+    async fn sign_roster(&self, home: &Home, stay: Duration) -> Option<u32> {
+        let group = fingerprint(&self.shared.rules.active().rules.domains_digest);
+        home.store.sign_roster(&group, self.shared.replica_id, stay).await
     }
 }

@@ -42,7 +42,8 @@ pub enum Action {
     Reset,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Strictest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// Denies the call when it is over.
     Enforced,
@@ -50,6 +51,16 @@ pub enum Role {
     Quota,
     /// Never denies.
     Shadow,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enforced => "enforced",
+            Self::Quota => "quota",
+            Self::Shadow => "shadow",
+        }
+    }
 }
 
 impl Check {

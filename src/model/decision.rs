@@ -97,6 +97,19 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub const PASSING: [Self; 3] = [Self::Allowed, Self::LocalAllowed, Self::FailedOpen];
+    pub const DENYING: [Self; 3] = [Self::Denied, Self::LocalDenied, Self::FailedClosed];
+    /// Those that metrics tell apart.
+    pub const DECIDED: [Self; 7] = [
+        Self::Allowed,
+        Self::LocalAllowed,
+        Self::FailedOpen,
+        Self::Shadow,
+        Self::Denied,
+        Self::LocalDenied,
+        Self::FailedClosed,
+    ];
+
     pub fn denies(self) -> bool {
         self >= Self::Denied
     }

@@ -1,7 +1,7 @@
 use std::fmt;
-use std::time::Duration;
 
-use super::Millis;
+use super::window::span;
+use super::{Millis, Unit, Window};
 
 /// How much may pass, over what time, counted in which way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,6 +11,8 @@ pub struct Limit {
     /// For `Concurrency`, how long a lease lasts.
     pub window: Window,
     pub penalty: Option<Penalty>,
+    /// A replica may decide it from what it last heard of the counter.
+    pub eventual: bool,
 }
 
 impl Limit {
@@ -18,7 +20,7 @@ impl Limit {
     pub const MAX_DELAY: Millis = Unit::Minute.millis();
 
     pub fn new(algorithm: Algorithm, amount: u32, window: Window) -> Self {
-        Self { algorithm, amount, window, penalty: None }
+        Self { algorithm, amount, window, penalty: None, eventual: false }
     }
 
     /// The largest cost that can ever fit.
@@ -27,6 +29,11 @@ impl Limit {
             Algorithm::TokenBucket { burst } => burst,
             _ => self.amount,
         }
+    }
+
+    /// How long a hit can go on counting. A bucket may take several windows to drain.
+    pub fn memory(&self) -> Millis {
+        self.window.millis().saturating_mul(self.capacity().div_ceil(self.amount.max(1)).max(1).into())
     }
 
     /// How long a call may be held for its turn, rather than be denied.
@@ -60,6 +67,9 @@ impl fmt::Display for Limit {
             Algorithm::FixedWindow => write!(f, ", fixed window")?,
             Algorithm::TokenBucket { burst } => write!(f, ", burst {burst}")?,
             Algorithm::LeakyBucket { max_delay } => write!(f, ", held up to {}", span(*max_delay))?,
+        }
+        if self.eventual {
+            write!(f, ", eventual")?;
         }
         match self.penalty {
             Some(Penalty { after, block }) => write!(f, ", blocked {} after {after} denials", span(block)),
@@ -104,101 +114,4 @@ pub enum FailurePolicy {
     Local,
     Allow,
     Deny,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unit {
-    Second,
-    Minute,
-    Hour,
-    Day,
-    Week,
-    Month,
-    Year,
-}
-
-impl Unit {
-    /// Shortest first.
-    pub const NAMED: [(&str, Self); 7] = [
-        ("second", Self::Second),
-        ("minute", Self::Minute),
-        ("hour", Self::Hour),
-        ("day", Self::Day),
-        ("week", Self::Week),
-        ("month", Self::Month),
-        ("year", Self::Year),
-    ];
-
-    pub const fn millis(self) -> Millis {
-        const DAY: Millis = 86_400_000;
-        match self {
-            Self::Second => 1000,
-            Self::Minute => 60_000,
-            Self::Hour => 3_600_000,
-            Self::Day => DAY,
-            Self::Week => 7 * DAY,
-            Self::Month => 30 * DAY,
-            Self::Year => 365 * DAY,
-        }
-    }
-}
-
-/// A span of at least a millisecond.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Window {
-    millis: Millis,
-    months: u8,
-}
-
-impl Window {
-    pub const LONGEST: Millis = 366 * Unit::Day.millis();
-
-    pub fn from_millis(millis: Millis) -> Option<Self> {
-        (1..=Self::LONGEST).contains(&millis).then_some(Self { millis, months: 0 })
-    }
-
-    pub fn millis(self) -> Millis {
-        self.millis
-    }
-
-    /// The calendar months that a fixed window spans: 1, 12, or 0 where it is a plain span.
-    pub fn months(self) -> u8 {
-        self.months
-    }
-
-    /// The window as a multiple of the largest unit that divides it.
-    pub fn in_units(self) -> Option<(Unit, u32)> {
-        let mut units = Unit::NAMED.iter().rev().map(|(_, unit)| *unit);
-        let unit = units.find(|unit| self.millis.is_multiple_of(unit.millis()))?;
-        Some((unit, (self.millis / unit.millis()) as u32))
-    }
-
-    /// The width of the slots in which nearby hits are merged.
-    pub fn grain(self) -> Millis {
-        self.millis.div_ceil(64)
-    }
-}
-
-impl From<Unit> for Window {
-    fn from(unit: Unit) -> Self {
-        let months = match unit {
-            Unit::Month => 1,
-            Unit::Year => 12,
-            _ => 0,
-        };
-        Self { millis: unit.millis(), months }
-    }
-}
-
-impl fmt::Display for Window {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match Unit::NAMED.iter().find(|(_, unit)| Self::from(*unit) == *self) {
-            Some((name, _)) => f.write_str(name),
-            None => span(self.millis).fmt(f),
-        }
-    }
-}
-
-fn span(millis: Millis) -> impl fmt::Display {
-    humantime::format_duration(Duration::from_millis(millis))
 }

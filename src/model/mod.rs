@@ -7,14 +7,16 @@ mod key;
 mod lease;
 mod limit;
 mod request;
+mod window;
 
 pub use check::{Action, Answer, Charge, Check, MAX_COST, Reading, Role, Standing, Unanswered, admits};
 pub use clock::{Clock, Millis, whole_seconds};
 pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};
 pub use key::{CounterKey, DescriptorDigest, fingerprint};
 pub use lease::Lease;
-pub use limit::{Algorithm, FailurePolicy, Limit, Penalty, Unit, Window};
-pub use request::{Descriptor, Entry, Hits, Request};
+pub use limit::{Algorithm, FailurePolicy, Limit, Penalty};
+pub use request::{Descriptor, Entry, Hits, Origin, Request};
+pub use window::{Unit, Window};
 
 /// A short list. The usual call has one limit, and a larger inline size costs more in copying than it saves.
 pub type Few<T> = smallvec::SmallVec<[T; 1]>;

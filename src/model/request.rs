@@ -12,13 +12,40 @@ pub struct Request {
     pub received: Instant,
     /// How long after `received` the caller gives up.
     pub timeout: Option<Duration>,
+    pub origin: Option<Box<Origin>>,
+}
+
+/// What ties a call to its request in logs and traces. A header that is absent is empty.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub request_id: String,
+    pub traceparent: String,
+    pub tracestate: String,
+}
+
+impl Origin {
+    /// A client may have chosen these, so a long one counts as absent.
+    pub fn read<'a>(header: impl Fn(&str) -> Option<&'a [u8]>) -> Box<Self> {
+        let text = |name| {
+            String::from_utf8_lossy(header(name).filter(|value| value.len() <= 512).unwrap_or_default()).into_owned()
+        };
+        Box::new(Self {
+            request_id: text("x-request-id"),
+            traceparent: text("traceparent"),
+            tracestate: text("tracestate"),
+        })
+    }
 }
 
 impl Request {
     pub const MAX_DESCRIPTORS: usize = 1024;
 
     pub fn new(domain: impl Into<Bytes>, descriptors: Vec<Descriptor>) -> Self {
-        Self { domain: domain.into(), descriptors, received: Instant::now(), timeout: None }
+        Self { domain: domain.into(), descriptors, received: Instant::now(), timeout: None, origin: None }
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        self.origin.as_ref().map(|origin| origin.request_id.as_str()).filter(|id| !id.is_empty())
     }
 
     /// The part of the timeout that Weir may use. The rest is for the two trips and a busy machine.

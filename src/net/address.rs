@@ -17,7 +17,7 @@ impl Address {
         match self {
             Self::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
-                stream.set_nodelay(true)?;
+                super::tune(&stream)?;
                 Ok(Box::new(stream))
             }
             Self::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),

@@ -1,18 +1,15 @@
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Address, Stream};
-
-/// Frees the place of a peer that vanished without a word.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+use super::{Address, Stream, tune};
 
 /// A listening socket with a cap on open connections. Past it, new ones wait in the kernel's queue.
 pub struct Listener {
@@ -82,8 +79,7 @@ impl Accepted {
     pub fn attach(self) -> io::Result<(Stream, OwnedSemaphorePermit)> {
         let stream: Stream = match self.socket {
             Detached::Tcp(stream) => {
-                stream.set_nodelay(true)?;
-                SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+                tune(&stream)?;
                 Box::new(TcpStream::from_std(stream)?)
             }
             Detached::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
@@ -93,7 +89,13 @@ impl Accepted {
 }
 
 fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        // `[::]` means every address, on a machine without IPv6 too.
+        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+            return bind_tcp((Ipv4Addr::UNSPECIFIED, address.port()).into());
+        }
+        socket => socket?,
+    };
     if address.is_ipv6() {
         // `[::]` takes IPv4 too, whatever the system's default.
         socket.set_only_v6(false)?;

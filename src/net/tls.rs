@@ -85,17 +85,26 @@ pub struct ServerTls {
     identity: Identity,
     /// With one, clients must show a certificate from it.
     client_ca: Option<PathBuf>,
+    /// With one, that certificate must have this name.
+    client_name: Option<ServerName<'static>>,
     config: ArcSwap<ServerConfig>,
 }
 
 impl ServerTls {
-    pub fn new(identity: Identity, client_ca: Option<PathBuf>) -> Result<Self> {
+    pub fn new(identity: Identity, client_ca: Option<PathBuf>, client_name: Option<String>) -> Result<Self> {
+        let client_name = client_name.map(ServerName::try_from).transpose()?;
         let config = ArcSwap::from_pointee(server_config(&identity, client_ca.as_deref())?);
-        Ok(Self { identity, client_ca, config })
+        Ok(Self { identity, client_ca, client_name, config })
     }
 
-    pub async fn accept(&self, stream: Stream) -> std::io::Result<Stream> {
-        Ok(Box::new(TlsAcceptor::from(self.config.load_full()).accept(stream).await?))
+    pub async fn accept(&self, stream: Stream) -> Result<Stream> {
+        let stream = TlsAcceptor::from(self.config.load_full()).accept(stream).await?;
+        if let Some(name) = &self.client_name {
+            let certificate =
+                stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no client certificate")?;
+            rustls::client::verify_server_name(&certificate.try_into()?, name)?;
+        }
+        Ok(Box::new(stream))
     }
 
     /// Never returns. Files that do not load, as a certificate ahead of its key, change nothing.

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 use sha2::{Digest, Sha256};
 
+use super::authz::AuthzPart;
 use super::document::{Branch, Document, Sheet};
 use super::matcher::{Values, printable};
 use super::patterns::{self, PatternSet};
@@ -30,7 +31,9 @@ pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
         }
     }
     let domains = documents.iter().map(|(name, documents)| (name.as_bytes().into(), compiler.domain(name, documents)));
-    let domains = domains.collect();
+    let domains: HashMap<_, Domain> = domains.collect();
+    let authz_domains =
+        domains.values().filter(|domain| domain.authz.is_some()).map(|domain| domain.name.clone()).collect();
     if !compiler.problems.is_empty() {
         return Err(Problems::sorted(compiler.problems));
     }
@@ -38,7 +41,10 @@ pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
     let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| digest.chain_update(sheet.digest));
     let notes = Problems::sorted(sheets.iter().flat_map(|sheet| sheet.notes.iter().cloned()).collect()).0;
     let version = hex::encode(&digest.finalize()[..6]).into();
-    Ok(Rules { version, all: compiler.rules, notes, domains, unknown_domain })
+    documents.sort_unstable_keys();
+    let domains_digest =
+        documents.keys().fold(Sha256::new(), |digest, name| digest.chain_update(Sha256::digest(&***name))).finalize().0;
+    Ok(Rules { version, domains_digest, all: compiler.rules, notes, authz_domains, domains, unknown_domain })
 }
 
 struct Compiler {
@@ -47,8 +53,11 @@ struct Compiler {
 }
 
 impl Compiler {
-    fn rule(&mut self, domain: &Arc<str>, label: &str, place: Place, effect: Arc<Effect>) -> Arc<Rule> {
-        let rule = Arc::new(Rule { id: self.rules.len(), domain: domain.clone(), label: label.into(), place, effect });
+    fn rule(&mut self, domain: &Arc<str>, path: &str, place: Place, effect: Arc<Effect>) -> Arc<Rule> {
+        let path: Arc<str> = path.into();
+        let name = if let [only] = &*effect.limits { only.name.clone() } else { None };
+        let (id, domain, label) = (self.rules.len(), domain.clone(), name.unwrap_or_else(|| path.clone()));
+        let rule = Arc::new(Rule { id, domain, path, label, place, effect });
         self.rules.push(rule.clone());
         rule
     }
@@ -70,12 +79,29 @@ impl Compiler {
         let branches = documents
             .iter()
             .flat_map(|&(sheet, document)| document.descriptors.iter().flatten().map(move |branch| (sheet, branch)));
-        Domain {
+        let authz = documents.iter().filter_map(|(_, document)| document.authz.as_deref());
+        let domain = Domain {
+            authz: AuthzPart::join(authz, &mut self.problems),
             name: name.clone(),
             on_store_failure: first.map(|(policy, _)| policy).unwrap_or_default(),
             unmatched: self.stand_in(name, "(unmatched)"),
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),
+        };
+        self.check_authz(&domain);
+        domain
+    }
+
+    fn check_authz(&mut self, domain: &Domain) {
+        let Some(authz) = &domain.authz else { return };
+        for rule in authz.settings.shapes().flat_map(|shape| domain.reach(&shape)) {
+            if rule.holds_slots() {
+                let message = format!(
+                    "`concurrency` cannot work with `authz` (at {}), which has no call to release a slot",
+                    authz.settings.place
+                );
+                self.problems.push(Problem { place: rule.place.clone(), message });
+            }
         }
     }
 
@@ -100,10 +126,7 @@ impl Compiler {
 
         let mut effects =
             branches.iter().filter_map(|(sheet, branch)| Some((branch.effect.clone()?, place(sheet, branch.line))));
-        let rule = effects.next().map(|(effect, place)| {
-            let name = if let [only] = &*effect.limits { only.name.clone() } else { None };
-            self.rule(domain, name.as_deref().unwrap_or(&path), place, effect)
-        });
+        let rule = effects.next().map(|(effect, place)| self.rule(domain, &path, place, effect));
         if let Some(rule) = &rule {
             let repeated =
                 |(_, place)| Problem { place, message: format!("`{path}` already has a rule, at {}", rule.place) };

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use super::authz::AuthzPart;
 use super::fields::{Fields, Report};
 use super::limits::read_effect;
 use super::patterns::{check_regex, parse_network};
-use super::schema::{DESCRIPTOR, DOCUMENT, POLICIES};
+use super::schema::{AUTHZ, DESCRIPTOR, DOCUMENT, POLICIES};
 use super::{Effect, Problem, Selector, yaml};
-use crate::model::FailurePolicy;
+use crate::model::{Algorithm, FailurePolicy};
 
 /// One file, or whatever stands for one in another source of rules.
 #[derive(Debug)]
@@ -29,6 +30,7 @@ pub(super) struct Document {
     pub on_store_failure: Option<FailurePolicy>,
     /// `None` where the field is absent, as it is in a file that was cut short.
     pub descriptors: Option<Box<[Branch]>>,
+    pub authz: Option<Box<AuthzPart>>,
 }
 
 /// One item of a `descriptors` list.
@@ -45,13 +47,13 @@ pub(super) struct Branch {
 }
 
 impl Sheet {
-    pub fn parse(name: &str, bytes: &[u8]) -> Self {
-        let report = Report::new(name);
+    pub fn parse(name: &str, bytes: &[u8], default_algorithm: Algorithm) -> Self {
+        let report = Report::new(name, default_algorithm);
         let documents = read_documents(&report, bytes).unwrap_or_else(|error| {
             report.problem::<()>(error.line, error.message);
             Vec::new()
         });
-        let Report { file: name, problems, notes } = report;
+        let Report { file: name, problems, notes, .. } = report;
         let digest = Sha256::digest(bytes).into();
         Self { name, digest, problems: problems.into_inner(), notes: notes.into_inner(), documents }
     }
@@ -80,8 +82,9 @@ fn read_documents(report: &Report, bytes: &[u8]) -> Result<Vec<Document>, yaml::
 fn read_document(fields: &Fields) -> Option<Document> {
     let descriptors = fields.has("descriptors").then(|| read_branches(fields));
     let on_store_failure = fields.choice("on_store_failure", &POLICIES);
+    let authz = fields.one("authz", &AUTHZ).map(|authz| Box::new(AuthzPart::read(&authz)));
     let domain = fields.need("domain", Fields::text)?.into();
-    Some(Document { line: fields.node.line, domain, on_store_failure, descriptors })
+    Some(Document { line: fields.node.line, domain, on_store_failure, descriptors, authz })
 }
 
 fn read_branches(parent: &Fields) -> Box<[Branch]> {

@@ -7,18 +7,19 @@ use std::sync::Arc;
 use super::schema::{self, SHAPES, Shape};
 use super::yaml::{Node, Value};
 use super::{Place, Problem};
-use crate::model::{Millis, Window};
+use crate::model::{Algorithm, Millis, Window};
 
 /// Gathers what is wrong with one file, and what is merely worth a note.
 pub(super) struct Report {
     pub file: Arc<str>,
+    pub default_algorithm: Algorithm,
     pub problems: RefCell<Vec<Problem>>,
     pub notes: RefCell<Vec<Problem>>,
 }
 
 impl Report {
-    pub fn new(file: &str) -> Self {
-        Self { file: file.into(), problems: RefCell::default(), notes: RefCell::default() }
+    pub fn new(file: &str, default_algorithm: Algorithm) -> Self {
+        Self { file: file.into(), default_algorithm, problems: RefCell::default(), notes: RefCell::default() }
     }
 
     pub fn place(&self, line: u32) -> Place {
@@ -33,7 +34,7 @@ impl Report {
     pub fn fields<'a>(&'a self, node: &'a Node<'a>, shape: &'static Shape) -> Option<Fields<'a>> {
         if !matches!(node.value, Value::Map(_)) {
             return self
-                .problem(node.line, format!("a {} needs fields, as in `{}: …`", shape.name, shape.fields[0].name));
+                .problem(node.line, format!("this {} needs fields, as in `{}: …`", shape.name, shape.fields[0].name));
         }
         for (key, _) in node.fields() {
             let name = key.text().unwrap_or_default();
@@ -48,12 +49,12 @@ impl Report {
 
 fn unknown_field(name: &str, shape: &Shape) -> String {
     if let Some(home) = SHAPES.iter().find(|other| other.has(name)) {
-        return format!("`{name}` belongs in a {}, not in a {}: check its indentation", home.name, shape.name);
+        return format!("`{name}` belongs in the {}, not in the {}: check its indentation", home.name, shape.name);
     }
     let names = shape.fields.iter().map(|field| field.name);
     match nearest(name, names.clone()) {
         Some(meant) => format!("unknown field {name:?}: did you mean `{meant}`?"),
-        None => format!("unknown field {name:?}: a {} has {}", shape.name, names.collect::<Vec<_>>().join(", ")),
+        None => format!("unknown field {name:?}: the {} has {}", shape.name, names.collect::<Vec<_>>().join(", ")),
     }
 }
 

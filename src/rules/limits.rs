@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::fields::Fields;
-use super::schema::{ALGORITHMS, CHARGES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED};
+use super::schema::{ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED};
 use super::{Effect, RuleLimit};
 use crate::model::{Algorithm, Limit, Penalty, Role, Unit, Window};
 
@@ -86,8 +86,9 @@ fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
     }
     // Generated files write out an unset unit.
     let has_unit = limit.text("unit").is_some_and(|unit| !unit.eq_ignore_ascii_case("unknown"));
-    let counting =
-        ["window", "algorithm", "cost", "charge", "penalty"].into_iter().chain(OWN_FIELDS.map(|(name, _)| name));
+    let counting = ["window", "algorithm", "cost", "charge", "penalty", "consistency"]
+        .into_iter()
+        .chain(OWN_FIELDS.map(|(name, _)| name));
     for name in counting.filter(|name| limit.has(name)).chain(has_unit.then_some("unit")) {
         limit.refuse(name, format!("`{name}` contradicts `unlimited`"));
     }
@@ -118,16 +119,30 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
         Algorithm::Concurrency => read_concurrency(fields)?,
         algorithm => read_rate(fields, algorithm)?,
     };
+    let eventual = fields.choice("consistency", &CONSISTENCIES).unwrap_or(false);
+    if eventual && matches!(limit.algorithm, Algorithm::LeakyBucket { .. } | Algorithm::Concurrency) {
+        fields.refuse("consistency", "`eventual` is for sliding windows, fixed windows and token buckets");
+    }
     if cost > 1 && cost > limit.capacity() {
         fields.note("cost", format!("a cost of {cost} never fits in {}, so every call is denied", limit.capacity()));
     }
-    Some(RuleLimit { limit: Limit { penalty, ..limit }, name, cost, charge_always, role, on_store_failure, twin: 0 })
+    let has_own_algorithm = fields.has("algorithm");
+    Some(RuleLimit {
+        has_own_algorithm,
+        limit: Limit { penalty, eventual, ..limit },
+        name,
+        cost,
+        charge_always,
+        role,
+        on_store_failure,
+        twin: 0,
+    })
 }
 
 fn read_algorithm(fields: &Fields) -> Option<Algorithm> {
     let algorithm = match fields.text("algorithm") {
         Some(_) => fields.choice("algorithm", &ALGORITHMS)?,
-        None => Algorithm::SlidingWindow,
+        None => fields.report.default_algorithm,
     };
     let mut foreign =
         OWN_FIELDS.iter().filter(|&&(name, owner)| fields.has(name) && !ALGORITHMS.contains(&(owner, algorithm)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::patterns::{NetworkSet, PatternSet, network_in};
-use super::{Problem, Rule, Selector};
+use super::{Authz, Problem, Rule, Selector};
 use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, fingerprint};
 
 #[derive(Debug)]
@@ -15,6 +15,9 @@ pub struct Rules {
     /// Every rule, with the stand-ins for unmatched and overridden descriptors.
     pub all: Vec<Arc<Rule>>,
     pub notes: Vec<Problem>,
+    /// A hash of the domains' names alone.
+    pub domains_digest: [u8; 32],
+    pub authz_domains: Vec<Arc<str>>,
     pub(super) domains: HashMap<Box<[u8]>, Domain>,
     pub(super) unknown_domain: Arc<Rule>,
 }
@@ -24,6 +27,7 @@ pub struct Domain {
     pub name: Arc<str>,
     pub on_store_failure: FailurePolicy,
     pub root: Level,
+    pub authz: Option<Authz>,
     pub(super) unmatched: Arc<Rule>,
     pub(super) overridden: Arc<Rule>,
 }
@@ -83,7 +87,7 @@ impl Rules {
 
     /// The rules that files spell out, without the stand-ins.
     pub fn written(&self) -> impl Iterator<Item = &Rule> {
-        self.all.iter().map(Arc::as_ref).filter(|rule| rule.place.line > 0)
+        self.all.iter().map(Arc::as_ref).filter(|rule| rule.is_written())
     }
 
     pub fn find<'r>(&'r self, domain: Option<&'r Domain>, descriptor: &Descriptor) -> Match<'r> {
@@ -118,7 +122,26 @@ impl Level {
     }
 }
 
+impl Node {
+    /// As envoyproxy/ratelimit names it in stats.
+    pub fn dotted_name(&self, parent: &str) -> String {
+        match &self.selector {
+            Selector::Exact(value) | Selector::Glob(value) => format!("{parent}.{}_{value}", self.key),
+            other => format!("{parent}.{}{other}", self.key),
+        }
+    }
+
+    pub fn shares_counter(&self) -> bool {
+        self.shared.is_some()
+    }
+}
+
 impl Match<'_> {
+    /// The rules ask for a metric series for its values.
+    pub fn has_details(&self) -> bool {
+        self.matched && (self.rule.effect.detailed_metric || self.path.iter().any(|node| node.value_to_metric))
+    }
+
     pub fn digest(&self, domain: &[u8], descriptor: &Descriptor) -> DescriptorDigest {
         let mut digest = DescriptorDigest::new(domain);
         for (index, Entry { key, value }) in descriptor.entries.iter().enumerate() {

@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value};
 
 use super::Place;
-use crate::model::{FailurePolicy, Limit, Role};
+use crate::model::{Algorithm, FailurePolicy, Limit, Role};
 
 /// Where matching ends.
 #[derive(Debug)]
@@ -13,10 +13,23 @@ pub struct Rule {
     /// Its index in `Rules::all`.
     pub id: usize,
     pub domain: Arc<str>,
-    /// Its one limit's name, or else its path, such as `path=/login,user`.
+    /// Such as `path=/login,user`.
+    pub path: Arc<str>,
+    /// Its one limit's name, or else its path.
     pub label: Arc<str>,
     pub place: Place,
     pub effect: Arc<Effect>,
+}
+
+impl Rule {
+    /// It is in a file, and no stand-in for unmatched or overridden descriptors.
+    pub fn is_written(&self) -> bool {
+        self.place.line > 0
+    }
+
+    pub fn holds_slots(&self) -> bool {
+        self.effect.limits.iter().any(|written| written.limit.algorithm == Algorithm::Concurrency)
+    }
 }
 
 /// What a rule does to the descriptors that match it.
@@ -36,6 +49,7 @@ pub struct RuleLimit {
     pub limit: Limit,
     /// Safe to put in a header.
     pub name: Option<Arc<str>>,
+    pub has_own_algorithm: bool,
     pub cost: u32,
     pub charge_always: bool,
     pub role: Role,
@@ -47,7 +61,16 @@ pub struct RuleLimit {
 
 impl From<Limit> for RuleLimit {
     fn from(limit: Limit) -> Self {
-        Self { limit, name: None, cost: 1, charge_always: false, role: Role::Enforced, on_store_failure: None, twin: 0 }
+        Self {
+            limit,
+            name: None,
+            has_own_algorithm: false,
+            cost: 1,
+            charge_always: false,
+            role: Role::Enforced,
+            on_store_failure: None,
+            twin: 0,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::Source;
 use crate::model::{Algorithm, FailurePolicy, Unit};
 
 pub(super) struct Shape {
@@ -24,6 +25,7 @@ enum Kind {
     Choice(fn() -> Vec<&'static str>),
     One(&'static Shape),
     Many(&'static Shape),
+    Attributes,
     Anything,
 }
 
@@ -41,6 +43,17 @@ pub(super) const ALGORITHMS: [(&str, Algorithm); 5] = [
     ("concurrency", Algorithm::Concurrency),
 ];
 pub(super) const CHARGES: [(&str, bool); 2] = [("admitted", false), ("always", true)];
+pub(super) const CONSISTENCIES: [(&str, bool); 2] = [("strict", false), ("eventual", true)];
+pub(super) const ANONYMOUS: [(&str, bool); 2] = [("reject", false), ("allow", true)];
+pub(super) const ATTRIBUTES: [(&str, Source); 7] = [
+    ("remote_address", Source::RemoteAddress),
+    ("method", Source::Method),
+    ("host", Source::Host),
+    ("path", Source::Path),
+    ("key_id", Source::KeyId),
+    ("account", Source::Account),
+    ("plan", Source::Plan),
+];
 pub(super) const REJECTIONS: [(&str, ()); 1] = [("unauthenticated", ())];
 
 pub(super) fn names<T>(choices: &[(&'static str, T)]) -> Vec<&'static str> {
@@ -60,6 +73,7 @@ pub(super) static DOCUMENT: Shape = Shape { name: "document", fields: &[
     field("domain", Text, "The domain that Envoy's filter sends. Required."),
     field("descriptors", Many(&DESCRIPTOR), "The rules for a descriptor's first entry."),
     ON_STORE_FAILURE,
+    field("authz", One(&AUTHZ), "For ext_authz: who is calling, and which descriptors to build."),
     field("name", Text, "A note for people."),
 ]};
 
@@ -96,6 +110,7 @@ pub(super) static LIMIT: Shape = Shape { name: "limit", fields: &[
     field("cost", Count, "What each hit weighs. Default: 1."),
     field("charge", Choice(|| names(&CHARGES)), "Whether denied calls count too. Default: admitted."),
     field("penalty", One(&PENALTY), "Block a key that keeps being denied."),
+    field("consistency", Choice(|| names(&CONSISTENCIES)), "eventual decides in memory, and syncs later. Default: strict."),
     field("unlimited", Flag, "Always allow, and count nothing."),
     field("name", Text, "Shown in answers and metrics, and used by `replaces`."),
     field("replaces", Many(&REPLACED), "Limits to leave out of any call that this one applies to."),
@@ -114,7 +129,38 @@ pub(super) static PENALTY: Shape = Shape { name: "penalty", fields: &[
 pub(super) static REPLACED: Shape =
     Shape { name: "replaced limit", fields: &[field("name", Text, "The limit's name.")] };
 
-pub(super) static SHAPES: [&Shape; 5] = [&DOCUMENT, &DESCRIPTOR, &LIMIT, &PENALTY, &REPLACED];
+#[rustfmt::skip]
+pub(super) static AUTHZ: Shape = Shape { name: "authz block", fields: &[
+    field("descriptors", Attributes, "Lists of remote_address, method, host, path, key_id, account, plan, header:NAME, context:NAME."),
+    field("api_keys", One(&API_KEYS), "Identity by API key."),
+    field("jwt", One(&JWT), "Identity by the claims that Envoy's jwt_authn has verified."),
+    field("anonymous", Choice(|| names(&ANONYMOUS)), "What to do with a caller who has no credential. Default: reject."),
+    field("trusted_proxies", Texts, "Networks whose X-Forwarded-For is believed."),
+]};
+
+#[rustfmt::skip]
+pub(super) static API_KEYS: Shape = Shape { name: "api_keys block", fields: &[
+    field("keys", Many(&API_KEY), "The valid keys."),
+    field("header", Text, "Where the key is, besides `Authorization: Bearer`. Default: x-api-key."),
+]};
+
+#[rustfmt::skip]
+pub(super) static API_KEY: Shape = Shape { name: "key", fields: &[
+    field("sha256", Text, "The key's SHA-256, in hex. Required."),
+    field("account", Text, "Whose key it is. Required."),
+    field("id", Text, "The key's name, as `key_id`. Default: the start of its hash."),
+    field("plan", Text, "The account's plan."),
+]};
+
+#[rustfmt::skip]
+pub(super) static JWT: Shape = Shape { name: "jwt block", fields: &[
+    field("account", Text, "The claim that names the account. Required."),
+    field("plan", Text, "The claim that names the plan."),
+    field("payload_in_metadata", Text, "As set in jwt_authn. Default: jwt."),
+]};
+
+pub(super) static SHAPES: [&Shape; 9] =
+    [&DOCUMENT, &DESCRIPTOR, &LIMIT, &PENALTY, &REPLACED, &AUTHZ, &API_KEYS, &API_KEY, &JWT];
 
 /// The JSON Schema of one rule document.
 pub fn json_schema() -> Value {
@@ -158,6 +204,7 @@ impl Field {
             Choice(names) => json!({"anyOf": [{"enum": names()}, {"pattern": any_case(&names()), "type": "string"}]}),
             One(shape) => shape.reference(),
             Many(shape) => json!({"type": "array", "items": shape.reference()}),
+            Attributes => json!({"type": "array", "items": {"type": "array", "items": {"type": ["string", "object"]}}}),
             Anything => json!({"type": "object"}),
         };
         json!({"description": self.help, "anyOf": [value, {"type": "null"}]})

@@ -3,6 +3,9 @@
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
 use std::rc::Rc;
 
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
@@ -89,6 +92,13 @@ impl<'a> Node<'a> {
             }
         }
     }
+}
+
+/// Stops one byte past the limit, which is enough for `decode` to refuse the file.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 /// A file's text. UTF-8, unless a byte order mark says otherwise.

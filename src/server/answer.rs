@@ -8,8 +8,8 @@ use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::Value;
 
-use super::proto::core::HeaderValue;
 use crate::model::{Algorithm, Clock, Decision, Lease, Refusal, Usage, Verdict, whole_seconds};
+use crate::proto::core::HeaderValue;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum HeaderStyle {
@@ -19,6 +19,22 @@ pub enum HeaderStyle {
     Ietf,
     /// Only Retry-After
     None,
+}
+
+#[derive(Clone, Debug)]
+pub struct AnswerStyle {
+    pub headers: HeaderStyle,
+    /// Names for the limit, what remains, and the seconds until the reset. They take the place of `headers`.
+    pub header_names: Option<[http::HeaderName; 3]>,
+    pub has_body: bool,
+    /// Dynamic metadata repeats the request.
+    pub echoes: bool,
+}
+
+impl AnswerStyle {
+    pub(super) fn body(&self, refusal: &Refusal) -> Bytes {
+        if self.has_body { body(refusal) } else { Bytes::new() }
+    }
 }
 
 pub(super) fn header(name: &'static str, value: impl Into<Bytes>) -> HeaderValue {
@@ -33,9 +49,17 @@ fn retry_seconds(refusal: &Refusal) -> u64 {
     whole_seconds(refusal.retry_after).max(1)
 }
 
-pub(super) fn headers(decision: &Decision, style: HeaderStyle) -> Vec<HeaderValue> {
+pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderValue> {
     let mut headers = Vec::with_capacity(5);
-    match (&decision.headline, style) {
+    match (&decision.headline, style.headers) {
+        (Some(usage), _) if let Some(names) = &style.header_names => {
+            let values = [usage.limit.capacity().into(), usage.remaining.into(), whole_seconds(usage.reset)];
+            let named = |(name, value): (&http::HeaderName, u64)| HeaderValue {
+                key: name.to_string().into(),
+                ..number("", value)
+            };
+            headers.extend(names.iter().zip(values).map(named));
+        }
         (Some(usage), HeaderStyle::XRatelimit) => headers.extend([
             number("x-ratelimit-limit", usage.limit.capacity()),
             number("x-ratelimit-remaining", usage.remaining),
@@ -49,7 +73,7 @@ pub(super) fn headers(decision: &Decision, style: HeaderStyle) -> Vec<HeaderValu
         if refusal.verdict != Verdict::Unauthenticated {
             headers.push(number("retry-after", retry_seconds(refusal)));
         }
-        headers.push(header("content-type", "application/json"));
+        headers.extend(style.has_body.then(|| header("content-type", "application/json")));
     }
     headers
 }
@@ -66,7 +90,7 @@ fn ietf(Usage { limit, name, remaining, reset }: &Usage) -> [HeaderValue; 2] {
     ]
 }
 
-pub(super) fn body(refusal: &Refusal) -> Bytes {
+fn body(refusal: &Refusal) -> Bytes {
     match refusal.verdict {
         Verdict::OverLimit | Verdict::Blocked => {
             let mut body = Vec::with_capacity(64);
@@ -106,7 +130,7 @@ pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
     (!metadata.fields.is_empty()).then_some(metadata)
 }
 
-fn to_struct(map: &serde_json::Map<String, Value>) -> Struct {
+pub(super) fn to_struct(map: &serde_json::Map<String, Value>) -> Struct {
     Struct { fields: map.iter().map(|(name, value)| (name.clone(), to_value(value))).collect() }
 }
 

@@ -4,46 +4,34 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue, Response};
-use prost::Message;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::answer::HeaderStyle;
+use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
-use super::rls;
 use super::standard::StandardServices;
+use super::unary::{self, MAX_MESSAGE_BYTES, Unread};
+use super::{ext_authz, rls};
 use crate::limiter::Limiter;
+use crate::model::{Origin, Request};
 use crate::net::{ServerTls, Stream};
 use crate::telemetry::Throttle;
 
-/// Room for 60 descriptors that each repeat a header of Envoy's largest default size.
-pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_STREAMS: u32 = 4096;
 const HANDSHAKE: Duration = Duration::from_secs(10);
-
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// What one worker needs to serve the port.
 pub struct Grpc {
     pub limiter: Arc<Limiter>,
     pub standard: StandardServices,
     pub tls: Option<Arc<ServerTls>>,
-    pub headers: HeaderStyle,
+    pub style: AnswerStyle,
+    pub max_connection_age: Duration,
     pub draining: CancellationToken,
-}
-
-enum Unread {
-    TooLarge,
-    Malformed(Status),
-    /// The caller has given up.
-    Reset,
 }
 
 impl Grpc {
@@ -71,101 +59,60 @@ impl Grpc {
             .handshake(AuthorityMask::new(stream));
         let mut connection = timeout(HANDSHAKE, handshake).await??;
         let accept_all = async |connection: &mut h2::server::Connection<_, Bytes>| {
-            while let Some((request, respond)) = connection.accept().await.transpose()? {
-                tokio::spawn(self.clone().serve_call(request, respond, Instant::now()));
+            while let Some((call, respond)) = connection.accept().await.transpose()? {
+                self.spawn_call(call, respond);
             }
             Ok(())
         };
-        if let Some(closed) = self.draining.run_until_cancelled(accept_all(&mut connection)).await {
-            return closed;
+        tokio::select! {
+            biased;
+            closed = accept_all(&mut connection) => return closed,
+            () = self.draining.cancelled() => {}
+            // At random, so that connections made together do not all end together.
+            () = sleep(self.max_connection_age.mul_f32(rand::random_range(0.9..1.0))) => {}
         }
         // Its GOAWAY covers every call in flight, which Envoy would not retry.
         connection.graceful_shutdown();
         accept_all(&mut connection).await
     }
 
-    async fn serve_call(
-        self: Arc<Self>,
-        request: http::Request<RecvStream>,
-        respond: SendResponse<Bytes>,
-        received: Instant,
-    ) {
-        if request.uri().path() != rls::PATH {
-            return Box::pin(self.standard.serve(request, respond, &self.draining)).await;
-        }
-        let timeout = request.headers().get(GRPC_TIMEOUT).and_then(parse_timeout);
-        let decision = match read(request.into_body()).await.map(rls::request) {
-            Ok(Ok(request)) => self.limiter.decide(&crate::model::Request { received, timeout, ..request }).await,
-            Ok(Err(reason)) => return fail(respond, Status::invalid_argument(reason)),
-            Err(Unread::TooLarge) => self.limiter.refuse_as_too_large(),
-            Err(Unread::Malformed(status)) => return fail(respond, status),
+    fn spawn_call(self: &Arc<Self>, call: http::Request<RecvStream>, respond: SendResponse<Bytes>) {
+        let (this, headers) = (self.clone(), call.headers());
+        let (received, timeout) = (Instant::now(), unary::timeout(headers));
+        let wants_origin = self.limiter.shared.observer.wants_origin();
+        let origin = wants_origin.then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
+        let request = Request { domain: Bytes::new(), descriptors: Vec::new(), received, timeout, origin };
+        match call.uri().path() {
+            rls::PATH => tokio::spawn(this.rate_limit(call.into_body(), request, respond)),
+            ext_authz::PATH => tokio::spawn(this.authorize(call.into_body(), request, respond)),
+            _ => tokio::spawn(async move { this.standard.serve(call, respond, &this.draining).await }),
+        };
+    }
+
+    async fn rate_limit(self: Arc<Self>, body: RecvStream, mut request: Request, respond: SendResponse<Bytes>) {
+        let response = match unary::read(body).await.map(|message| rls::read(message, &mut request)) {
+            Ok(Ok(())) => rls::response(Some(&request), &self.limiter.decide(&request).await, &self.style),
+            Ok(Err(reason)) => return unary::fail(respond, Status::invalid_argument(reason)),
+            Err(Unread::TooLarge) => rls::response(None, &self.limiter.refuse_as_too_large(), &self.style),
+            Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
         // It fails only if the caller has gone.
-        let _ = reply(respond, &rls::response(&decision, self.headers));
+        let _ = unary::reply(respond, &response);
     }
-}
 
-/// Reads the one message of a unary call.
-async fn read<M: Message + Default>(mut body: RecvStream) -> Result<M, Unread> {
-    const PREFIX: usize = 5;
-    let malformed = |reason: String| Unread::Malformed(Status::invalid_argument(reason));
-    let mut bytes = Bytes::new();
-    while let Some(chunk) = body.data().await {
-        let chunk = chunk.map_err(|_| Unread::Reset)?;
-        let _ = body.flow_control().release_capacity(chunk.len());
-        if bytes.len() + chunk.len() > PREFIX + MAX_MESSAGE_BYTES {
-            return Err(Unread::TooLarge);
-        }
-        if bytes.is_empty() {
-            bytes = chunk;
-        } else {
-            let mut joined = BytesMut::from(bytes);
-            joined.put(chunk);
-            bytes = joined.freeze();
-        }
-        if body.is_end_stream() {
-            break;
-        }
+    async fn authorize(self: Arc<Self>, body: RecvStream, mut request: Request, respond: SendResponse<Bytes>) {
+        let (decision, visit) = match unary::read(body).await.map(ext_authz::request) {
+            Ok(http) => {
+                if let Some(origin) = request.origin.as_mut().filter(|origin| origin.request_id.is_empty()) {
+                    origin.request_id = Origin::read(|name| http.header(name.as_bytes()).map(Bytes::as_ref)).request_id;
+                }
+                self.limiter.authorize(&http, request).await
+            }
+            Err(Unread::TooLarge) => (self.limiter.refuse_as_too_large(), None),
+            Err(Unread::Malformed(status)) => return unary::fail(respond, status),
+            Err(Unread::Reset) => return,
+        };
+        let _ = unary::reply(respond, &ext_authz::response(&decision, visit, &self.style));
     }
-    match (bytes.try_get_u8(), bytes.try_get_u32()) {
-        (Ok(0), Ok(length)) if length as usize == bytes.len() => {
-            M::decode(bytes).map_err(|error| malformed(error.to_string()))
-        }
-        (Ok(1), _) => Err(Unread::Malformed(Status::unimplemented("compressed messages are not supported"))),
-        _ => Err(malformed("the call must hold exactly one message".into())),
-    }
-}
-
-fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
-    let length = message.encoded_len();
-    let mut framed = Vec::with_capacity(5 + length);
-    framed.put_u8(0);
-    framed.put_u32(length as u32);
-    message.encode_raw(&mut framed);
-
-    let mut head = Response::new(());
-    head.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    let mut stream = respond.send_response(head, false)?;
-    stream.send_data(framed.into(), false)?;
-    stream.send_trailers(HeaderMap::from_iter([(GRPC_STATUS, HeaderValue::from_static("0"))]))
-}
-
-fn fail(mut respond: SendResponse<Bytes>, status: Status) {
-    let _ = respond.send_response(status.into_http(), true);
-}
-
-fn parse_timeout(header: &HeaderValue) -> Option<Duration> {
-    let text = header.to_str().ok()?;
-    let (digits, unit) = text.split_at(text.len().checked_sub(1)?);
-    let nanos_in_unit: u64 = match unit {
-        "H" => 3_600_000_000_000,
-        "M" => 60_000_000_000,
-        "S" => 1_000_000_000,
-        "m" => 1_000_000,
-        "u" => 1000,
-        "n" => 1,
-        _ => return None,
-    };
-    Some(Duration::from_nanos(nanos_in_unit.saturating_mul(digits.parse().ok()?)))
 }

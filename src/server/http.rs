@@ -1,6 +1,6 @@
 //! The HTTP port: probes, metrics, and the rate limit API in JSON.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -8,35 +8,28 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use bytes::Bytes;
-use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use http::{HeaderMap, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use prost_reflect::DynamicMessage;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::grpc::MAX_MESSAGE_BYTES;
-use super::{HeaderStyle, Readiness, proto, rls};
-use crate::limiter::Limiter;
-use crate::model::Request;
+use super::unary::MAX_MESSAGE_BYTES;
+use super::{AnswerStyle, Readiness, rls};
+use crate::limiter::{Ledger, Limiter};
+use crate::model::{Origin, Request};
 use crate::net::Listener;
-use crate::store::Store;
+use crate::proto;
 use crate::telemetry::Prometheus;
-
-static MESSAGES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
-    let pool = DescriptorPool::decode(proto::DESCRIPTORS).expect("build.rs wrote them");
-    ["Request", "Response"].map(|name| {
-        pool.get_message_by_name(&format!("envoy.service.ratelimit.v3.RateLimit{name}")).expect("rls.proto has it")
-    })
-});
 
 pub struct Http {
     pub limiter: Arc<Limiter>,
     pub readiness: Readiness,
     pub prometheus: Prometheus,
-    pub headers: HeaderStyle,
+    pub style: AnswerStyle,
 }
 
 impl Http {
@@ -102,7 +95,9 @@ fn publish(limiter: &Limiter) {
     active.meters.publish();
     let version = [("version", active.rules.version.to_string())];
     Prometheus::gauge("weir_rules_info", "1, labelled with the version of the rules in force.", &version, 1.0);
-    let is_up = if let Store::Redis(store) = &limiter.store { store.redis().health.failure().is_none() } else { true };
+    shared.observer.details.publish();
+    let most = |measure: fn(&Ledger) -> f64| limiter.homes().map(|home| measure(&home.ledger)).fold(0.0, f64::max);
+    let is_up = !limiter.homes().any(|home| home.store.redis().health.is_down());
     let gauges = [
         (
             "weir_rules_stale",
@@ -110,23 +105,29 @@ fn publish(limiter: &Limiter) {
             shared.rules.error().is_some().into(),
         ),
         ("weir_store_up", "1 while every Redis server answers, or there is none.", is_up.into()),
-        ("weir_replicas", "Replicas that share each limit when Redis is down.", shared.replicas() as usize),
-        ("weir_backlog_entries", "What Redis has missed, and is yet to be told.", shared.backlog_entries()),
-        ("weir_memory_counters", "Counters held in this process.", shared.memory.counters()),
+        ("weir_replicas", "Replicas that share each limit.", most(|ledger| ledger.replicas().into()).max(1.0)),
+        (
+            "weir_backlog_entries",
+            "Groups of hits that Redis is yet to be told of.",
+            most(|ledger| ledger.backlog_entries() as f64),
+        ),
+        ("weir_sync_lag_seconds", "The age of the oldest such hit.", most(|ledger| ledger.lag() as f64 / 1000.0)),
+        ("weir_memory_counters", "Counters held in this process.", shared.counters_in_memory() as f64),
     ];
     for (name, help, value) in gauges {
-        Prometheus::gauge(name, help, &[], value as f64);
+        Prometheus::gauge(name, help, &[], value);
     }
 }
 
-async fn decide(State(http): State<Arc<Http>>, body: Bytes) -> Response {
+async fn decide(State(http): State<Arc<Http>>, headers: HeaderMap, body: Bytes) -> Response {
+    let origin = Some(Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
     let request = match parse(&body) {
-        Ok(request) => request,
+        Ok(request) => Request { origin, ..request },
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
     let decision = http.limiter.decide(&request).await;
-    let answer = rls::response(&decision, http.headers);
-    let mut message = DynamicMessage::new(MESSAGES[1].clone());
+    let answer = rls::response(Some(&request), &decision, &http.style);
+    let mut message = DynamicMessage::new(proto::message("envoy.service.ratelimit.v3.RateLimitResponse"));
     if let Err(error) = message.transcode_from(&answer) {
         return error_response(StatusCode::INTERNAL_SERVER_ERROR, error);
     }
@@ -144,7 +145,10 @@ async fn decide(State(http): State<Arc<Http>>, body: Bytes) -> Response {
 
 fn parse(body: &[u8]) -> anyhow::Result<Request> {
     let mut json = serde_json::Deserializer::from_slice(body);
-    let message = DynamicMessage::deserialize(MESSAGES[0].clone(), &mut json)?;
+    let message =
+        DynamicMessage::deserialize(proto::message("envoy.service.ratelimit.v3.RateLimitRequest"), &mut json)?;
     json.end()?;
-    rls::request(message.transcode_to()?).map_err(anyhow::Error::msg)
+    let mut request = Request::new("", Vec::new());
+    rls::read(message.transcode_to()?, &mut request).map_err(anyhow::Error::msg)?;
+    Ok(request)
 }

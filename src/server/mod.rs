@@ -1,15 +1,20 @@
 //! Weir's interfaces. They translate, and leave every decision to the limiter.
 
+mod admin;
 mod answer;
 mod authority;
+mod dotted;
+mod ext_authz;
 mod grpc;
 mod http;
-mod proto;
 mod rls;
 mod standard;
+mod unary;
 mod workers;
 
-pub use answer::HeaderStyle;
+pub use admin::{Guard, Question, Top, admin_router};
+pub use answer::{AnswerStyle, HeaderStyle};
+pub use dotted::Dotted;
 pub use grpc::Grpc;
 pub use http::{Http, serve_http};
 pub use standard::{Readiness, StandardServices};

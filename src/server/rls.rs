@@ -1,13 +1,14 @@
 //! Envoy's RateLimitService.
 
 use bytes::Bytes;
+use serde_json::json;
 
-use super::answer::{self, HeaderStyle};
-use super::proto::descriptor::rate_limit_descriptor::RateLimitOverride;
-use super::proto::descriptor::{RateLimitDescriptor, Unit as WireUnit};
-use super::proto::rls::rate_limit_response::{Code, DescriptorStatus, RateLimit};
-use super::proto::rls::{RateLimitRequest, RateLimitResponse};
+use super::answer::{self, AnswerStyle};
 use crate::model::{Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds};
+use crate::proto::descriptor::rate_limit_descriptor::RateLimitOverride;
+use crate::proto::descriptor::{RateLimitDescriptor, Unit as WireUnit};
+use crate::proto::rls::rate_limit_response::{Code, DescriptorStatus, RateLimit};
+use crate::proto::rls::{RateLimitRequest, RateLimitResponse};
 
 pub const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 pub const PATH: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -22,8 +23,8 @@ const UNITS: [(Unit, WireUnit); 7] = [
     (Unit::Year, WireUnit::Year),
 ];
 
-/// Envoy never sends what this refuses, whatever its client does.
-pub fn request(message: RateLimitRequest) -> Result<Request, &'static str> {
+/// Fills in the domain and descriptors. Envoy never sends what this refuses, whatever its client does.
+pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'static str> {
     if message.domain.is_empty() {
         return Err("the domain must not be empty");
     }
@@ -32,7 +33,9 @@ pub fn request(message: RateLimitRequest) -> Result<Request, &'static str> {
     }
     // Envoy sends 0 for an ordinary request.
     let hits = message.hits_addend.max(1).into();
-    Ok(Request::new(message.domain, message.descriptors.into_iter().map(|wire| descriptor(wire, hits)).collect()))
+    request.domain = message.domain;
+    request.descriptors = message.descriptors.into_iter().map(|wire| descriptor(wire, hits)).collect();
+    Ok(())
 }
 
 fn descriptor(wire: RateLimitDescriptor, request_hits: u64) -> Descriptor {
@@ -54,14 +57,36 @@ fn own_limit(wire: RateLimitOverride) -> Option<(u32, Window)> {
     Some((wire.requests_per_unit, window))
 }
 
-pub fn response(decision: &Decision, style: HeaderStyle) -> RateLimitResponse {
+/// There is no request if it was too large to decode.
+pub fn response(request: Option<&Request>, decision: &Decision, style: &AnswerStyle) -> RateLimitResponse {
+    let mut dynamic_metadata = answer::dynamic_metadata(decision);
+    if let Some(request) = request.filter(|_| style.echoes) {
+        dynamic_metadata.get_or_insert_default().fields.append(&mut echo(request).fields);
+    }
     RateLimitResponse {
         overall_code: code(decision.denial().is_some()),
         statuses: decision.statuses.iter().map(status).collect(),
         response_headers_to_add: answer::headers(decision, style),
-        raw_body: decision.denial().map(answer::body).unwrap_or_default(),
-        dynamic_metadata: answer::dynamic_metadata(decision),
+        raw_body: decision.denial().map(|refusal| style.body(refusal)).unwrap_or_default(),
+        dynamic_metadata,
     }
+}
+
+fn echo(request: &Request) -> prost_types::Struct {
+    let text = String::from_utf8_lossy;
+    let descriptors = request.descriptors.iter().map(|descriptor| {
+        let entries: Vec<_> =
+            descriptor.entries.iter().map(|entry| format!("{}={}", text(&entry.key), text(&entry.value))).collect();
+        match descriptor.hits {
+            Hits::Spend(1) => json!({"entries": entries}),
+            Hits::Spend(hits) | Hits::Refund(hits) => json!({"entries": entries, "hitsAddend": hits}),
+        }
+    });
+    answer::to_struct(
+        &[("domain".into(), text(&request.domain).into()), ("descriptors".into(), descriptors.collect())]
+            .into_iter()
+            .collect(),
+    )
 }
 
 fn code(denied: bool) -> i32 {

@@ -16,10 +16,11 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 use tower::ServiceExt;
 
-use super::{proto, rls};
+use super::{ext_authz, rls};
+use crate::proto;
 
 /// The names that health checks ask for. `ratelimit` is envoyproxy/ratelimit's.
-const SERVICES: [&str; 3] = ["", rls::SERVICE, "ratelimit"];
+const SERVICES: [&str; 4] = ["", rls::SERVICE, ext_authz::SERVICE, "ratelimit"];
 
 /// Whether this replica wants calls, for `/ready` and gRPC health alike. Redis has no part in it:
 /// an outage would take every replica out at once.

@@ -61,7 +61,7 @@ async fn work(
     mut accepted: mpsc::UnboundedReceiver<(Accepted, TaskTrackerToken)>,
     connections: TaskTracker,
 ) {
-    tokio::spawn(grpc.limiter.clone().keep_writing_back());
+    tokio::spawn(grpc.limiter.clone().write_back_after_outages());
     while let Some((connection, token)) = accepted.recv().await {
         let Ok((stream, place)) = connection.attach() else { continue };
         let grpc = grpc.clone();
@@ -72,4 +72,5 @@ async fn work(
     }
     connections.close();
     connections.wait().await;
+    grpc.limiter.finish().await;
 }

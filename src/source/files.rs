@@ -1,19 +1,21 @@
 //! Reads rule files and folders.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use sha2::{Digest, Sha256};
 
-use super::Snapshot;
+use crate::model::Algorithm;
 use crate::rules::{Sheet, yaml};
 
 pub struct Files {
     pub(super) paths: Vec<PathBuf>,
-    /// The last snapshot, so that a change to one file parses one file.
+    /// Takes files of any name, and goes into subfolders.
+    pub takes_all: bool,
+    default_algorithm: Algorithm,
+    /// The last sheets, so that a change to one file parses one file.
     parsed: HashMap<Arc<str>, Arc<Sheet>>,
 }
 
@@ -22,24 +24,29 @@ pub struct Files {
 pub(super) struct Contents(Vec<(PathBuf, Result<Vec<u8>, String>)>);
 
 impl Files {
-    pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, parsed: HashMap::new() }
+    pub fn new(paths: Vec<PathBuf>, default_algorithm: Algorithm) -> Self {
+        Self { paths, takes_all: false, default_algorithm, parsed: HashMap::new() }
     }
 
     /// A path that cannot be read, or holds no rules, gives a sheet that says so.
-    pub fn load(&mut self) -> Snapshot {
+    pub fn load(&mut self) -> Vec<Arc<Sheet>> {
         self.parse(self.read())
+    }
+
+    /// There is no file at all, as opposed to a wrong one.
+    pub fn are_absent(&self) -> bool {
+        self.paths.iter().all(|path| !path.exists() || list(path, self.takes_all).is_ok_and(|files| files.is_empty()))
     }
 
     pub(super) fn read(&self) -> Contents {
         let (mut contents, mut seen) = (Vec::new(), HashSet::new());
         let mut empty_folders = Vec::new();
         for path in &self.paths {
-            match list(path) {
+            match list(path, self.takes_all) {
                 Ok(files) if files.is_empty() => empty_folders.push(path.clone()),
                 Ok(files) => {
                     let unseen = files.into_iter().filter(|file| seen.insert(real_path(file)));
-                    contents.extend(unseen.map(|file| (file.clone(), read(&file).map_err(cannot_read))));
+                    contents.extend(unseen.map(|file| (file.clone(), yaml::read(&file).map_err(cannot_read))));
                 }
                 Err(error) => contents.push((path.clone(), Err(cannot_read(error)))),
             }
@@ -51,18 +58,18 @@ impl Files {
         Contents(contents)
     }
 
-    pub(super) fn parse(&mut self, contents: Contents) -> Snapshot {
+    pub(super) fn parse(&mut self, contents: Contents) -> Vec<Arc<Sheet>> {
         let sheet = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
             let name = path.display().to_string();
             match (bytes, self.parsed.get(name.as_str())) {
                 (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => known.clone(),
-                (Ok(bytes), _) => Arc::new(Sheet::parse(&name, &bytes)),
+                (Ok(bytes), _) => Arc::new(Sheet::parse(&name, &bytes, self.default_algorithm)),
                 (Err(message), _) => Arc::new(Sheet::unreadable(&name, message)),
             }
         };
-        let snapshot: Snapshot = contents.0.into_iter().map(sheet).collect();
-        self.parsed = snapshot.iter().map(|sheet| (sheet.name.clone(), sheet.clone())).collect();
-        snapshot
+        let sheets: Vec<Arc<Sheet>> = contents.0.into_iter().map(sheet).collect();
+        self.parsed = sheets.iter().map(|sheet| (sheet.name.clone(), sheet.clone())).collect();
+        sheets
     }
 }
 
@@ -86,26 +93,28 @@ pub(super) fn real_path(path: &Path) -> PathBuf {
 }
 
 /// Hidden names are editors' scratch files and a ConfigMap's machinery.
-pub(super) fn is_rule_file(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    !name.starts_with('.') && (name.ends_with(".yaml") || name.ends_with(".yml"))
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
-fn list(path: &Path) -> io::Result<Vec<PathBuf>> {
+pub(super) fn is_rule_file(path: &Path) -> bool {
+    !is_hidden(path)
+        && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
+}
+
+fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
     if !fs::metadata(path)?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| is_rule_file(file) && !file.is_dir());
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path)? {
+        let entry = entry?.path();
+        if takes_all && !is_hidden(&entry) || is_rule_file(&entry) && !entry.is_dir() {
+            files.extend(if entry.is_dir() { list(&entry, takes_all)? } else { vec![entry] });
+        }
+    }
     files.sort();
     Ok(files)
-}
-
-/// Stops one byte past the limit, which is enough for the parser to refuse it.
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 fn cannot_read(error: io::Error) -> String {

@@ -1,13 +1,17 @@
 //! The rules in force, swapped whole.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
+use serde_json::json;
 
-use super::Snapshot;
-use crate::rules::{self, Place, Problem, Problems, Rules};
-use crate::telemetry::Meters;
+use super::Bundle;
+use crate::model::Algorithm;
+use crate::rules::{self, Place, Problem, Problems, Rules, Sheet};
+use crate::telemetry::{Meters, Observer};
 
 pub struct Active {
     pub rules: Rules,
@@ -16,18 +20,69 @@ pub struct Active {
 
 pub struct LiveRules {
     active: ArcSwap<Active>,
-    /// The latest from each source, good or bad. Held for the whole of a reload.
-    snapshots: Mutex<Vec<Snapshot>>,
+    /// Held for the whole of a reload.
+    sources: Mutex<Vec<Source>>,
     error: Mutex<Option<Problems>>,
+    observer: Arc<Observer>,
+    pub default_algorithm: Algorithm,
+}
+
+#[derive(Default)]
+struct Source {
+    /// What it last delivered, if it has.
+    latest: Option<Vec<Bundle>>,
+    in_force: HashMap<Arc<str>, Bundle>,
+}
+
+/// A source's bundle as it is now, and as it is in force.
+struct Choice<'a> {
+    source: usize,
+    latest: &'a Bundle,
+    in_force: Option<&'a Bundle>,
+    is_refused: bool,
+}
+
+/// One source's way to deliver its rules.
+#[derive(Clone)]
+pub struct Feed {
+    live: Arc<LiveRules>,
+    source: usize,
+}
+
+impl Feed {
+    /// Takes all that the source holds, and blocks while it compiles. A bundle with a problem
+    /// keeps its last good form, and the error has this source's problems.
+    pub fn deliver(&self, bundles: Vec<Bundle>) -> Result<(), Problems> {
+        self.live.update(self.source, bundles, false)
+    }
+
+    /// For when Weir goes on whatever the outcome.
+    pub fn deliver_and_report(&self, bundles: Vec<Bundle>) -> Result<(), Problems> {
+        self.live.update(self.source, bundles, true)
+    }
+
+    pub fn default_algorithm(&self) -> Algorithm {
+        self.live.default_algorithm
+    }
+
+    pub fn has_delivered(&self) -> bool {
+        // The lock is held while a delivery compiles, which the caller's thread must not wait for.
+        self.live.sources.try_lock().is_some_and(|sources| sources[self.source].latest.is_some())
+    }
 }
 
 impl LiveRules {
-    /// Takes one snapshot for each source.
-    pub fn new(snapshots: Vec<Snapshot>) -> Result<Self, Problems> {
-        let rules = rules::compile(&snapshots.concat())?;
-        announce(&rules, "rules loaded");
+    /// It has no rules until a source delivers some.
+    pub fn new(observer: Arc<Observer>, default_algorithm: Algorithm) -> Arc<Self> {
+        let rules = rules::compile(&[]).expect("no rules have no problems");
         let active = ArcSwap::from_pointee(Active { meters: Meters::new(&rules, None), rules });
-        Ok(Self { active, snapshots: Mutex::new(snapshots), error: Mutex::default() })
+        Arc::new(Self { active, sources: Mutex::default(), error: Mutex::default(), observer, default_algorithm })
+    }
+
+    pub fn add_source(self: &Arc<Self>) -> Feed {
+        let mut sources = self.sources.lock();
+        sources.push(Source::default());
+        Feed { live: self.clone(), source: sources.len() - 1 }
     }
 
     pub fn active(&self) -> Arc<Active> {
@@ -39,35 +94,118 @@ impl LiveRules {
         self.error.lock().clone()
     }
 
-    /// Blocks while it compiles. If there is a problem, the last good rules stay.
-    pub fn update(&self, source: usize, snapshot: Snapshot) -> Result<(), Problems> {
-        let mut snapshots = self.snapshots.lock();
-        snapshots[source] = snapshot;
-        let (sheets, previous) = (snapshots.concat(), self.active());
-        let compiled = rules::compile(&sheets).and_then(|rules| check_whole(&sheets, &previous.rules, rules));
-        *self.error.lock() = compiled.as_ref().err().cloned();
-        let rules = compiled.inspect_err(|problems| {
-            tracing::error!(version = &*previous.rules.version, "keeping the last good rules:\n{problems}");
+    fn update(&self, source: usize, bundles: Vec<Bundle>, reports: bool) -> Result<(), Problems> {
+        let mut sources = self.sources.lock();
+        let is_reload = sources[source].latest.replace(bundles).is_some();
+        let previous = self.active();
+        let mut choices = choices(&sources);
+        let (compiled, problems) = resolve(&mut choices, &previous.rules);
+        let is_refused = choices.iter().any(|choice| choice.source == source && choice.is_refused);
+        let problems = Some(Problems::sorted(problems)).filter(|problems| !problems.0.is_empty());
+
+        let is_new = std::mem::replace(&mut *self.error.lock(), problems.clone()) != problems;
+        if let Some(problems) = problems.as_ref().filter(|_| reports && is_new) {
+            tracing::error!("keeping the last good rules:\n{problems}");
             metrics::counter!("weir_reload_errors_total").increment(1);
-        })?;
+            self.observer.event("rules_refused", json!({"problems": problems.to_string()}));
+        }
+        if let Some(rules) = compiled.filter(|rules| !is_refused || rules.version != previous.rules.version) {
+            let chosen: Vec<_> =
+                choices.iter().filter_map(|choice| Some((choice.source, choice.chosen()?.clone()))).collect();
+            sources.iter_mut().for_each(|source| source.in_force.clear());
+            chosen
+                .into_iter()
+                .for_each(|(source, bundle)| drop(sources[source].in_force.insert(bundle.name.clone(), bundle)));
+            self.swap(rules, previous, is_reload);
+        }
+        problems.filter(|_| is_refused).map_or(Ok(()), Err)
+    }
+
+    fn swap(&self, rules: Rules, previous: Arc<Active>, is_reload: bool) {
         let active = Arc::new(Active { meters: Meters::new(&rules, Some(&previous.meters)), rules });
         self.active.store(active.clone());
-        metrics::counter!("weir_reloads_total").increment(1);
-        announce(&active.rules, "rules reloaded");
-        retire(previous);
-        Ok(())
+        let Rules { version, notes, .. } = &active.rules;
+        metrics::counter!("weir_reloads_total").increment(is_reload.into());
+        tracing::info!(
+            version = &**version,
+            rules = active.rules.written().count(),
+            "rules {}",
+            if is_reload { "reloaded" } else { "loaded" }
+        );
+        self.observer.event(
+            "rules_loaded",
+            json!({"rules_version": version, "previous_version": is_reload.then_some(&previous.rules.version)}),
+        );
+        if !notes.is_empty() && *notes != previous.rules.notes {
+            tracing::warn!("{}", Problems(notes.clone()));
+        }
+        // Freeing a large set of rules takes milliseconds, which no call should be left to spend.
+        for _ in (0..300).take_while(|_| Arc::strong_count(&previous) > 1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
-fn announce(rules: &Rules, what: &str) {
-    tracing::info!(version = &*rules.version, rules = rules.written().count(), "{what}");
-    if !rules.notes.is_empty() {
-        tracing::warn!("{}", Problems(rules.notes.clone()));
+impl<'a> Choice<'a> {
+    fn is_changed(&self) -> bool {
+        !self.is_refused && self.in_force.is_none_or(|bundle| !Arc::ptr_eq(&bundle.sheets, &self.latest.sheets))
+    }
+
+    fn chosen(&self) -> Option<&'a Bundle> {
+        if self.is_refused { self.in_force } else { Some(self.latest) }
+    }
+}
+
+fn choices(sources: &[Source]) -> Vec<Choice<'_>> {
+    let of_source = sources.iter().enumerate().flat_map(|(source, Source { latest, in_force })| {
+        latest.iter().flatten().map(move |latest| Choice {
+            source,
+            latest,
+            in_force: in_force.get(&latest.name),
+            is_refused: false,
+        })
+    });
+    of_source.collect()
+}
+
+fn sheets<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Vec<Arc<Sheet>> {
+    choices.filter_map(Choice::chosen).flat_map(|bundle| bundle.sheets.iter().cloned()).collect()
+}
+
+/// Refuses changed bundles until the rest compile. No rules come back if that cannot be done.
+fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Problem>) {
+    let compile =
+        |sheets: Vec<Arc<Sheet>>| rules::compile(&sheets).and_then(|rules| check_whole(&sheets, before, rules));
+    let mut problems = Vec::new();
+    for choice in
+        choices.iter_mut().filter(|choice| choice.latest.sheets.iter().any(|sheet| !sheet.problems.is_empty()))
+    {
+        problems.extend(choice.latest.sheets.iter().flat_map(|sheet| sheet.problems.iter().cloned()));
+        choice.is_refused = true;
+    }
+    loop {
+        let first = match compile(sheets(choices.iter())) {
+            Ok(rules) => return (Some(rules), problems),
+            Err(found) => found,
+        };
+        // A clash is reported at the later of its two places, so the changes go last.
+        let (changed, steady): (Vec<_>, Vec<_>) = choices.iter().partition(|choice| choice.is_changed());
+        let found = compile(sheets(steady.into_iter().chain(changed))).err().unwrap_or(first).0;
+        let blamed: HashSet<_> = found.iter().map(|problem| problem.place.file.clone()).collect();
+        problems.extend(found);
+        let is_blamed = |choice: &Choice| choice.latest.sheets.iter().any(|sheet| blamed.contains(&sheet.name));
+        let any_blamed = choices.iter().any(|choice| choice.is_changed() && is_blamed(choice));
+        let mut culprits =
+            choices.iter_mut().filter(|choice| choice.is_changed() && (is_blamed(choice) || !any_blamed)).peekable();
+        if culprits.peek().is_none() {
+            return (None, problems);
+        }
+        culprits.for_each(|choice| choice.is_refused = true);
     }
 }
 
 /// A file that was cut off after its `domain` line is valid, and would lift every limit.
-fn check_whole(sheets: &Snapshot, before: &Rules, after: Rules) -> Result<Rules, Problems> {
+fn check_whole(sheets: &[Arc<Sheet>], before: &Rules, after: Rules) -> Result<Rules, Problems> {
     let has_rules =
         |rules: &Rules, name: &str| rules.domain(name.as_bytes()).is_some_and(|domain| !domain.root.nodes.is_empty());
     for sheet in sheets {
@@ -79,14 +217,4 @@ fn check_whole(sheets: &Snapshot, before: &Rules, after: Rules) -> Result<Rules,
         }
     }
     Ok(after)
-}
-
-/// Freeing a large set of rules takes milliseconds, which no call should be left to spend.
-fn retire(previous: Arc<Active>) {
-    for _ in 0..50 {
-        if Arc::strong_count(&previous) == 1 {
-            return;
-        }
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
 }

@@ -15,7 +15,8 @@ use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, Recurs
 use parking_lot::Mutex;
 
 use super::files::{Contents, is_rule_file, real_path};
-use super::{Files, Snapshot};
+use super::{Bundle, Feed, Files};
+use crate::rules::Problems;
 
 const POLL: Duration = Duration::from_secs(1);
 /// The first part of a file is often valid YAML, so a change must stand still for this long.
@@ -39,8 +40,8 @@ struct Signals {
 }
 
 impl FileWatch {
-    /// Returns the files as they are now, and hands each later state to `deliver`.
-    pub fn start(mut files: Files, deliver: impl FnMut(Snapshot) + Send + 'static) -> (Self, Snapshot) {
+    /// Delivers the files as they are now, which must be good, and then each later state.
+    pub fn start(mut files: Files, feed: Feed, may_be_absent: bool) -> Result<Self, Problems> {
         let (wake, woken) = sync_channel(1);
         let (signals, open) = (Arc::<Signals>::default(), OpenFiles::default());
         let events = listen(wake.clone(), open.clone());
@@ -48,9 +49,13 @@ impl FileWatch {
         let delivered = contents.digest();
         let mut watcher = Poller { events, folders: HashSet::new(), open, woken, signals: signals.clone(), delivered };
         watcher.watch_folders(&files, &contents);
-        let snapshot = files.parse(contents);
-        thread::spawn(move || watcher.run(files, deliver));
-        (Self { wake, signals }, snapshot)
+        if may_be_absent && files.are_absent() {
+            tracing::warn!("there are no rule files yet, so every call is allowed");
+        } else {
+            feed.deliver(bundle(&mut files, contents))?;
+        }
+        thread::spawn(move || watcher.run(files, &feed));
+        Ok(Self { wake, signals })
     }
 
     /// Delivers the files again, changed or not.
@@ -64,6 +69,10 @@ impl Drop for FileWatch {
     fn drop(&mut self) {
         self.signals.stop.store(true, Ordering::SeqCst);
     }
+}
+
+fn bundle(files: &mut Files, contents: Contents) -> Vec<Bundle> {
+    vec![Bundle::new("files", files.parse(contents))]
 }
 
 fn listen(wake: SyncSender<()>, open: OpenFiles) -> Option<RecommendedWatcher> {
@@ -97,7 +106,7 @@ struct Poller {
 }
 
 impl Poller {
-    fn run(mut self, mut files: Files, mut deliver: impl FnMut(Snapshot)) {
+    fn run(mut self, mut files: Files, feed: &Feed) {
         while !self.signals.stop.load(Ordering::SeqCst) {
             let _ = self.woken.recv_timeout(POLL);
             let forced = self.signals.reload.swap(false, Ordering::SeqCst);
@@ -114,7 +123,7 @@ impl Poller {
             }
             self.watch_folders(&files, &contents);
             if std::mem::replace(&mut self.delivered, contents.digest()) != self.delivered || forced {
-                deliver(files.parse(contents));
+                let _ = feed.deliver_and_report(bundle(&mut files, contents));
             }
         }
     }

@@ -4,79 +4,92 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use crate::model::{Outcome, Status};
+use crate::model::{Hits, MAX_COST, Outcome, Status};
 use crate::rules::{Rule, Rules};
 
-/// Rules past this many share the labels `(other)`.
+/// Rules past this many share one meter.
 const MAX_RULES: usize = 2000;
 const OUTCOMES: usize = Outcome::FailedClosed as usize + 1;
 
-type Labels = (Arc<str>, Arc<str>);
-
 pub struct Meters {
-    by_rule: Vec<Arc<RuleMeter>>,
-    by_labels: IndexMap<Labels, Arc<RuleMeter>>,
+    pub rules_version: Arc<str>,
+    /// By domain, path and label, in the order of the rules' ids.
+    own: IndexMap<[Arc<str>; 3], RuleMeter>,
+    other: RuleMeter,
 }
 
-#[derive(Default)]
 pub struct RuleMeter {
-    pub domain: Arc<str>,
-    pub rule: Arc<str>,
-    pub counts: Counts,
+    /// `None` for the meter that is shared.
+    pub rule: Option<Arc<Rule>>,
+    pub counts: Arc<Counts>,
 }
 
 #[derive(Default)]
 pub struct Counts {
-    outcomes: [AtomicU64; OUTCOMES],
+    descriptors: [AtomicU64; OUTCOMES],
+    hits: [AtomicU64; OUTCOMES],
     cost: AtomicU64,
     near_limit: AtomicU64,
     new_counters: AtomicU64,
 }
 
 impl Meters {
-    /// A rule that keeps its labels keeps its counts.
+    /// A rule that keeps its path and name keeps its counts.
     pub fn new(rules: &Rules, previous: Option<&Self>) -> Self {
-        let previous: HashMap<_, _> = previous.iter().flat_map(|meters| &meters.by_labels).collect();
-        let other: Labels = ("(other)".into(), "(other)".into());
-        let mut by_labels = IndexMap::<Labels, Arc<RuleMeter>>::new();
-        let meter_for = |rule: &Arc<Rule>| {
-            let own = (rule.domain.clone(), rule.label.clone());
-            let labels = if by_labels.len() < MAX_RULES || by_labels.contains_key(&own) { own } else { other.clone() };
-            let meter = by_labels.entry(labels).or_insert_with_key(|labels| match previous.get(labels) {
-                Some(&kept) => kept.clone(),
-                None => {
-                    Arc::new(RuleMeter { domain: labels.0.clone(), rule: labels.1.clone(), counts: Counts::default() })
-                }
-            });
-            meter.clone()
-        };
-        Self { by_rule: rules.all.iter().map(meter_for).collect(), by_labels }
+        let mut own = IndexMap::new();
+        for rule in rules.all.iter().take(MAX_RULES) {
+            // Paths are cut short for display, so two could be alike. Each must still take a place.
+            let mut identity = [rule.domain.clone(), rule.path.clone(), rule.label.clone()];
+            if own.contains_key(&identity) {
+                identity[1] = rule.id.to_string().into();
+            }
+            let counts = previous.and_then(|meters| meters.own.get(&identity)).map(|meter| meter.counts.clone());
+            own.insert(identity, RuleMeter { rule: Some(rule.clone()), counts: counts.unwrap_or_default() });
+        }
+        let counts = previous.map(|meters| meters.other.counts.clone()).unwrap_or_default();
+        Self { rules_version: rules.version.clone(), own, other: RuleMeter { rule: None, counts } }
     }
 
     pub fn of(&self, rule: &Rule) -> &RuleMeter {
-        &self.by_rule[rule.id]
+        self.own.get_index(rule.id).map_or(&self.other, |(_, meter)| meter)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &RuleMeter> {
-        self.by_labels.values().map(Arc::as_ref)
+        self.own.values().chain([&self.other])
+    }
+}
+
+impl RuleMeter {
+    /// The domain and the rule.
+    pub fn labels(&self) -> [Arc<str>; 2] {
+        self.rule
+            .as_ref()
+            .map_or_else(|| ["(other)".into(), "(other)".into()], |rule| [rule.domain.clone(), rule.label.clone()])
+    }
+
+    /// A stand-in is not shown until it has decided something.
+    pub fn is_shown(&self) -> bool {
+        self.rule.as_ref().is_some_and(|rule| rule.is_written()) || self.counts.descriptors(&Outcome::DECIDED) > 0
     }
 }
 
 impl Counts {
     /// `near` is the used part of a limit from which an allowed call counts as near it.
-    pub fn record(&self, status: &Status, near: f32) {
+    pub(super) fn record(&self, status: &Status, hits: Hits, near: f32) {
         let outcome = if status.outcome == Outcome::Unlimited { Outcome::Allowed } else { status.outcome };
-        self.outcomes[outcome as usize].fetch_add(1, Relaxed);
+        self.descriptors[outcome as usize].fetch_add(1, Relaxed);
+        if let Hits::Spend(hits) = hits {
+            self.hits[outcome as usize].fetch_add(hits.min(MAX_COST), Relaxed);
+        }
+        if status.new_counters > 0 {
+            self.new_counters.fetch_add(status.new_counters.into(), Relaxed);
+        }
         if status.charged == 0 {
             return;
         }
         self.cost.fetch_add(status.charged, Relaxed);
-        if status.new_counters > 0 {
-            self.new_counters.fetch_add(status.new_counters.into(), Relaxed);
-        }
         if let Some(usage) = &status.usage
             && outcome < Outcome::Shadow
             && usage.limit.capacity().saturating_sub(usage.remaining) as f32
@@ -86,8 +99,13 @@ impl Counts {
         }
     }
 
-    pub fn outcome(&self, outcome: Outcome) -> u64 {
-        self.outcomes[outcome as usize].load(Relaxed)
+    pub fn descriptors(&self, outcomes: &[Outcome]) -> u64 {
+        outcomes.iter().map(|outcome| self.descriptors[*outcome as usize].load(Relaxed)).sum()
+    }
+
+    /// What was asked for, before any `cost`.
+    pub fn hits(&self, outcomes: &[Outcome]) -> u64 {
+        outcomes.iter().map(|outcome| self.hits[*outcome as usize].load(Relaxed)).sum()
     }
 
     pub fn cost(&self) -> u64 {

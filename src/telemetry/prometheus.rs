@@ -3,26 +3,20 @@
 use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
+use metrics_exporter_prometheus::formatting::sanitize_label_value;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::{Meters, RuleMeter};
+use super::{Details, Meters};
 use crate::model::Outcome;
 
 const SECONDS: [f64; 12] = [0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1.0];
 const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 
-const DECIDED: [Outcome; 7] = [
-    Outcome::Allowed,
-    Outcome::Denied,
-    Outcome::Shadow,
-    Outcome::LocalAllowed,
-    Outcome::LocalDenied,
-    Outcome::FailedOpen,
-    Outcome::FailedClosed,
-];
-
 /// Start at zero, so that `increase()` sees the first one.
-const EVENTS: [(&str, &str); 6] = [
+const EVENTS: [(&str, &str); 9] = [
+    ("weir_malformed_calls_total", "Calls that got an error, for having no domain or descriptors or for not decoding."),
+    ("weir_audit_dropped_total", "Lines that the audit log could not take."),
+    ("weir_unauthenticated_total", "ext_authz calls refused for a missing or wrong credential."),
     ("weir_redis_errors_total", "Failed trips and connection attempts to Redis."),
     ("weir_corrupt_counters_total", "Counters in Redis that were garbage, and were reset."),
     ("weir_evicted_counters_total", "New counters that found the memory store full."),
@@ -31,6 +25,7 @@ const EVENTS: [(&str, &str); 6] = [
     ("weir_reload_errors_total", "Changes to the rules that were refused."),
 ];
 
+#[derive(Clone)]
 pub struct Prometheus {
     handle: PrometheusHandle,
     region: Option<String>,
@@ -66,9 +61,14 @@ impl Prometheus {
     /// Whatever `publish` records is on this page only. The exporter never forgets a series, so
     /// those that come and go with the rules are recorded afresh for each scrape.
     pub fn render(&self, publish: impl FnOnce()) -> String {
+        self.handle.render() + &self.render_only(publish)
+    }
+
+    /// With the process's metrics, but none of Weir's.
+    pub(super) fn render_only(&self, publish: impl FnOnce()) -> String {
         let page = builder(&self.region).build_recorder();
         metrics::with_local_recorder(&page, publish);
-        self.handle.render() + &page.handle().render()
+        page.handle().render() + &process_metrics(&self.region)
     }
 
     /// For use within `render`.
@@ -90,18 +90,19 @@ impl Meters {
         describe_counter!("weir_cost_total", "Cost charged.");
         describe_counter!("weir_near_limit_total", "Descriptors allowed with most of their limit used.");
         describe_counter!("weir_new_counters_total", "Counters started. A surge shows churn of keys or addresses.");
-        for RuleMeter { domain, rule, counts } in self.all() {
-            let unmatched = counts.outcome(Outcome::Unmatched);
-            if unmatched > 0 || &**rule == "(unmatched)" {
-                counter!("weir_unmatched_total", "domain" => domain.clone()).absolute(unmatched);
+        // Several rules may have one name, so their counts are added up.
+        for meter in self.all() {
+            let ([domain, rule], counts) = (meter.labels(), &meter.counts);
+            let unmatched = counts.descriptors(&[Outcome::Unmatched]);
+            if unmatched > 0 || meter.rule.is_some() {
+                counter!("weir_unmatched_total", "domain" => domain.clone()).increment(unmatched);
             }
-            let is_used = DECIDED.iter().any(|outcome| counts.outcome(*outcome) > 0);
-            if !is_used && matches!(&**rule, "(unmatched)" | "(override)") {
+            if !meter.is_shown() {
                 continue;
             }
-            for outcome in DECIDED {
+            for outcome in Outcome::DECIDED {
                 counter!("weir_decisions_total", "domain" => domain.clone(), "rule" => rule.clone(), "outcome" => outcome.name())
-                    .absolute(counts.outcome(outcome));
+                    .increment(counts.descriptors(&[outcome]));
             }
             let totals = [
                 ("weir_cost_total", counts.cost()),
@@ -109,8 +110,51 @@ impl Meters {
                 ("weir_new_counters_total", counts.new_counters()),
             ];
             for (name, total) in totals {
-                counter!(name, "domain" => domain.clone(), "rule" => rule.clone()).absolute(total);
+                counter!(name, "domain" => domain.clone(), "rule" => rule.clone()).increment(total);
             }
         }
     }
+}
+
+impl Details {
+    /// For use within `Prometheus::render`.
+    pub fn publish(&self) {
+        describe_counter!(
+            "weir_detailed_decisions_total",
+            "Descriptors decided, by value, where the rules ask for that."
+        );
+        for detail in self.all() {
+            let labels = [
+                ("domain", detail.domain.to_string()),
+                ("rule", detail.rule.to_string()),
+                ("descriptor", detail.joined("=", ",")),
+            ];
+            for outcome in Outcome::DECIDED {
+                let count = detail.counts.descriptors(&[outcome]);
+                if count > 0 || matches!(outcome, Outcome::Allowed | Outcome::Denied) {
+                    let labels = [&labels[..], &[("outcome", outcome.name().to_owned())]].concat();
+                    counter!("weir_detailed_decisions_total", &labels).increment(count);
+                }
+            }
+        }
+    }
+}
+
+/// Written by hand, because the exporter's counters are whole numbers and CPU seconds are not.
+fn process_metrics(region: &Option<String>) -> String {
+    let process = metrics_process::collector::collect();
+    let whole = |value: Option<u64>| value.map(|value| value as f64);
+    let metrics = [
+        ("process_cpu_seconds_total", "counter", "User and system CPU time.", process.cpu_seconds_total),
+        ("process_resident_memory_bytes", "gauge", "Resident memory.", whole(process.resident_memory_bytes)),
+        ("process_virtual_memory_bytes", "gauge", "Virtual memory.", whole(process.virtual_memory_bytes)),
+        ("process_open_fds", "gauge", "Open file descriptors.", whole(process.open_fds)),
+        ("process_start_time_seconds", "gauge", "When the process started.", whole(process.start_time_seconds)),
+    ];
+    let labels: String =
+        region.iter().map(|region| format!("{{region=\"{}\"}}", sanitize_label_value(region))).collect();
+    let line = |(name, kind, help, value): (_, _, _, Option<f64>)| {
+        Some(format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name}{labels} {}\n", value?))
+    };
+    metrics.into_iter().filter_map(line).collect()
 }

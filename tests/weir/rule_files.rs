@@ -158,7 +158,7 @@ fn a_mistake_in_a_limit_is_named() {
 fn a_mistake_in_a_descriptor_is_named() {
     let cases = [
         ("value: a", "missing `key`"),
-        ("key: a, unit: hour", "`unit` belongs in a limit"),
+        ("key: a, unit: hour", "`unit` belongs in the limit"),
         ("key: a, value: [x, y]", "must be one value"),
         ("key: a, value: x, cidr: 10.0.0.0/8", "only one of"),
         ("key: a, cidr: 10.0.0.0/33", "not a network"),

@@ -86,7 +86,7 @@ impl RedisSettings {
 
     pub fn login(&self) -> Result<RedisConnectionInfo> {
         let login = self.url.login.clone();
-        let Some(path) = &self.password_file else { return Ok(login) };
+        let Some(path) = self.password_file.as_ref().filter(|_| login.password().is_none()) else { return Ok(login) };
         let password = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         Ok(login.set_password(password.trim_end_matches(['\r', '\n'])))
     }

@@ -24,6 +24,10 @@ impl Health {
         Self { url: url.into(), state: watch::Sender::default() }
     }
 
+    pub fn is_down(&self) -> bool {
+        self.state.borrow().outages > 0
+    }
+
     /// What began the present outage, if there is one.
     pub fn failure(&self) -> Option<String> {
         let state = self.state.borrow();

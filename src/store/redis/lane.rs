@@ -23,9 +23,11 @@ use crate::model::{Action, Algorithm, Check, Few, Limit, Reading, Unanswered, Un
 
 /// With two, Weir and Redis work at the same time. It also bounds the calls left in doubt by a failure.
 const BATCHES_IN_FLIGHT: usize = 2;
+/// Full batches gain nothing by waiting, and a distant Redis needs more of them under way.
+const FULL_BATCHES_IN_FLIGHT: usize = 16;
 /// Keeps a script to about a millisecond of Redis's time.
 const BATCH_CHECKS: usize = 256;
-const MAX_WAITING: usize = 8192;
+const MAX_WAITING_CHECKS: usize = 32_768;
 /// A connection with no reply for this long is replaced...
 const STALL: Duration = Duration::from_millis(500);
 /// ...and the breaker opens only if the new one does not work within this time.
@@ -52,6 +54,7 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
+    checks: usize,
     /// How many jobs have ever left. It tells a caller who gives up whether its job was sent.
     taken: u64,
     /// The breaker is open: calls are refused at once.
@@ -79,9 +82,10 @@ impl Lane {
         let (reply, mut answer) = oneshot::channel();
         let place = {
             let mut queue = self.shared.queue.lock();
-            if queue.down || queue.jobs.len() >= MAX_WAITING {
+            if queue.down || queue.checks >= MAX_WAITING_CHECKS {
                 return Err(NOT_RUN);
             }
+            queue.checks += checks.len();
             queue.jobs.push_back(Job { checks: checks.into(), delivery, reply });
             queue.taken + queue.jobs.len() as u64
         };
@@ -147,7 +151,7 @@ impl Shared {
 
     fn open_breaker(&self) {
         let mut queue = self.queue.lock();
-        queue.down = true;
+        (queue.down, queue.checks) = (true, 0);
         queue.taken += queue.jobs.len() as u64;
         for job in queue.jobs.drain(..) {
             let _ = job.reply.send(Err(NOT_RUN));
@@ -181,29 +185,31 @@ impl Shared {
         };
         let mut in_flight = FuturesUnordered::new();
         loop {
-            while in_flight.len() < BATCHES_IN_FLIGHT
-                && let Some(jobs) = self.next_batch()
-            {
+            while let Some(jobs) = self.next_batch(in_flight.len()) {
                 in_flight.push(send(jobs));
             }
             tokio::select! {
                 biased;
                 Some(sent) = in_flight.next() => if let Err(error) = sent { return error },
                 _ = &mut connection.driver => return anyhow!("the server hung up"),
-                () = self.work.notified(), if in_flight.len() < BATCHES_IN_FLIGHT => {}
+                () = self.work.notified() => {}
                 () = sleep(IDLE_PROBE), if in_flight.is_empty() => in_flight.push(send(self.probe())),
             }
         }
     }
 
     /// Leaves out the jobs whose callers have given up.
-    fn next_batch(&self) -> Option<Vec<Job>> {
+    fn next_batch(&self, in_flight: usize) -> Option<Vec<Job>> {
         let mut queue = self.queue.lock();
+        if in_flight >= if queue.checks >= BATCH_CHECKS { FULL_BATCHES_IN_FLIGHT } else { BATCHES_IN_FLIGHT } {
+            return None;
+        }
         let (mut batch, mut checks) = (Vec::with_capacity(queue.jobs.len().min(BATCH_CHECKS)), 0);
         while checks < BATCH_CHECKS
             && let Some(job) = queue.jobs.pop_front()
         {
             queue.taken += 1;
+            queue.checks -= job.checks.len();
             if !job.reply.is_closed() {
                 checks += job.checks.len();
                 batch.push(job);

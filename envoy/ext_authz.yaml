@@ -1,0 +1,64 @@
+# Envoy in front of an app, with Weir as its authorizer. The keys and limits are in config/edge.yaml.
+#
+#   envoy -c envoy/ext_authz.yaml      clients on :10000, Weir on :8081, the app on :3000
+#
+# The app gets x-weir-account and x-weir-plan, and never the API key.
+
+static_resources:
+  listeners:
+    - name: ingress
+      address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: ingress
+                use_remote_address: true
+                http_filters:
+                  # For JWTs, jwt_authn goes here, with `payload_in_metadata: jwt`.
+                  - name: envoy.filters.http.ext_authz
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
+                      transport_api_version: V3
+                      grpc_service: {envoy_grpc: {cluster_name: weir}, timeout: 0.05s}
+                      # If Weir itself is down, nobody is let in.
+                      status_on_error: {code: ServiceUnavailable}
+                      metadata_context_namespaces: [envoy.filters.http.jwt_authn]
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                route_config:
+                  virtual_hosts:
+                    - name: app
+                      domains: ["*"]
+                      routes:
+                        - match: {prefix: /}
+                          route: {cluster: app}
+
+  # A name that ends in .localhost is this machine.
+  clusters:
+    - name: weir
+      type: STRICT_DNS
+      dns_lookup_family: V4_ONLY
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http2_protocol_options: {}}
+      # A replica that is stopping says so three seconds ahead, and this takes it out in time.
+      health_checks:
+        - {grpc_health_check: {}, timeout: 1s, interval: 1s, no_traffic_interval: 1s, unhealthy_threshold: 1, healthy_threshold: 1}
+      load_assignment:
+        cluster_name: weir
+        endpoints:
+          - lb_endpoints:
+              - endpoint: {address: {socket_address: {address: weir.localhost, port_value: 8081}}}
+
+    - name: app
+      type: STRICT_DNS
+      dns_lookup_family: V4_ONLY
+      load_assignment:
+        cluster_name: app
+        endpoints:
+          - lb_endpoints:
+              - endpoint: {address: {socket_address: {address: app.localhost, port_value: 3000}}}

@@ -1,0 +1,191 @@
+//! `weir check --envoy`: do an Envoy config and the rules fit together?
+
+mod actions;
+mod traps;
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+
+use self::actions::Template;
+use crate::rules::yaml::{self, Node};
+use crate::rules::{Place, Problem, Problems, Rules};
+use crate::server::HeaderStyle;
+
+/// An HTTP connection manager, or a whole document that only patches one.
+struct Listener<'a> {
+    manager: Option<&'a Node<'a>>,
+    filters: Vec<&'a Node<'a>>,
+    templates: Vec<Template<'a>>,
+}
+
+struct Checker<'r> {
+    rules: &'r Rules,
+    headers: HeaderStyle,
+    file: String,
+    problems: Vec<Problem>,
+    domains_in_use: BTreeSet<String>,
+    reached: HashSet<usize>,
+}
+
+pub fn check(paths: &[PathBuf], rules: &Rules, headers: HeaderStyle) -> Vec<Problem> {
+    let (problems, domains_in_use, reached) = Default::default();
+    let mut checker = Checker { rules, headers, file: String::new(), problems, domains_in_use, reached };
+    for path in paths {
+        checker.file = path.display().to_string();
+        if let Err(error) = checker.check_file(path) {
+            checker.report(error.line, error.message);
+        }
+    }
+    checker.report_unreached();
+    Problems::sorted(checker.problems).0
+}
+
+fn has_type(node: &Node, ending: &str) -> bool {
+    node.get("@type").and_then(Node::text).is_some_and(|name| name.ends_with(ending))
+}
+
+/// The outermost maps under `node` that are wanted.
+fn find<'a>(node: &'a Node<'a>, is_wanted: &impl Fn(&Node) -> bool) -> Vec<&'a Node<'a>> {
+    if is_wanted(node) {
+        return vec![node];
+    }
+    node.items()
+        .iter()
+        .chain(node.fields().iter().map(|(_, value)| value))
+        .flat_map(|child| find(child, is_wanted))
+        .collect()
+}
+
+impl<'a> Listener<'a> {
+    fn new(scope: &'a [Node<'a>], manager: Option<&'a Node<'a>>) -> Self {
+        let is_filter = |node: &Node| has_type(node, ".http.ratelimit.v3.RateLimit");
+        let filters = scope.iter().flat_map(|node| find(node, &is_filter)).collect();
+        Self { manager, filters, templates: scope.iter().flat_map(actions::templates).collect() }
+    }
+}
+
+impl Checker<'_> {
+    fn report(&mut self, line: u32, message: impl Into<String>) {
+        self.problems.push(Problem { place: Place { file: self.file.as_str().into(), line }, message: message.into() });
+    }
+
+    fn check_file(&mut self, path: &Path) -> Result<(), yaml::Error> {
+        let bytes =
+            yaml::read(path).map_err(|error| yaml::Error { line: 0, message: format!("cannot read it: {error}") })?;
+        let text = yaml::decode(&bytes)?;
+        let documents = yaml::parse(&text)?;
+        let everywhere = |is_wanted: fn(&Node) -> bool| {
+            documents.iter().flat_map(|document| find(document, &is_wanted)).collect::<Vec<_>>()
+        };
+        let managers = everywhere(|node| node.get("http_filters").is_some());
+        let mut listeners: Vec<_> =
+            managers.iter().map(|manager| Listener::new(std::slice::from_ref(manager), Some(manager))).collect();
+        if managers.is_empty() {
+            listeners.push(Listener::new(&documents, None));
+        }
+        let authz = everywhere(|node| has_type(node, ".http.ext_authz.v3.ExtAuthz"));
+        match authz.first() {
+            Some(filter) => self.check_authz(filter, &everywhere(|node| node.get("context_extensions").is_some())),
+            None if listeners.iter().all(|listener| listener.filters.is_empty()) => {
+                self.report(0, "it has no rate limit filter and no ext_authz filter")
+            }
+            None => {}
+        }
+        for listener in listeners.iter().filter(|listener| !listener.filters.is_empty()) {
+            self.check_listener(listener);
+        }
+        Ok(())
+    }
+
+    fn check_listener(&mut self, listener: &Listener) {
+        let mut limited = Vec::new();
+        for filter in &listener.filters {
+            let Some(named) = filter.get("domain") else {
+                self.report(filter.line, "this filter has no `domain`");
+                continue;
+            };
+            let templates: Vec<_> =
+                listener.templates.iter().filter(|template| template.stage == actions::stage(filter)).collect();
+            if templates.is_empty() {
+                self.report(
+                    filter.line,
+                    "no `rate_limits` in this file are for this filter's stage, so it never calls Weir",
+                );
+            }
+            for template in templates.into_iter().filter(|template| !template.returns_lease()) {
+                if self.follow(template, template.domain.unwrap_or(named)) {
+                    limited.push(template);
+                }
+            }
+        }
+        traps::find(listener, &limited, self.headers)
+            .into_iter()
+            .for_each(|(line, message)| self.report(line, message));
+        let holds_slots = self.rules.written().any(|rule| self.reached.contains(&rule.id) && rule.holds_slots());
+        if holds_slots && !listener.templates.iter().any(Template::returns_lease) {
+            self.report(
+                listener.filters[0].line,
+                "a `concurrency` limit applies, but no stream-done descriptor returns its `lease`",
+            );
+        }
+    }
+
+    /// Notes the rules that a descriptor can match, and returns whether any of them limits.
+    fn follow(&mut self, template: &Template, named: &Node) -> bool {
+        let name = named.text().unwrap_or_default();
+        let Some(domain) = self.rules.domain(name.as_bytes()) else {
+            self.report(named.line, self.rules.why_no_domain(name));
+            return false;
+        };
+        self.domains_in_use.insert(name.to_owned());
+        let Some(shape) = &template.shape else {
+            self.report(
+                template.node.line,
+                "this descriptor has an action that Weir does not know, so it cannot be checked",
+            );
+            return false;
+        };
+        let rules = domain.reach(shape);
+        self.reached.extend(rules.iter().map(|rule| rule.id));
+        if rules.is_empty() && template.node.get("limit").is_none() {
+            self.report(template.node.line, self.rules.why_unreachable(name, shape));
+        }
+        rules.iter().any(|rule| !rule.effect.limits.is_empty())
+    }
+
+    fn check_authz(&mut self, filter: &Node, routes: &[&Node]) {
+        let named: Vec<_> = routes.iter().filter_map(|route| route.get("context_extensions")?.get("domain")).collect();
+        for node in &named {
+            let name = node.text().unwrap_or_default();
+            if !self.rules.authz_domains.iter().any(|domain| &**domain == name) {
+                self.report(node.line, format!("the rules have no domain {name:?} with an `authz` block"));
+            }
+            self.domains_in_use.insert(name.to_owned());
+        }
+        match &self.rules.authz_domains[..] {
+            [only] => drop(self.domains_in_use.insert(only.to_string())),
+            [_, _, ..] if named.is_empty() => {
+                self.report(filter.line, "several domains have `authz`, so routes need the context extension `domain`")
+            }
+            // With none, the filter is some other service's.
+            _ => {}
+        }
+    }
+
+    /// A domain that these files never name may be another Envoy's.
+    fn report_unreached(&mut self) {
+        for domain in self.domains_in_use.iter().filter_map(|name| self.rules.domain(name.as_bytes())) {
+            let shapes = domain.authz.iter().flat_map(|authz| authz.settings.shapes());
+            self.reached.extend(shapes.flat_map(|shape| domain.reach(&shape)).map(|rule| rule.id));
+        }
+        let unreached = self
+            .rules
+            .written()
+            .filter(|rule| self.domains_in_use.contains(&*rule.domain) && !self.reached.contains(&rule.id));
+        let problem = |rule: &crate::rules::Rule| Problem {
+            place: rule.place.clone(),
+            message: format!("no descriptor that Envoy sends can match `{}`", rule.path),
+        };
+        self.problems.extend(unreached.map(problem));
+    }
+}

@@ -1,0 +1,103 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use super::DefaultAlgorithm;
+use super::output::{self, Format};
+use crate::authz::{Caller, HttpRequest};
+use crate::model::{Descriptor, Entry};
+use crate::rules::{self, Explanation, Rules, printable};
+use crate::source::Files;
+
+#[derive(clap::Args)]
+pub struct Options {
+    domain: String,
+    /// key=value,key=value
+    #[arg(required_unless_present = "path", conflicts_with = "RequestOptions")]
+    descriptor: Option<Descriptor>,
+    /// A rule file, or a folder of .yaml and .yml files. Repeatable
+    #[arg(long, env = "WEIR_RULES", value_name = "PATH", default_value = "config", value_delimiter = ';')]
+    rules: Vec<PathBuf>,
+    #[command(flatten)]
+    algorithm: DefaultAlgorithm,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten, next_help_heading = "A request, as ext_authz would see it")]
+    request: RequestOptions,
+}
+
+#[derive(clap::Args)]
+struct RequestOptions {
+    #[arg(long)]
+    path: Option<String>,
+    #[arg(long, default_value = "GET")]
+    method: String,
+    /// Repeatable
+    #[arg(long, short = 'H', value_name = "NAME: VALUE", value_parser = header)]
+    header: Vec<Entry>,
+    /// The TCP peer's address
+    #[arg(long, default_value = "192.0.2.1")]
+    peer: std::net::IpAddr,
+    /// A context extension of the route. Repeatable
+    #[arg(long, value_name = "NAME=VALUE")]
+    context: Vec<Descriptor>,
+}
+
+fn header(text: &str) -> Result<Entry, &'static str> {
+    let (name, value) = text.split_once(':').ok_or("write NAME: VALUE")?;
+    Ok(Entry { key: name.trim().to_lowercase().into(), value: value.trim().to_owned().into() })
+}
+
+#[derive(Serialize)]
+struct ExplainedRequest {
+    caller: String,
+    descriptors: Vec<Explanation>,
+}
+
+pub fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let rules = rules::compile(&Files::new(options.rules, options.algorithm.get()).load())?;
+    if let Some(descriptor) = options.descriptor {
+        let (explanation, _) = rules.explain(&options.domain, &descriptor);
+        return options.format.print(&explanation, output::explanation, true);
+    }
+    let in_words = |request: &ExplainedRequest| {
+        let descriptors = request.descriptors.iter().map(output::explanation);
+        [format!("Caller      {}", request.caller)].into_iter().chain(descriptors).collect::<Vec<_>>().join("\n\n")
+    };
+    options.format.print(&explain_request(&rules, options.domain, options.request)?, in_words, true)
+}
+
+fn explain_request(rules: &Rules, domain: String, options: RequestOptions) -> anyhow::Result<ExplainedRequest> {
+    let context = options.context.into_iter().flat_map(|context| context.entries);
+    let mut request = HttpRequest {
+        peer: options.peer.to_string().into(),
+        method: options.method.to_uppercase().into(),
+        path: options.path.unwrap_or_default().into(),
+        headers: options.header,
+        context: [Entry { key: "domain".into(), value: domain.into() }].into_iter().chain(context).collect(),
+        ..HttpRequest::default()
+    };
+    request.host = request.header(b"host").cloned().unwrap_or_default();
+    let visit = request.visit(rules).map_err(anyhow::Error::msg)?;
+    let caller = match &visit.caller {
+        Caller::Known(identity) => {
+            let facts = [
+                ("account", Some(&identity.account)),
+                ("plan", identity.plan.as_ref()),
+                ("key", identity.key_id.as_ref()),
+            ];
+            facts
+                .iter()
+                .filter_map(|(name, value)| Some(format!("{name} {}", printable((*value)?))))
+                .collect::<Vec<_>>()
+                .join(", ")
+        }
+        Caller::Anonymous => "anonymous".into(),
+        Caller::Refused => "refused with 401, after the limits below".into(),
+    };
+    Ok(ExplainedRequest {
+        caller,
+        descriptors: visit.descriptors.iter().map(|descriptor| rules.explain(&visit.domain, descriptor).0).collect(),
+    })
+}

@@ -1,0 +1,168 @@
+//! `weir serve`: configure, bind, run, wait for a signal, drain.
+
+mod options;
+mod parts;
+mod ratelimit;
+mod sources;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use self::options::ServeOptions;
+pub use self::ratelimit::as_ratelimit;
+use crate::limiter::{Limiter, Shared};
+use crate::model::Clock;
+use crate::net::{Address, Listener};
+use crate::server::{Dotted, Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http};
+use crate::source::LiveRules;
+use crate::store::redis::Redis;
+use crate::telemetry::{Prometheus, logs};
+
+const MAX_GRPC_CONNECTIONS: usize = 8192;
+const MAX_HTTP_CONNECTIONS: usize = 1024;
+/// For the last words to Redis, the audit log and the trace collector.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+pub fn run(options: ServeOptions) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(options));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(mut options: ServeOptions) -> Result<()> {
+    logs::install(options.telemetry.log_level, options.telemetry.log_format);
+    options.more.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let prometheus = Prometheus::install(options.telemetry.region.clone())?;
+    let mut stop = std::pin::pin!(told_to_stop(options.process.drain_delay)?);
+    let shared = tokio::select! {
+        shared = assemble(&options) => shared?,
+        _ = &mut stop => return Ok(()),
+    };
+    let (limiter, readiness, draining) = (Limiter::new(shared.clone()), Readiness::default(), CancellationToken::new());
+    let dotted = Dotted { shared: shared.clone(), prometheus: prometheus.clone() };
+
+    let grpc = bind(&options.ports.grpc, MAX_GRPC_CONNECTIONS)?;
+    let http = Http {
+        limiter: limiter.clone(),
+        readiness: readiness.clone(),
+        prometheus: prometheus.clone(),
+        style: options.answer_style(),
+    };
+    let sites = bind_sites(&options, http, &dotted)?;
+    let workers = start_workers(&options, &shared, &readiness, &draining)?;
+    let syncing = tokio::spawn(limiter.clone().keep_in_sync());
+    tokio::spawn(limiter.clone().write_back_after_outages());
+    tokio::spawn(shared.observer.clone().keep_forgetting());
+    tokio::spawn(prometheus.upkeep());
+    options.more.statsd.take().map(|statsd| tokio::spawn(statsd.keep_sending(move || dotted.stats())));
+
+    readiness.set(true).await;
+    let address_of = |name| sites.iter().find(|site| site.name == name).map(|site| site.listener.address().to_string());
+    tracing::info!(grpc = %grpc.address(), http = address_of("http").map(tracing::field::display), admin = address_of("admin").map(tracing::field::display), "serving");
+    let sites: Vec<_> =
+        sites.into_iter().map(|site| tokio::spawn(serve_http(site.listener, site.router, draining.clone()))).collect();
+    let until_unready = async {
+        let delay = stop.await;
+        tracing::info!("shutting down");
+        readiness.set(false).await;
+        sleep(delay).await;
+    };
+    tokio::select! {
+        () = until_unready => {}
+        () = workers.accept_from(&grpc) => {}
+    }
+
+    drop(grpc);
+    draining.cancel();
+    if timeout(options.process.drain_timeout, async { tokio::join!(workers.finish(), join_all(sites)) }).await.is_err()
+    {
+        tracing::warn!("some connections were still open at --drain-timeout");
+    }
+    syncing.abort();
+    let _ = timeout(FAREWELL, async { tokio::join!(limiter.finish(), limiter.leave(), shared.observer.flush()) }).await;
+    Ok(())
+}
+
+/// Yields how long to go on serving. Whoever presses Ctrl-C has no load balancer to wait for.
+fn told_to_stop(drain_delay: Duration) -> Result<impl Future<Output = Duration>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => drain_delay,
+            _ = interrupt.recv() => Duration::ZERO,
+        }
+    })
+}
+
+/// Loads the rules and looks for Redis.
+async fn assemble(options: &ServeOptions) -> Result<Arc<Shared>> {
+    let (clock, observer) = (Clock::system(), Arc::new(options.observer()?));
+    let redis = options.redis(&clock)?;
+    let rules = LiveRules::new(observer.clone(), options.rules.algorithm.get());
+    sources::follow_rules(options, &rules).await?;
+    if redis.is_empty() {
+        tracing::warn!("counting in memory: counts are per process, and start again with it. Replicas need --redis");
+    }
+    let redis =
+        join_all(redis.into_iter().map(async |(purpose, settings)| (purpose, Redis::start(settings).await))).await;
+    Ok(Shared::new(rules, observer, redis, options.limiter(clock)))
+}
+
+fn bind(address: &Address, max_connections: usize) -> Result<Listener> {
+    Listener::bind(address, max_connections).with_context(|| format!("cannot listen on {address}"))
+}
+
+/// An HTTP port.
+struct Site {
+    name: &'static str,
+    listener: Listener,
+    router: axum::Router,
+}
+
+fn bind_sites(options: &ServeOptions, http: Http, dotted: &Dotted) -> Result<Vec<Site>> {
+    let (ports, more, limiter) = (&options.ports, &options.more, http.limiter.clone());
+    let mut sites = vec![("http", ports.http.clone(), http.router())];
+    let default_admin = (!more.omits_admin).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
+    if let Some(address) = ports.admin.clone().or(default_admin) {
+        let guard = Guard::new(&address, ports.admin_token.as_deref())?;
+        sites.push(("admin", address, admin_router(limiter, guard)));
+    }
+    sites.extend(more.debug.clone().map(|address| ("debug", address, dotted.clone().debug_router())));
+    sites.extend(
+        more.dotted_metrics.clone().map(|(address, path)| ("metrics", address, dotted.clone().metrics_router(&path))),
+    );
+    sites
+        .into_iter()
+        .map(|(name, address, router)| Ok(Site { name, listener: bind(&address, MAX_HTTP_CONNECTIONS)?, router }))
+        .collect()
+}
+
+fn start_workers(
+    options: &ServeOptions,
+    shared: &Arc<Shared>,
+    readiness: &Readiness,
+    draining: &CancellationToken,
+) -> Result<Workers> {
+    let (shared, draining, standard) = (shared.clone(), draining.clone(), StandardServices::new(readiness)?);
+    let (tls, style, max_connection_age) =
+        (options.grpc_tls()?, options.answer_style(), options.ports.max_connection_age);
+    tls.clone().map(|tls| tokio::spawn(tls.follow_files()));
+    let grpc = move || Grpc {
+        limiter: Limiter::new(shared.clone()),
+        standard: standard.clone(),
+        tls: tls.clone(),
+        style: style.clone(),
+        max_connection_age,
+        draining: draining.clone(),
+    };
+    Ok(Workers::start(options.workers(), grpc)?)
+}

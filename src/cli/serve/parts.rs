@@ -1,0 +1,121 @@
+//! From settings to the parts that they describe. Every file is read once here, so that a wrong
+//! path stops the start and does not pass for an outage.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::ServeOptions;
+use crate::limiter::{Purpose, Settings};
+use crate::model::{Clock, Role};
+use crate::net::{Identity, ServerTls, TlsFiles};
+use crate::server::{AnswerStyle, HeaderStyle};
+use crate::store::redis::{RedisSettings, RedisUrl};
+use crate::telemetry::{Audit, Observer, Traces};
+
+fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
+    cert.clone().zip(key.clone()).map(|(cert, key)| Identity { cert, key })
+}
+
+/// `None` if no file is named.
+pub fn client_tls(ca: &Option<PathBuf>, cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Result<Option<TlsFiles>> {
+    let files = TlsFiles { ca: ca.clone(), identity: identity(cert, key) };
+    (files.ca.is_some() || files.identity.is_some()).then(|| files.load().map(|_| files)).transpose()
+}
+
+impl ServeOptions {
+    pub(super) fn limiter(&self, clock: Clock) -> Settings {
+        let role = match (self.rules.shadow, self.more.all_quotas) {
+            (true, _) => Role::Shadow,
+            (_, true) => Role::Quota,
+            _ => Role::Enforced,
+        };
+        let store = &self.store;
+        Settings {
+            store_timeout: store.store_timeout,
+            sync_interval: store.sync_interval,
+            max_counters: store.max_counters.get(),
+            role,
+            clock,
+        }
+    }
+
+    pub(super) fn observer(&self) -> Result<Observer> {
+        let open = |path: &PathBuf| {
+            Audit::open(path, self.telemetry.audit).with_context(|| format!("cannot open {}", path.display()))
+        };
+        let audit = self.telemetry.audit_log.as_ref().map(open).transpose()?;
+        let traces = Traces::start(&self.more.traces).context("cannot set up traces")?;
+        Ok(Observer {
+            audit,
+            traces,
+            near_limit: self.more.near_limit,
+            shadow: self.rules.shadow,
+            ..Observer::default()
+        })
+    }
+
+    pub(super) fn answer_style(&self) -> AnswerStyle {
+        let (headers, more) = (self.rules.headers.unwrap_or(HeaderStyle::XRatelimit), &self.more);
+        AnswerStyle {
+            headers,
+            header_names: more.header_names.clone(),
+            has_body: !more.omits_body,
+            echoes: more.echoes_request,
+        }
+    }
+
+    pub(super) fn grpc_tls(&self) -> Result<Option<Arc<ServerTls>>> {
+        let ports = &self.ports;
+        let load = |identity| {
+            ServerTls::new(identity, ports.grpc_client_ca.clone(), ports.grpc_client_name.clone()).map(Arc::new)
+        };
+        identity(&ports.grpc_cert, &ports.grpc_key).map(load).transpose()
+    }
+
+    pub(super) fn redis(&self, clock: &Clock) -> Result<Vec<(Purpose, RedisSettings)>> {
+        let store = &self.store;
+        let mut servers = Vec::new();
+        for (purpose, flag, url) in
+            [(Purpose::Main, "--redis", &store.redis), (Purpose::Global, "--global-redis", &store.global_redis)]
+        {
+            let url = url
+                .as_deref()
+                .map(str::parse::<RedisUrl>)
+                .transpose()
+                .map_err(|reason| anyhow!("{flag} is not a valid URL: {reason}"))?;
+            servers.extend(url.map(|url| (purpose, url, store.sentinel_auth.clone())));
+        }
+        servers.extend(
+            self.more.per_second_redis.clone().map(|(url, sentinel_auth)| (Purpose::PerSecond, url, sentinel_auth)),
+        );
+        let wants_tls = store.redis_ca.is_some() || store.redis_cert.is_some();
+        ensure!(
+            !wants_tls || servers.iter().any(|(_, url, _)| url.uses_tls()),
+            "--redis-ca and --redis-cert need a rediss:// URL"
+        );
+        let tls = client_tls(&store.redis_ca, &store.redis_cert, &store.redis_key)?.unwrap_or_default();
+        let prefix = store.redis_prefix.clone().unwrap_or_default();
+        ensure!(!prefix.contains('{'), "the Redis prefix must not hold a {{, which would start a cluster hash tag");
+
+        let settings = |(purpose, url, sentinel_password)| {
+            let (password_file, tls, prefix) = (store.redis_password_file.clone(), tls.clone(), prefix.clone());
+            let settings = RedisSettings {
+                password_file,
+                sentinel_password,
+                tls,
+                prefix,
+                ..RedisSettings::new(url, store.store_timeout, clock.clone())
+            };
+            settings.login().map(|_| (purpose, settings))
+        };
+        servers.into_iter().map(settings).collect()
+    }
+
+    /// A worker makes the most of its batches when it is busy, and a sidecar shares its cores.
+    pub(super) fn workers(&self) -> usize {
+        let by_cores = || std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8));
+        self.process.workers.map_or_else(by_cores, |workers| workers.get())
+    }
+}

@@ -1,0 +1,45 @@
+//! ext_authz: the limits that need no identity apply first, so that guessing keys ends in 429.
+
+use serde_json::json;
+
+use super::Limiter;
+use crate::authz::{Caller, HttpRequest, Visit};
+use crate::model::{Decision, Refusal, Request, Verdict};
+use crate::telemetry::Throttle;
+
+const RULE: &str = "(authentication)";
+
+impl Limiter {
+    /// `call` brings the timing and origin. There is no visit if no domain's `authz` applies.
+    pub async fn authorize(&self, http: &HttpRequest, call: Request) -> (Decision, Option<Visit>) {
+        let active = self.shared.rules.active();
+        let mut visit = match http.visit(&active.rules) {
+            Ok(visit) => visit,
+            Err(reason) => {
+                static NO_DOMAIN: Throttle = Throttle::new();
+                if NO_DOMAIN.is_due() {
+                    tracing::error!("denying ext_authz calls: {reason}");
+                }
+                return (Decision::default(), None);
+            }
+        };
+        let request = Request {
+            domain: visit.domain.as_bytes().to_vec().into(),
+            descriptors: std::mem::take(&mut visit.descriptors),
+            ..call
+        };
+        let mut decision = self.decide_by(&active, &request).await;
+        if visit.caller == Caller::Refused && decision.denial().is_none() {
+            let (verdict, rules_version) = (Verdict::Unauthenticated, active.rules.version.clone());
+            metrics::counter!("weir_unauthenticated_total").increment(1);
+            if let Some(audit) = &self.shared.observer.audit {
+                let (domain, request_id) = (&visit.domain, request.id());
+                let fields = json!({"domain": domain, "rule": RULE, "verdict": verdict.name(), "mode": "enforced", "rules_version": rules_version, "request_id": request_id});
+                audit.write("decision", fields);
+            }
+            decision.refusal =
+                Some(Refusal { verdict, rule: RULE.into(), rules_version, retry_after: 0, shadow: false });
+        }
+        (decision, Some(visit))
+    }
+}

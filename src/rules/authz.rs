@@ -1,0 +1,191 @@
+//! The `authz:` block: who is calling, and which descriptors to build, for ext_authz.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use ipnet::IpNet;
+
+use super::fields::Fields;
+use super::schema::{ANONYMOUS, API_KEY, API_KEYS, ATTRIBUTES, JWT};
+use super::yaml::{Node, Value};
+use super::{EntryShape, Place, Problem, nearest, parse_network};
+
+#[derive(Debug)]
+pub struct Authz {
+    pub settings: Arc<AuthzSettings>,
+    /// By the SHA-256 of the key.
+    pub keys: HashMap<[u8; 32], Arc<Identity>>,
+}
+
+#[derive(Debug)]
+pub struct AuthzSettings {
+    pub place: Place,
+    /// In lower case.
+    pub key_header: Bytes,
+    pub jwt: Option<JwtClaims>,
+    pub allow_anonymous: bool,
+    pub trusted_proxies: Vec<IpNet>,
+    pub descriptors: Vec<Vec<Attribute>>,
+}
+
+#[derive(Debug)]
+pub struct JwtClaims {
+    pub payload_in_metadata: String,
+    pub account: String,
+    pub plan: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Identity {
+    pub key_id: Option<Bytes>,
+    pub account: Bytes,
+    pub plan: Option<Bytes>,
+}
+
+/// One entry of a descriptor.
+#[derive(Debug)]
+pub struct Attribute {
+    pub key: Bytes,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    RemoteAddress,
+    Method,
+    Host,
+    Path,
+    KeyId,
+    Account,
+    Plan,
+    Header,
+    Context,
+}
+
+/// What one document adds. Keys may be spread over many, and all else stands in one.
+#[derive(Debug)]
+pub(super) struct AuthzPart {
+    settings: Option<Arc<AuthzSettings>>,
+    keys: Vec<(Place, [u8; 32], Arc<Identity>)>,
+}
+
+impl AuthzSettings {
+    pub fn shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
+        let shape = |attribute: &Attribute| EntryShape::any(String::from_utf8_lossy(&attribute.key));
+        self.descriptors.iter().map(move |attributes| attributes.iter().map(shape).collect())
+    }
+}
+
+impl AuthzPart {
+    pub fn read(fields: &Fields) -> Self {
+        let api_keys = fields.one("api_keys", &API_KEYS);
+        let keys = api_keys
+            .iter()
+            .flat_map(|api_keys| api_keys.many("keys", &API_KEY))
+            .filter_map(|key| read_key(&key))
+            .collect();
+        let header = api_keys.and_then(|api_keys| api_keys.text("header"));
+        let only_keys = api_keys.is_some() && header.is_none() && fields.node.fields().len() == 1;
+        Self { settings: if only_keys { None } else { read_settings(fields, header).map(Arc::new) }, keys }
+    }
+
+    pub fn join<'a>(parts: impl Iterator<Item = &'a Self> + Clone, problems: &mut Vec<Problem>) -> Option<Authz> {
+        let mut complain = |place: &Place, message: String| problems.push(Problem { place: place.clone(), message });
+        let mut keys = HashMap::default();
+        for (place, hash, identity) in parts.clone().flat_map(|part| &part.keys) {
+            if keys.insert(*hash, identity.clone()).is_some() {
+                complain(place, "this `sha256` is listed twice".into());
+            }
+        }
+        let mut all_settings = parts.clone().filter_map(|part| part.settings.as_ref());
+        let Some(settings) = all_settings.next() else {
+            let (place, ..) = parts.flat_map(|part| &part.keys).next()?;
+            complain(place, "this domain has keys, but its `authz` has no `descriptors`".into());
+            return None;
+        };
+        for other in all_settings {
+            complain(
+                &other.place,
+                format!("this domain's `authz` is set at {}: others may only add keys", settings.place),
+            );
+        }
+        Some(Authz { settings: settings.clone(), keys })
+    }
+}
+
+fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
+    let bytes = |text: &str| Bytes::copy_from_slice(text.as_bytes());
+    let (digits, account) = (fields.need("sha256", Fields::text), fields.need("account", Fields::text));
+    let (digits, mut hash) = (digits?.trim(), [0; 32]);
+    if hex::decode_to_slice(digits, &mut hash).is_err() {
+        // It may be the key itself, so it is not quoted.
+        return fields.problem("sha256", "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line");
+    }
+    let key_id = Some(fields.text("id").map_or_else(|| hex::encode(&hash[..6]).into(), bytes));
+    let identity = Identity { key_id, account: bytes(account?), plan: fields.text("plan").map(bytes) };
+    Some((fields.report.place(fields.node.line), hash, Arc::new(identity)))
+}
+
+fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings> {
+    let jwt = fields.one("jwt", &JWT).and_then(|jwt| {
+        let payload_in_metadata = jwt.text("payload_in_metadata").unwrap_or("jwt").into();
+        Some(JwtClaims {
+            payload_in_metadata,
+            account: jwt.need("account", Fields::text)?.into(),
+            plan: jwt.text("plan").map(String::from),
+        })
+    });
+    let allow_anonymous = fields.choice("anonymous", &ANONYMOUS).unwrap_or(false);
+    let trusted_proxies = fields.each("trusted_proxies", parse_network);
+    let key_header = header_name(header.unwrap_or("x-api-key"))
+        .or_else(|| fields.problem("api_keys", "`header` is not a header's name"));
+    let descriptors = read_descriptors(fields, fields.need("descriptors", Fields::get)?)?;
+    let sources = || descriptors.iter().flatten().map(|attribute| attribute.source);
+    if allow_anonymous && !sources().any(|source| matches!(source, Source::RemoteAddress | Source::Account)) {
+        fields
+            .refuse("anonymous", "anonymous callers are limited by address, so `descriptors` needs `[remote_address]`");
+    }
+    let place = fields.report.place(fields.node.line);
+    Some(AuthzSettings { place, key_header: key_header?, jwt, allow_anonymous, trusted_proxies, descriptors })
+}
+
+fn header_name(text: &str) -> Option<Bytes> {
+    http::HeaderName::try_from(text.trim()).ok().map(|name| name.as_str().to_owned().into())
+}
+
+fn read_descriptors(fields: &Fields, node: &Node) -> Option<Vec<Vec<Attribute>>> {
+    if !matches!(node.value, Value::List(_)) || node.items().iter().any(|descriptor| descriptor.items().is_empty()) {
+        return fields.problem(
+            "descriptors",
+            "`descriptors` must be a list of lists, such as [[remote_address], [plan, account]]",
+        );
+    }
+    let read =
+        |node: &Node| read_attribute(node).map_or_else(|message| fields.report.problem(node.line, message), Some);
+    Some(node.items().iter().map(|descriptor| descriptor.items().iter().filter_map(read).collect()).collect())
+}
+
+/// `header:name` and `header: name` are one space apart, and YAML reads the second as a map.
+fn read_attribute(node: &Node) -> Result<Attribute, String> {
+    let text = node.text().unwrap_or_default();
+    let named = match node.fields() {
+        [(kind, name)] => kind.text().zip(name.text()),
+        _ => text.split_once(':'),
+    };
+    match (named, ATTRIBUTES.iter().find(|(name, _)| *name == text)) {
+        (Some(("header", name)), _) => Ok(Attribute {
+            key: header_name(name).ok_or_else(|| format!("{name:?} is not a header's name"))?,
+            source: Source::Header,
+        }),
+        (Some(("context", name)), _) => Ok(Attribute { key: name.trim().to_owned().into(), source: Source::Context }),
+        (_, Some(&(name, source))) => Ok(Attribute { key: name.into(), source }),
+        _ => {
+            let names = ATTRIBUTES.map(|(name, _)| name);
+            Err(match nearest(text, names) {
+                Some(meant) => format!("unknown entry {text:?}: did you mean `{meant}`?"),
+                None => format!("unknown entry {text:?}: choose from {}, header:NAME, context:NAME", names.join(", ")),
+            })
+        }
+    }
+}

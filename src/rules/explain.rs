@@ -1,0 +1,191 @@
+//! Says in words what the rules make of one descriptor.
+
+use serde::{Deserialize, Serialize};
+
+use super::schema::POLICIES;
+use super::{Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable};
+use crate::model::{Action, Check, Descriptor, Entry, Role};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub domain: String,
+    /// As logs and pages show it.
+    pub descriptor: String,
+    pub matched: bool,
+    pub summary: String,
+    /// The rule that matches or, if none does, the nearest.
+    pub rule: Option<RuleSummary>,
+    pub limits: Vec<LimitSummary>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleSummary {
+    pub path: String,
+    pub file: String,
+    pub line: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LimitSummary {
+    pub name: Option<String>,
+    pub limit: String,
+    pub mode: String,
+    pub on_store_failure: String,
+    pub counter: String,
+    /// Only a running Weir knows these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remaining: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reset_seconds: Option<u64>,
+}
+
+impl Rules {
+    /// With a check that looks at each limit's counter.
+    pub fn explain(&self, domain_name: &str, descriptor: &Descriptor) -> (Explanation, Vec<Check>) {
+        let domain = self.domain(domain_name.as_bytes());
+        let found = self.find(domain, descriptor);
+        let digest = found.digest(domain_name.as_bytes(), descriptor);
+        let written = &found.rule.effect.limits;
+        let checks: Vec<_> = written
+            .iter()
+            .map(|rule| Check::upkeep(digest.key(&rule.limit, rule.twin), rule.limit, Action::Peek))
+            .collect();
+        let (summary, rule) = match domain {
+            None => (self.why_no_domain(domain_name), None),
+            Some(_) if found.matched => (found.rule.describe(), Some(found.rule)),
+            Some(domain) => why_no_rule(domain, &found, descriptor),
+        };
+        let explanation = Explanation {
+            domain: printable(domain_name.as_bytes()),
+            descriptor: found.display(descriptor),
+            matched: found.matched,
+            summary,
+            rule: rule.map(|rule| RuleSummary {
+                path: rule.path.to_string(),
+                file: rule.place.file.to_string(),
+                line: rule.place.line,
+            }),
+            limits: written
+                .iter()
+                .zip(&checks)
+                .filter_map(|(limit, check)| Some(summarise(limit, domain?, check)))
+                .collect(),
+        };
+        (explanation, checks)
+    }
+
+    /// For a shape that reaches no rule.
+    pub fn why_unreachable(&self, domain: &str, shape: &[EntryShape]) -> String {
+        let entry = |entry: &EntryShape| Entry {
+            key: entry.key.clone().into(),
+            value: entry.value.clone().unwrap_or_default().into(),
+        };
+        let (explanation, _) =
+            self.explain(domain, &Descriptor { entries: shape.iter().map(entry).collect(), ..Descriptor::default() });
+        let entries = shape.iter().map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
+        let shown = printable(entries.collect::<Vec<_>>().join(",").as_bytes());
+        let near =
+            explanation.rule.map(|rule| format!(": the nearest is `{}` ({}:{})", rule.path, rule.file, rule.line));
+        format!("the descriptor `{shown}` matches no rule{}", near.unwrap_or_default())
+    }
+
+    pub fn why_no_domain(&self, name: &str) -> String {
+        let names: Vec<_> = self.domains().iter().map(|domain| &*domain.name).collect();
+        format!("the rules have no domain {name:?}: {}", suggest(name, names))
+    }
+}
+
+impl Rule {
+    pub fn describe(&self) -> String {
+        let limits: Vec<_> = self.effect.limits.iter().map(RuleLimit::describe).collect();
+        match self.effect.reject {
+            Some(_) => "rejected as unauthenticated".into(),
+            None if limits.is_empty() => "no limit".into(),
+            None => limits.join("; "),
+        }
+    }
+}
+
+impl RuleLimit {
+    fn describe(&self) -> String {
+        let extras = [
+            (self.cost > 1).then(|| format!(", cost {}", self.cost)),
+            self.charge_always.then(|| ", charged always".into()),
+            (self.role != Role::Enforced).then(|| format!(" ({})", self.role.name())),
+        ];
+        format!("{}{}", self.limit, extras.into_iter().flatten().collect::<String>())
+    }
+}
+
+fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary {
+    let policy = limit.on_store_failure.unwrap_or(domain.on_store_failure);
+    LimitSummary {
+        name: limit.name.as_deref().map(String::from),
+        limit: limit.describe(),
+        mode: limit.role.name().into(),
+        on_store_failure: POLICIES.iter().filter(|(_, known)| *known == policy).map(|(name, _)| *name).collect(),
+        counter: check.key.to_string(),
+        remaining: None,
+        reset_seconds: None,
+    }
+}
+
+fn why_no_rule<'r>(domain: &'r Domain, found: &Match<'r>, descriptor: &Descriptor) -> (String, Option<&'r Rule>) {
+    let (depth, last) = (found.path.len(), found.path.last().copied());
+    let level = last.map_or(Some(&domain.root), |node| node.children.as_deref());
+    let (reason, near) = match (descriptor.entries.get(depth), level) {
+        (Some(entry), Some(level)) => why_no_node(entry, level),
+        (Some(_), None) => (format!("the rule ends after {depth} of {} entries", descriptor.entries.len()), last),
+        (None, level) => {
+            let keys = level.into_iter().flat_map(|level| &level.nodes).map(|node| &*node.key);
+            (format!("the descriptor ends, but the rules go on: {}", suggest("", keys.collect())), last)
+        }
+    };
+    let rest = descriptor.entries.get(depth + 1..).unwrap_or_default();
+    (format!("matching stopped at level {}: {reason}", depth + 1), near.and_then(|node| closest_rule(node, rest)))
+}
+
+fn why_no_node<'r>(entry: &Entry, level: &'r Level) -> (String, Option<&'r Node>) {
+    let (key, value) = (String::from_utf8_lossy(&entry.key), String::from_utf8_lossy(&entry.value));
+    let with_key: Vec<_> = level.nodes.iter().filter(|node| *node.key == key).collect();
+    if with_key.is_empty() {
+        let keys: Vec<_> = level.nodes.iter().map(|node| &*node.key).collect();
+        let meant = nearest(&key, keys.iter().copied()).and_then(|meant| {
+            let entry = Entry { key: meant.to_owned().into(), value: entry.value.clone() };
+            level.find(&entry).or_else(|| level.nodes.iter().find(|node| &*node.key == meant))
+        });
+        return (format!("no rule has the key {key:?}: {}", suggest(&key, keys)), meant.or(level.nodes.first()));
+    }
+    let spelling = |node: &Node| match &node.selector {
+        Selector::Exact(value) | Selector::Glob(value) => value.to_string(),
+        other => other.to_string(),
+    };
+    let values: Vec<_> = with_key.iter().map(|node| spelling(node)).collect();
+    let meant = nearest(&value, values.iter().map(String::as_str));
+    let near = values.iter().position(|value| Some(value.as_str()) == meant).unwrap_or(0);
+    let hint = suggest(&value, values.iter().map(String::as_str).collect());
+    (format!("no rule for {key:?} takes this value: {hint}"), Some(with_key[near]))
+}
+
+/// Follows the remaining entries as far as they match, and then the first branch.
+fn closest_rule<'r>(node: &'r Node, rest: &[Entry]) -> Option<&'r Rule> {
+    let children = node.children.as_deref();
+    match rest.split_first().and_then(|(entry, rest)| Some((children?.find(entry)?, rest))) {
+        Some((child, rest)) => closest_rule(child, rest),
+        None => node.rule.as_deref().or_else(|| closest_rule(children?.nodes.first()?, &[])),
+    }
+}
+
+fn suggest(typed: &str, mut names: Vec<&str>) -> String {
+    const SHOWN: usize = 8;
+    if let Some(meant) = nearest(typed, names.iter().copied()) {
+        return format!("did you mean {meant:?}?");
+    }
+    names.sort_unstable();
+    names.dedup();
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
+    match names.len() {
+        0 => "there are none".into(),
+        count => format!("expected {}{}", shown.join(", "), if count > SHOWN { ", …" } else { "" }),
+    }
+}

@@ -1,0 +1,130 @@
+//! Rules from etcd: one document in each key under a prefix.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, stream};
+use sha2::{Digest, Sha256};
+
+use super::remote::{Client, Dialer};
+use super::{Bundle, Feed, Remote};
+use crate::proto::etcd::watch_request::Create;
+use crate::proto::etcd::*;
+use crate::rules::{Sheet, printable};
+
+/// etcd hangs up on a client that pings more often than every five seconds.
+const PING: Duration = Duration::from_secs(6);
+const PAGE: i64 = 10_000;
+
+pub struct Etcd {
+    pub remote: Remote,
+    pub prefix: Bytes,
+    /// The user and password.
+    pub login: Option<(String, String)>,
+}
+
+type Keys = BTreeMap<Bytes, Bundle>;
+
+impl Etcd {
+    /// Each new connection reads every key afresh, so neither compaction nor a gap can lose a change.
+    pub async fn follow(self, feed: Feed) {
+        let (mut keys, mut dialer) = (Keys::new(), Dialer::new(&self.remote, "etcd", PING));
+        loop {
+            let Err(error) = self.session(dialer.connect().await, &feed, &mut keys).await;
+            dialer.lost(error).await;
+        }
+    }
+
+    async fn session(&self, mut client: Client, feed: &Feed, keys: &mut Keys) -> Result<Infallible> {
+        // A member that is cut off from the others would otherwise go on answering, with nothing new.
+        client.headers.insert("hasleader", "true".parse()?);
+        if let Some((name, password)) = self.login.clone() {
+            let request = AuthenticateRequest { name: name.into(), password: password.into() };
+            let answer: AuthenticateResponse = client.call("/etcdserverpb.Auth/Authenticate", request).await?;
+            client.headers.insert("token", answer.token.try_into()?);
+        }
+        let (listed, revision) = self.list(&mut client).await?;
+        if listed.is_empty() {
+            tracing::warn!(prefix = printable(&self.prefix), "etcd has no key with this prefix");
+        }
+        let gone = keys.keys().filter(|key| !listed.contains_key(*key)).map(|key| (key.clone(), None));
+        let changes =
+            gone.collect::<Vec<_>>().into_iter().chain(listed.into_iter().map(|(key, value)| (key, Some(value))));
+        apply(changes.collect(), keys, feed).await?;
+
+        let create = Create { key: self.prefix.clone(), range_end: self.range_end(), start_revision: revision + 1 };
+        let requests = stream::iter([WatchRequest { create_request: Some(create) }]).chain(stream::pending());
+        let mut answers = client.stream::<_, WatchResponse>("/etcdserverpb.Watch/Watch", requests).await?;
+        loop {
+            let (mut next, mut changes) = (Some(answers.message().await), Vec::new());
+            // Whatever arrived during the last compile goes into one more.
+            while let Some(answer) = next {
+                let answer = answer?.context("the watch ended")?;
+                ensure!(!answer.canceled, "etcd ended the watch: {}", printable(&answer.cancel_reason));
+                let events = answer.events.into_iter().filter_map(|event| Some((event.kv?, event.is_delete)));
+                changes.extend(events.map(|(pair, is_delete)| (pair.key, (!is_delete).then_some(pair.value))));
+                next = answers.message().now_or_never();
+            }
+            apply(changes, keys, feed).await?;
+        }
+    }
+
+    /// Every key and value at one revision.
+    async fn list(&self, client: &mut Client) -> Result<(BTreeMap<Bytes, Bytes>, i64)> {
+        let (mut listed, mut request) = (
+            BTreeMap::new(),
+            RangeRequest { key: self.prefix.clone(), range_end: self.range_end(), limit: PAGE, revision: 0 },
+        );
+        loop {
+            let page: RangeResponse = client.call("/etcdserverpb.KV/Range", request.clone()).await?;
+            if request.revision == 0 {
+                request.revision = page.header.unwrap_or_default().revision;
+            }
+            listed.extend(page.kvs.into_iter().map(|pair| (Bytes::copy_from_slice(&pair.key), pair.value)));
+            match (page.more, listed.last_key_value()) {
+                (false, _) => return Ok((listed, request.revision)),
+                (true, Some((last, _))) => request.key = [last, &b"\0"[..]].concat().into(),
+                (true, None) => bail!("etcd sent an empty page"),
+            }
+        }
+    }
+
+    /// The prefix is text, so its last byte is below 0xFF.
+    fn range_end(&self) -> Bytes {
+        let mut end = self.prefix.to_vec();
+        end.last_mut().into_iter().for_each(|last| *last += 1);
+        end.into()
+    }
+}
+
+/// A change with no value is a deletion.
+async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Feed) -> Result<()> {
+    let (mut known, algorithm) = (std::mem::take(keys), feed.default_algorithm());
+    let parse = move || {
+        let mut is_changed = false;
+        for (key, value) in changes {
+            match value {
+                None => is_changed |= known.remove(&key).is_some(),
+                Some(value)
+                    if known.get(&key).is_some_and(|bundle| bundle.sheets[0].digest == Sha256::digest(&value).0) => {}
+                Some(value) => {
+                    let sheet = Arc::new(Sheet::parse(&format!("etcd:{}", printable(&key)), &value, algorithm));
+                    known.insert(key, Bundle { name: sheet.name.clone(), sheets: [sheet].into() });
+                    is_changed = true;
+                }
+            }
+        }
+        (known, is_changed)
+    };
+    let is_changed;
+    (*keys, is_changed) = tokio::task::spawn_blocking(parse).await?;
+    if is_changed || !feed.has_delivered() {
+        // A bad key is reported there, and holds up no other.
+        let _ = feed.deliver_remote(keys.values().cloned().collect()).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! The keys seen most often, in fixed memory and constant time. Each bucket is a Misra-Gries
+//! summary: a stranger who finds it full takes one from everyone, so only frequent keys last.
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+const BUCKETS: usize = 256;
+const WAYS: usize = 4;
+
+pub struct TopKeys(Box<[Mutex<[Slot; WAYS]>]>);
+
+#[derive(Default)]
+struct Slot {
+    hash: u64,
+    weight: u64,
+    current: u64,
+    previous: u64,
+    label: Option<Box<Label>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Label {
+    pub domain: String,
+    pub rule: String,
+    pub descriptor: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ranked {
+    /// In this period and the last. Among very many keys it may be too low, never too high.
+    pub count: u64,
+    #[serde(flatten)]
+    pub label: Label,
+}
+
+impl Default for TopKeys {
+    fn default() -> Self {
+        Self((0..BUCKETS).map(|_| Mutex::default()).collect())
+    }
+}
+
+impl TopKeys {
+    pub fn record(&self, hash: u64, label: impl FnOnce() -> Label) {
+        let mut slots = self.0[hash as usize % BUCKETS].lock();
+        if let Some(slot) = slots.iter_mut().find(|slot| slot.hash == hash) {
+            (slot.weight, slot.current) = (slot.weight + 1, slot.current + 1);
+            slot.label.get_or_insert_with(|| label().into());
+        } else if let Some(slot) =
+            slots.iter_mut().min_by_key(|slot| (slot.weight, slot.current)).filter(|slot| slot.weight == 0)
+        {
+            // Labels are dear, so amid churn a key gets one only when it comes back.
+            let label = (slot.current == 0).then(|| label().into());
+            *slot = Slot { hash, weight: 1, current: 1, previous: 0, label };
+        } else {
+            slots.iter_mut().for_each(|slot| slot.weight -= 1);
+        }
+    }
+
+    pub fn start_period(&self) {
+        for bucket in &self.0 {
+            for slot in bucket.lock().iter_mut() {
+                slot.previous = std::mem::take(&mut slot.current);
+                slot.weight = slot.weight.min(slot.previous);
+            }
+        }
+    }
+
+    pub fn ranking(&self, length: usize) -> Vec<Ranked> {
+        let rank = |slot: &Slot| Some(Ranked { count: slot.current + slot.previous, label: *slot.label.clone()? });
+        let mut ranking: Vec<_> =
+            self.0.iter().flat_map(|bucket| bucket.lock().each_ref().map(rank)).flatten().collect();
+        ranking.retain(|ranked| ranked.count > 0);
+        ranking.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.label.cmp(&b.label)));
+        ranking.truncate(length);
+        ranking
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn frequent_keys_stand_out_from_a_million_rare_ones_and_then_fade() {
+        let (top, random) = (TopKeys::default(), &mut rand::rngs::SmallRng::seed_from_u64(1));
+        let record =
+            |hash: u64| top.record(hash, || Label { domain: "".into(), rule: "".into(), descriptor: hash.to_string() });
+        for call in 0..1_000_000 {
+            record(random.random());
+            // Both fall in one bucket.
+            [(100, 7), (200, 7 + BUCKETS as u64)]
+                .iter()
+                .filter(|(every, _)| call % every == 0)
+                .for_each(|(_, key)| record(*key));
+        }
+        let leaders: Vec<_> =
+            top.ranking(2).into_iter().map(|ranked| (ranked.label.descriptor, ranked.count)).collect();
+        assert_eq!(leaders, [("7".into(), 10_000), ("263".into(), 5000)]);
+        top.start_period();
+        assert_eq!(top.ranking(1)[0].count, 10_000);
+        top.start_period();
+        assert!(top.ranking(1).is_empty());
+    }
+}
