@@ -15,6 +15,9 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: ingress
                 use_remote_address: true
+                # For a proxy on loopback, Envoy would append this machine's own address and so hide
+                # the client from Weir. The routes append the peer for the app instead.
+                skip_xff_append: true
                 http_filters:
                   # For JWTs, jwt_authn goes here, with `payload_in_metadata: jwt`.
                   - name: envoy.filters.http.ext_authz
@@ -29,6 +32,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
                 route_config:
+                  request_headers_to_add:
+                    - header: {key: x-forwarded-for, value: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%"}
                   virtual_hosts:
                     - name: app
                       domains: ["*"]

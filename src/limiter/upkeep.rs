@@ -57,7 +57,7 @@ impl Limiter {
     /// it missed before deciding anything. Never returns.
     pub async fn write_back_after_outages(self: Arc<Self>) {
         let follow = async |home: &Home| loop {
-            home.store.redis().health.improved().await;
+            home.store.redis().health.connected().await;
             self.errands.spawn(self.shared.clone().write_back(home.clone()));
         };
         join_all(self.homes.iter().map(follow)).await;

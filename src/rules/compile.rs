@@ -11,6 +11,7 @@ use super::document::{Branch, Document, Sheet};
 use super::matcher::{Values, printable};
 use super::patterns::{self, PatternSet};
 use super::{Domain, Effect, Level, Node, Place, Problem, Problems, Rule, Rules, Selector};
+use crate::model::Role;
 
 /// Something written in a file.
 type Written<'a, T> = (&'a Sheet, &'a T);
@@ -55,7 +56,9 @@ struct Compiler {
 impl Compiler {
     fn rule(&mut self, domain: &Arc<str>, path: &str, place: Place, effect: Arc<Effect>) -> Arc<Rule> {
         let path: Arc<str> = path.into();
-        let name = if let [only] = &*effect.limits { only.name.clone() } else { None };
+        // Shadow limits come last, and trying one must not rename the rule's metrics.
+        let is_alone = effect.limits.iter().skip(1).all(|limit| limit.role == Role::Shadow);
+        let name = effect.limits.first().filter(|_| is_alone).and_then(|limit| limit.name.clone());
         let (id, domain, label) = (self.rules.len(), domain.clone(), name.unwrap_or_else(|| path.clone()));
         let rule = Arc::new(Rule { id, domain, path, label, place, effect });
         self.rules.push(rule.clone());

@@ -62,7 +62,11 @@ fn unknown_field(name: &str, shape: &Shape) -> String {
 pub fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let start = |text: &str| text.chars().take(100).collect::<String>().to_lowercase();
     let typed = start(typed);
-    let scored = names.into_iter().map(|name| (strsim::jaro_winkler(&typed, &start(name)), name));
+    // Jaro-Winkler is poor at short words, such as `por` for `pro`.
+    let score = |name: String| {
+        strsim::jaro_winkler(&typed, &name) + f64::from(typed.len() > 2 && strsim::osa_distance(&typed, &name) == 1)
+    };
+    let scored = names.into_iter().map(|name| (score(start(name)), name));
     scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(a.1))).map(|(_, name)| name)
 }
 

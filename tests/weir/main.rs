@@ -4,17 +4,28 @@
 #[macro_use]
 mod support;
 
+mod admin;
 mod algorithms;
+mod authority;
+mod authz;
+mod check_envoy;
 mod cluster;
+mod commands;
 mod cost;
 mod damage;
+mod docs;
 mod envoy;
+mod etcd;
+mod eventual;
 mod formats;
 mod matching;
 mod outage;
 mod properties;
+mod ratelimit;
 mod reload;
 mod rule_files;
 mod service;
 mod sliding_window;
+mod telemetry;
 mod topologies;
+mod xds;

@@ -192,7 +192,7 @@ async fn a_shadow_limit_can_be_tried_beside_the_enforced_one(on: On) {
 
 async fn the_shadow_setting_covers_every_rule(on: On) {
     let rules = rules(&[&rule("key: user", 0), "key: identity, reject: unauthenticated"]);
-    let rig = Rig::with(on, &rules, |settings| settings.shadow = true).await;
+    let rig = Rig::with(on, &rules, |settings| settings.role = weir::model::Role::Shadow).await;
     let own_limit = Descriptor { limit: Some((0, Unit::Hour.into())), ..descriptor("any=thing") };
     let decision = rig.decide([descriptor("user=ann"), descriptor("identity=missing"), own_limit]).await;
     assert!(decision.passed() && decision.statuses.iter().all(|status| status.outcome == Outcome::Shadow));

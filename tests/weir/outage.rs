@@ -109,7 +109,7 @@ async fn the_backlog_is_bounded() {
     for call in 0..110 {
         rig.decide((0..1000).map(|user| descriptor(&format!("user={call}.{user}"))).collect::<Vec<_>>()).await;
     }
-    assert_eq!(rig.limiter.shared.backlog_entries(), 100_000);
+    assert_eq!(rig.home().ledger.backlog_entries(), 100_000);
 }
 
 #[tokio::test]
@@ -118,7 +118,7 @@ async fn a_call_whose_reply_is_lost_is_charged_once() {
     let (rig, proxy) = behind_proxy(&per_hour(10)).await;
     proxy.set(Link::LosingReply);
     assert_eq!(rig.ask("user=ann").await.outcome(), Outcome::LocalAllowed);
-    assert_eq!(rig.limiter.shared.backlog_entries(), 0);
+    assert_eq!(rig.home().ledger.backlog_entries(), 0);
     rig.until_up().await;
     assert_eq!(rig.ask("user=ann").await.left(0), 8);
 }
@@ -155,14 +155,14 @@ async fn a_cut_network_opens_the_breaker_and_a_probe_closes_it() {
 async fn a_full_queue_degrades_by_the_policy() {
     let (rig, _proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 100000, on_store_failure: allow")).await;
     // Unconstrained, so that every call is queued before the first batch leaves.
-    let mut calls: Vec<_> = (0..9000).map(|_| Box::pin(tokio::task::unconstrained(rig.ask("user=ann")))).collect();
+    let mut calls: Vec<_> = (0..33_000).map(|_| Box::pin(tokio::task::unconstrained(rig.ask("user=ann")))).collect();
     let mut refused = 0;
     calls.retain_mut(|call| {
         let at_once = futures_util::FutureExt::now_or_never(call);
         refused += usize::from(at_once.as_ref().is_some_and(|decision| decision.outcome() == Outcome::FailedOpen));
         at_once.is_none()
     });
-    assert_eq!(refused, 9000 - 8192);
+    assert_eq!(refused, 33_000 - 32_768);
     assert!(join_all(calls).await.iter().all(|decision| decision.outcome() == Outcome::Allowed));
 }
 

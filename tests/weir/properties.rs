@@ -91,11 +91,10 @@ async fn the_lua_agrees_with_the_rust() {
                 counters[..size].iter().map(check).collect::<Vec<_>>()
             };
             let batch: Vec<_> = (0..random.random_range(1..4)).map(|_| call(random)).collect();
-            let decide = async |rig: &Rig| {
-                join_all(batch.iter().map(|call| rig.at(time).limiter.store.decide(call, Instant::now() + PATIENT)))
-                    .await
-            };
-            let (mut by_lua, mut by_rust) = (decide(&lua).await, decide(&rust).await);
+            let store = &lua.at(time).home().store;
+            let mut by_lua = join_all(batch.iter().map(|call| store.decide(call, Instant::now() + PATIENT))).await;
+            let mut by_rust: Vec<_> =
+                batch.iter().map(|call| rust.at(time).limiter.shared.memory.decide(call)).collect();
             for answer in by_lua.iter_mut().chain(&mut by_rust).flatten() {
                 // Redis expires nothing under this clock, so it sees fewer counters as new.
                 answer.as_mut().unwrap().created = false;

@@ -4,7 +4,7 @@ use std::fs;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use weir::model::Role;
+use weir::model::{Algorithm, Role};
 use weir::rules::{self, Problems, Rules, Sheet};
 
 use crate::support::process::repo_text;
@@ -12,7 +12,10 @@ use crate::support::weir::{command, run};
 use crate::support::{per_hour, per_user, rules};
 
 fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
-    let sheets = files.iter().zip('a'..).map(|(bytes, name)| Sheet::parse(&format!("{name}.yaml"), bytes).into());
+    let sheets = files
+        .iter()
+        .zip('a'..)
+        .map(|(bytes, name)| Sheet::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into());
     rules::compile(&sheets.collect::<Vec<_>>())
 }
 
@@ -107,6 +110,15 @@ fn a_generated_file_with_every_default_written_out_loads() {
 }
 
 #[test]
+fn a_shadow_limit_does_not_rename_its_rule() {
+    let limits = "[{name: trial, unit: hour, requests_per_unit: 1, shadow_mode: true}, {name: own, unit: hour, requests_per_unit: 2}]";
+    assert_eq!(
+        meaning(&[rules(&[&format!("key: a, rate_limits: {limits}")]).as_bytes()]),
+        ["api own: 2 per hour 1 per hour (shadow)"]
+    );
+}
+
+#[test]
 fn files_and_documents_add_to_one_domain() {
     let tenant = |name| rules(&[&format!("key: plan, descriptors: [{{key: tenant, value: {name}}}]")]);
     let (first, second) = (format!("{}---\n{}", tenant("a"), tenant("b")), tenant("c"));
@@ -146,6 +158,7 @@ fn a_mistake_in_a_limit_is_named() {
         ("unit: hour, requests_per_unit: 1, descriptors: []", "check its indentation"),
         ("unit: hour, unlimited: true", "contradicts `unlimited`"),
         ("algorithm: concurrency, max_in_flight: 1, unit: hour", "does not apply to `concurrency`"),
+        ("algorithm: concurrency, max_in_flight: 1, consistency: eventual", "`eventual` is for"),
         ("algorithm: concurrency", "missing `max_in_flight`"),
     ];
     for (limit, cause) in cases {

@@ -49,7 +49,7 @@ async fn behind_a_name(port: u16) -> (Rig, Arc<AtomicU16>) {
     let target = Arc::new(AtomicU16::new(port));
     let current = target.clone();
     let resolver = Arc::new(move |_: &str, _| Ok(vec![([127, 0, 0, 1], current.load(Ordering::SeqCst)).into()]));
-    (Rig::on_redis("redis://redis.test", &per_hour(10), |redis| redis.resolver = resolver).await, target)
+    (Rig::on_redis("redis://redis.test", &per_hour(10), |redis| redis.resolver = resolver.clone()).await, target)
 }
 
 #[tokio::test]
@@ -91,7 +91,14 @@ async fn tls_takes_a_private_ca_and_a_client_certificate() {
             .await;
     let url = format!("rediss://localhost:{port}");
     for wrong in [stranger.client(), weir::net::TlsFiles { identity: None, ..certs.client() }] {
-        assert!(Rig::on_redis(&url, &per_hour(1), |redis| redis.tls = wrong).await.redis().health.failure().is_some());
+        assert!(
+            Rig::on_redis(&url, &per_hour(1), |redis| redis.tls = wrong.clone())
+                .await
+                .redis()
+                .health
+                .failure()
+                .is_some()
+        );
     }
     let weir = Weir::start(
         &per_hour(1),

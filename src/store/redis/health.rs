@@ -34,9 +34,13 @@ impl Health {
         (state.outages > 0).then(|| state.cause.clone())
     }
 
-    /// Waits for the next time that an outage ends, even if others go on.
-    pub async fn improved(&self) {
+    /// Waits until some lane has a new connection.
+    pub async fn connected(&self) {
         let _ = self.state.subscribe().changed().await;
+    }
+
+    pub(super) fn note_connection(&self) {
+        self.state.send_modify(|_| {});
     }
 
     /// From here on an outage ends because Weir does, which is no recovery.
@@ -59,11 +63,12 @@ impl Health {
 
 impl Drop for Outage {
     fn drop(&mut self) {
-        self.0.state.send_modify(|state| {
+        self.0.state.send_if_modified(|state| {
             state.outages -= 1;
             if state.outages == 0 && !state.closing {
                 tracing::info!(redis = %self.0.url, "Redis is back");
             }
+            false
         });
     }
 }

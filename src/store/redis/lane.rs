@@ -107,6 +107,7 @@ impl Shared {
             let mut connection = self.reconnect().await;
             let connected = Instant::now();
             self.queue.lock().server = Some(connection.commands.clone());
+            self.redis.health.note_connection();
             let error = self.carry(&mut connection).await;
             self.queue.lock().server = None;
             drop(connection);

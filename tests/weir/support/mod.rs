@@ -2,12 +2,15 @@
 
 #[macro_use]
 pub mod rig;
+pub mod browser;
 pub mod certs;
 pub mod envoy;
+pub mod etcd;
 pub mod process;
 pub mod proxy;
 pub mod redis;
 pub mod weir;
+pub mod xds;
 
 use std::time::{Duration, Instant};
 

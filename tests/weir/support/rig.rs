@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use weir::limiter::{Limiter, Settings, Shared};
-use weir::model::{Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Verdict};
+use weir::limiter::{Home, Limiter, Purpose, Settings, Shared};
+use weir::model::{Algorithm, Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Role, Verdict};
 use weir::rules::Sheet;
-use weir::source::LiveRules;
-use weir::store::Store;
-use weir::store::redis::{Redis, RedisSettings, RedisStore};
+use weir::source::{Bundle, Feed, LiveRules};
+use weir::store::redis::{Redis, RedisSettings};
+use weir::telemetry::Observer;
 
 use super::redis::RedisServer;
 
@@ -50,7 +50,9 @@ macro_rules! on_both_stores {
 pub struct Rig {
     pub limiter: Arc<Limiter>,
     pub server: Option<RedisServer>,
+    feed: Feed,
     time: Arc<AtomicU64>,
+    _upkeep: tokio::task::JoinSet<()>,
 }
 
 pub fn descriptor(text: &str) -> Descriptor {
@@ -65,10 +67,6 @@ pub fn refunding(hits: u64, text: &str) -> Descriptor {
     Descriptor { hits: Hits::Refund(hits), ..descriptor(text) }
 }
 
-fn snapshot(rules: &str) -> Vec<Arc<Sheet>> {
-    vec![Sheet::parse("rules.yaml", rules.as_bytes()).into()]
-}
-
 impl Rig {
     pub async fn new(on: On, rules: &str) -> Self {
         Self::with(on, rules, |_| {}).await
@@ -76,53 +74,78 @@ impl Rig {
 
     pub async fn with(on: On, rules: &str, adjust: impl FnOnce(&mut Settings)) -> Self {
         let server = if on == On::Redis { Some(RedisServer::start().await) } else { None };
-        let url = server.as_ref().map(RedisServer::url);
-        Self { server, ..Self::build(url.as_deref(), rules, Arc::new(START.into()), adjust, |_| {}).await }
+        let urls: Vec<_> = server.iter().map(RedisServer::url).collect();
+        Self { server, ..Self::build(&urls, rules, Arc::new(START.into()), adjust, |_| {}).await }
     }
 
     pub async fn on_url(url: &str, rules: &str) -> Self {
         Self::on_redis(url, rules, |_| {}).await
     }
 
-    pub async fn on_redis(url: &str, rules: &str, adjust: impl FnOnce(&mut RedisSettings)) -> Self {
-        Self::build(Some(url), rules, Arc::new(START.into()), |_| {}, adjust).await
+    pub async fn on_redis(url: &str, rules: &str, adjust: impl Fn(&mut RedisSettings)) -> Self {
+        Self::build(&[url.into()], rules, Arc::new(START.into()), |_| {}, adjust).await
+    }
+
+    /// On a main Redis and a global one, syncing as a real replica does.
+    pub async fn in_region(urls: [String; 2], rules: &str, sync_interval: Duration) -> Self {
+        let mut rig = Self::build(
+            &urls,
+            rules,
+            Arc::new(START.into()),
+            |settings| settings.sync_interval = sync_interval,
+            |_| {},
+        )
+        .await;
+        rig._upkeep.spawn(rig.limiter.clone().keep_in_sync());
+        rig.until_up().await;
+        rig
     }
 
     /// Another process on the same Redis and clock.
     pub async fn replica(&self, rules: &str) -> Self {
-        let url = format!("{}", self.redis().settings.url);
-        Self::build(Some(&url), rules, self.time.clone(), |_| {}, |_| {}).await
+        Self::build(&[self.redis().settings.url.to_string()], rules, self.time.clone(), |_| {}, |_| {}).await
     }
 
     async fn build(
-        url: Option<&str>,
+        urls: &[String],
         rules: &str,
         time: Arc<AtomicU64>,
         adjust: impl FnOnce(&mut Settings),
-        adjust_redis: impl FnOnce(&mut RedisSettings),
+        adjust_redis: impl Fn(&mut RedisSettings),
     ) -> Self {
         let clock = Clock::Manual(time.clone());
-        let mut settings = Settings { store_timeout: PATIENT, clock: clock.clone(), ..Settings::default() };
-        adjust(&mut settings);
-        let mut redis = url.map(|url| RedisSettings::new(url.parse().unwrap(), PATIENT, clock));
-        if let Some(redis) = &mut redis {
-            adjust_redis(redis);
-            settings.store_timeout = redis.timeout;
-        }
-        let rules = LiveRules::new(vec![snapshot(rules)]).unwrap_or_else(|problems| panic!("{problems}"));
-        let shared = Shared::new(rules.into(), settings);
-        let store = match redis {
-            Some(settings) => Store::Redis(RedisStore::new(Redis::start(settings).await)),
-            None => Store::Memory(shared.memory.clone()),
+        let mut settings = Settings {
+            store_timeout: PATIENT,
+            sync_interval: PATIENT,
+            max_counters: 100_000,
+            role: Role::Enforced,
+            clock: clock.clone(),
         };
-        let limiter = Limiter::new(shared, store);
-        tokio::spawn(limiter.clone().keep_writing_back());
-        Self { limiter, server: None, time }
+        adjust(&mut settings);
+        let mut servers = Vec::new();
+        for (url, purpose) in urls.iter().zip([Purpose::Main, Purpose::Global]) {
+            let mut redis = RedisSettings::new(url.parse().unwrap(), PATIENT, clock.clone());
+            adjust_redis(&mut redis);
+            settings.store_timeout = redis.timeout;
+            servers.push((purpose, Redis::start(redis).await));
+        }
+        let observer = Arc::<Observer>::default();
+        let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
+        let (feed, limiter) = (live.add_source(), Limiter::new(Shared::new(live, observer, servers, settings)));
+        let mut upkeep = tokio::task::JoinSet::new();
+        upkeep.spawn(limiter.clone().write_back_after_outages());
+        let rig = Self { limiter, server: None, feed, time, _upkeep: upkeep };
+        rig.reload(rules);
+        rig
+    }
+
+    /// The main Redis.
+    pub fn home(&self) -> &Home {
+        self.limiter.homes().next().expect("the rig is on Redis")
     }
 
     pub fn redis(&self) -> &Redis {
-        let Store::Redis(store) = &self.limiter.store else { panic!("not on Redis") };
-        store.redis()
+        self.home().store.redis()
     }
 
     pub fn server(&self) -> &RedisServer {
@@ -130,14 +153,17 @@ impl Rig {
     }
 
     pub async fn until_down(&self) {
-        super::eventually("the breaker opens", async || self.redis().health.failure().is_some()).await;
+        super::eventually("the breaker opens", async || {
+            self.limiter.homes().any(|home| home.store.redis().health.is_down())
+        })
+        .await;
     }
 
     /// Until Redis decides calls again, and knows what it missed.
     pub async fn until_up(&self) {
-        let Store::Redis(store) = &self.limiter.store else { panic!("not on Redis") };
-        let is_up = || store.is_connected() && store.redis().health.failure().is_none();
-        super::eventually("Redis is back", async || is_up() && self.limiter.shared.backlog_entries() == 0).await;
+        let is_up = |home: &Home| home.store.is_connected() && !home.store.redis().health.is_down();
+        super::eventually("Redis is back", async || self.limiter.homes().all(is_up)).await;
+        self.limiter.finish().await;
     }
 
     /// Sets the clock to this long after `START`.
@@ -147,7 +173,8 @@ impl Rig {
     }
 
     pub fn reload(&self, rules: &str) {
-        self.limiter.shared.rules.update(0, snapshot(rules)).unwrap();
+        let sheet = Sheet::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
+        self.feed.deliver(vec![Bundle::new("files", [sheet.into()])]).unwrap_or_else(|problems| panic!("{problems}"));
     }
 
     pub async fn decide(&self, descriptors: impl Into<Vec<Descriptor>>) -> Decision {

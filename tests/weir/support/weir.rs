@@ -70,16 +70,39 @@ pub fn loopback(port: u16) -> Address {
 }
 
 pub fn http() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap()
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .redirect(reqwest::redirect::Policy::none())
+        .build()
+        .unwrap()
+}
+
+pub async fn get(port: u16, path: &str) -> (u16, String) {
+    let response = http().get(format!("http://127.0.0.1:{port}{path}")).send().await.unwrap();
+    (response.status().as_u16(), response.text().await.unwrap())
+}
+
+/// A new folder with these files in it.
+pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for (name, text) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    folder
+}
+
+pub fn check_rules(rules: &str) -> (i32, String) {
+    let folder = folder_with(&[("config/a.yaml", rules)]);
+    run(command().current_dir(&folder).arg("check"))
 }
 
 impl Weir {
     /// The rules are in `config/rules.yaml` of its folder.
     pub async fn start(rules: &str, args: &[&str]) -> Self {
-        let folder = TempDir::new().unwrap();
-        fs::create_dir(folder.path().join("config")).unwrap();
-        fs::write(folder.path().join("config/rules.yaml"), rules).unwrap();
-        Self::start_in(folder, args).await
+        Self::start_in(folder_with(&[("config/rules.yaml", rules)]), args).await
     }
 
     pub async fn start_in(folder: TempDir, args: &[&str]) -> Self {
@@ -122,8 +145,12 @@ impl Weir {
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {
-        let response = http().get(format!("http://127.0.0.1:{}{path}", self.http_port)).send().await.unwrap();
-        (response.status().as_u16(), response.text().await.unwrap())
+        get(self.http_port, path).await
+    }
+
+    /// Runs one of Weir's commands against this one.
+    pub fn run(&self, args: &[&str]) -> (i32, String) {
+        run(command().current_dir(&self.folder).env("WEIR_ADMIN", format!("127.0.0.1:{}", self.admin_port)).args(args))
     }
 
     /// The sum of the series whose lines hold every word of `selector`, the first being the name.

@@ -2,11 +2,12 @@
 -- trailer last, most writes only patch the end of the value, and leave its expiry alone.
 
 local MARKS = '<I6I6I6I6Hc0' -- watched until, blocked until, and the strikes' level, time and log
-local TRAILER, TRAILER_SIZE = '<BHHI3dI6', 22 -- kind, bytes before it, log's start, expiry step, level, time
+local TRAILER, TRAILER_SIZE = '<BBBHdI6', 19 -- kind, bytes before it, log's start, expiry step, level, time
+-- The second and fourth are only the low bytes, which keeps one hit in Redis's 48-byte size class.
 local PLAIN, MARKED = 0xF1, 0xF2
 local MAX_LEVEL = 1e22
 -- Expired entries stay in front of the log until there are this many bytes of them.
-local MAX_WASTE = 256
+local MAX_WASTE = 255
 
 local function new_marks(watched_until, blocked_until, level, time, log)
   return {watched_until = watched_until, blocked_until = blocked_until, strikes = new_tally(level, time, log, 1, #log)}
@@ -17,16 +18,17 @@ local function decode(raw, limit)
   local to = #raw - TRAILER_SIZE
   if to < 0 then return end
   local kind, size, from, expiry_step, level, time = unpack(TRAILER, raw, to + 1)
-  local log_size = to + 1 - from
-  if size ~= to % 65536 or from == 0 or log_size < 0 or log_size % limit.log_step ~= 0 then return end
-  if not (level >= 0 and level < MAX_LEVEL) then return end
-  if kind == PLAIN then return new_tally(level, time, raw, from, to, expiry_step) end
-
-  local whole, watched_until, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
-  if kind ~= MARKED or not whole or after ~= from or #log % limit.entry_size ~= 0 then return end
-  local counter = new_tally(level, time, raw, from, to)
-  counter.marks = new_marks(watched_until, blocked_until, strikes, struck_at, log)
-  return counter
+  if size ~= to % 256 or not (level >= 0 and level < MAX_LEVEL) then return end
+  local counter = new_tally(level, time, raw, from, to, expiry_step)
+  if kind == MARKED then
+    local whole, watched_until, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
+    if not whole or #log % limit.entry_size ~= 0 then return end
+    counter.marks, counter.expiry_step = new_marks(watched_until, blocked_until, strikes, struck_at, log), false
+    counter.from, from = after, after
+  elseif kind ~= PLAIN then
+    return
+  end
+  if from > 0 and from <= to + 1 and (to + 1 - from) % limit.log_step == 0 then return counter end
 end
 
 local function fresh_entry(tally, limit)
@@ -57,18 +59,18 @@ local function save(key, counter, limit)
   end
   -- Rounded up to a step, so that it seldom moves.
   expiry = expiry > now and expiry + -expiry % limit.expiry_step or now + 1
-  local step = expiry / limit.expiry_step % 16777216
+  local step = expiry / limit.expiry_step % 65536
   local from, to, fresh = counter.from, counter.to, counter.fresh
   local fresh_size = fresh > 0 and limit.entry_size or 0
 
   if step == counter.expiry_step and marks == '' and from <= MAX_WASTE then
-    local size, level, time = (to + fresh_size) % 65536, counter.level, counter.time
+    local size, level, time = (to + fresh_size) % 256, counter.level, counter.time
     local patch = fresh > 0 and pack(limit.patch, now % limit.cycle, fresh, PLAIN, size, from, step, level, time)
       or pack(TRAILER, PLAIN, size, from, step, level, time)
     return redis.call('SETRANGE', key, digits[to], patch)
   end
-  local size = (#marks + to + 1 - from + fresh_size) % 65536
-  local trailer = pack(TRAILER, marks == '' and PLAIN or MARKED, size, #marks + 1, step, counter.level, counter.time)
+  local size = (#marks + to + 1 - from + fresh_size) % 256
+  local trailer = pack(TRAILER, marks == '' and PLAIN or MARKED, size, 1, step, counter.level, counter.time)
   local value = marks .. sub(counter.raw, from, to) .. fresh_entry(counter, limit) .. trailer
   return redis.call('SET', key, value, 'PXAT', digits[expiry])
 end

@@ -166,3 +166,6 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for AuthorityMask<T> {
         Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }
+
+#[cfg(test)]
+mod tests;

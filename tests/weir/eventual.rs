@@ -1,0 +1,154 @@
+//! Eventual limits, with a Redis in each region and a global one. The bound on overshoot is
+//! tested by the simulation in src/limiter/allowances/.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use nix::sys::signal::Signal;
+use weir::model::{Action, Outcome, Verdict};
+
+use crate::support::proxy::{Link, Proxy};
+use crate::support::redis::RedisServer;
+use crate::support::rig::*;
+use crate::support::weir::{OK, Weir};
+use crate::support::{eventually, per_user, rules};
+
+const NEVER: Duration = Duration::from_secs(3600);
+const SOON: Duration = Duration::from_millis(20);
+
+fn mixed_rules(algorithm: &str) -> String {
+    let eventual = |key, more| {
+        format!(
+            "key: {key}, rate_limit: {{algorithm: {algorithm}, unit: hour, requests_per_unit: 100, consistency: eventual{more}}}"
+        )
+    };
+    rules(&[
+        &eventual("tenant", ""),
+        &eventual("billed", ", on_store_failure: deny"),
+        "key: user, rate_limit: {unit: hour, requests_per_unit: 3}",
+    ])
+}
+
+struct Region {
+    rig: Rig,
+    redis: RedisServer,
+}
+
+async fn region(global: &str, rules: &str, sync_interval: Duration) -> Region {
+    let redis = RedisServer::start().await;
+    Region { rig: Rig::in_region([redis.url(), global.into()], rules, sync_interval).await, redis }
+}
+
+/// What Redis says is left, as a replica that has no part in the traffic sees it.
+async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u32) {
+    let observer = Rig::on_url(&global.url(), rules).await;
+    let stored = async || {
+        observer.limiter.inspect("api", &descriptor(text), Some(Action::Peek)).await.unwrap().limits[0].remaining
+    };
+    eventually(&format!("Redis says that {text} has {left} left"), async || stored().await == Some(left)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn one_replica_decides_at_once_and_gets_exactly_the_whole_limit() {
+    let global = RedisServer::start().await;
+    for algorithm in ["sliding_window", "fixed_window", "token_bucket"] {
+        let rules = mixed_rules(algorithm);
+        let Region { rig, .. } = &region(&global.url(), &rules, NEVER).await;
+        assert_eq!(rig.ask("tenant=a").now_or_never().unwrap().left(0), 99);
+        // A key's first hit does not wait for the next sync.
+        until_stored(&global, &rules, "tenant=a", 99).await;
+        assert!((0..40).all(|_| rig.ask("tenant=a").now_or_never().unwrap().passed()));
+        until_stored(&global, &rules, "tenant=a", 99).await;
+        assert_eq!(rig.passing(200, "tenant=a").await, 59, "{algorithm}");
+        until_stored(&global, &rules, "tenant=a", 0).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn strict_limits_stay_in_their_region_and_quotas_hold_worldwide() {
+    let (global, rules) = (RedisServer::start().await, mixed_rules("sliding_window"));
+    let regions = [region(&global.url(), &rules, SOON).await, region(&global.url(), &rules, SOON).await];
+    for Region { rig, redis } in &regions {
+        assert_eq!(rig.passing(10, "tenant=a user=ann").await, 3);
+        assert_eq!(redis.counters().len(), 1);
+    }
+    // The denied calls cost the quota nothing.
+    until_stored(&global, &rules, "tenant=a", 94).await;
+    assert_eq!((regions[0].rig.passing(200, "tenant=a").await <= 94, global.counters().len()), (true, 1));
+    until_stored(&global, &rules, "tenant=a", 0).await;
+    assert!(regions[1].rig.passing(200, "tenant=a").await <= 50);
+    assert!(!regions[1].rig.ask("tenant=a user=bob").await.passed());
+    eventually("the strict limit has its charge back", async || regions[1].rig.spend(0, "user=bob").await.left(0) == 3)
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn in_a_partition_each_limit_follows_its_policy_and_usage_is_settled_afterwards() {
+    let (global, rules) = (RedisServer::start().await, mixed_rules("sliding_window"));
+    let proxy = Proxy::to(global.port);
+    let Region { rig, .. } = &region(&proxy.url(), &rules, SOON).await;
+    proxy.set(Link::Refusing);
+    rig.until_down().await;
+    assert_eq!(rig.ask("billed=a").await.verdict(), Some(Verdict::Unavailable));
+    assert_eq!(
+        (rig.ask("tenant=a").await.outcome(), rig.ask("user=ann").await.outcome()),
+        (Outcome::LocalAllowed, Outcome::Allowed)
+    );
+    assert_eq!(rig.passing(29, "tenant=a").await, 29);
+    let lag = || rig.limiter.homes().last().unwrap().ledger.lag();
+    assert_eq!((rig.at(700), lag()).1, 700);
+
+    proxy.set(Link::Open);
+    until_stored(&global, &rules, "tenant=a", 70).await;
+    eventually("the lag is gone", async || lag() == 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_cost_reported_afterwards_is_recorded() {
+    let (global, rules) = (RedisServer::start().await, mixed_rules("sliding_window"));
+    let Region { rig, .. } = &region(&global.url(), &rules, NEVER).await;
+    for used in [90, 50] {
+        assert!(rig.spend(0, "tenant=a").await.passed());
+        rig.spend(used, "tenant=a").await;
+    }
+    assert!(!rig.spend(0, "tenant=a").await.passed());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn idle_keys_are_evicted() {
+    let global = RedisServer::start().await;
+    let Region { rig, .. } = &region(&global.url(), &mixed_rules("sliding_window"), SOON).await;
+    for tenant in 0..100 {
+        rig.ask(&format!("tenant={tenant}")).await;
+    }
+    rig.passing(100, "tenant=busy").await;
+    rig.until_up().await;
+    assert_eq!(rig.limiter.shared.counters_in_memory(), 101);
+    rig.at(2 * MINUTE);
+    eventually("only the exhausted key is kept", async || rig.limiter.shared.counters_in_memory() == 1).await;
+    rig.at(2 * HOUR);
+    eventually("that one goes too", async || rig.limiter.shared.counters_in_memory() == 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn pending_hits_are_flushed_at_shutdown() {
+    let (regional, global) = (RedisServer::start().await, RedisServer::start().await);
+    let rules = per_user("unit: hour, requests_per_unit: 1000, consistency: eventual");
+    let args =
+        ["--redis", &regional.url(), "--global-redis", &global.url(), "--sync-interval", "1h", "--drain-delay", "0s"];
+    let mut weir = Weir::start(&rules, &args).await;
+    for _ in 0..20 {
+        assert_eq!(weir.ask("user=ann").await.overall_code, OK);
+    }
+    weir.process.signal(Signal::SIGTERM);
+    assert!(weir.process.exit_status().await.success());
+    let next = Weir::start(&rules, &args).await;
+    assert!(next.run(&["usage", "api", "user=ann", "--json"]).1.contains("\"remaining\": 980"));
+    assert!(regional.counters().is_empty());
+}

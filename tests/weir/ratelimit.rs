@@ -1,0 +1,318 @@
+//! Weir in envoyproxy/ratelimit's place, with the environments that real manifests give it.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+use tokio::io::AsyncReadExt;
+
+use crate::authority::{CONTOUR, ISTIO, envoy_config};
+use crate::support::certs::Certs;
+use crate::support::envoy::{Envoy, header};
+use crate::support::process::{Process, free_port, listener};
+use crate::support::redis::{RedisServer, cluster};
+use crate::support::weir::*;
+use crate::support::xds::{XdsServer, per_user_config};
+use crate::support::{eventually, per_hour, rules};
+
+/// What Istio, Contour and Envoy Gateway all set.
+const COMMON: &str = "REDIS_SOCKET_TYPE=tcp USE_STATSD=false RUNTIME_ROOT=data RUNTIME_SUBDIRECTORY=ratelimit \
+                      RUNTIME_WATCH_ROOT=false RUNTIME_IGNOREDOTFILES=true LOG_LEVEL=debug";
+const ANN: &[(&str, &str)] = &[("x-user-id", "secret-ann")];
+
+/// Started by a link named `ratelimit`. Later variables override earlier ones.
+fn ratelimit(folder: &TempDir, variables: &str) -> Command {
+    let link = folder.path().join("ratelimit");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_weir"), &link).unwrap();
+    let mut command = Command::new(link);
+    command
+        .env_clear()
+        .envs(COMMON.split_whitespace().chain(variables.split_whitespace()).filter_map(|pair| pair.split_once('=')));
+    command
+}
+
+/// Its debug port is its `admin_port`.
+async fn start(rules: Option<&str>, variables: &str) -> Weir {
+    let folder = folder_with(&Vec::from_iter(rules.map(|rules| ("data/ratelimit/config/team/rules", rules))));
+    let [grpc, http, debug] = [free_port(), free_port(), free_port()];
+    let hosts = "HOST=127.0.0.1 GRPC_HOST=127.0.0.1 DEBUG_HOST=127.0.0.1";
+    let command = ratelimit(&folder, &format!("{hosts} GRPC_PORT={grpc} PORT={http} DEBUG_PORT={debug} {variables}"));
+    let mut weir = Weir::launch(folder, command, [grpc, http, free_port()]).await;
+    weir.admin_port = debug;
+    weir
+}
+
+fn redis_url(redis: &RedisServer) -> String {
+    format!("REDIS_URL=127.0.0.1:{}", redis.port)
+}
+
+async fn assert_limits_quietly(envoy: &Envoy, weir: &Weir) {
+    assert_eq!([envoy.status("/", ANN).await, envoy.status("/", ANN).await], [200, 200]);
+    let denied = envoy.get("/", ANN).await;
+    assert_eq!((denied.status().as_u16(), header(&denied, "x-ratelimit-limit")), (429, None));
+    assert_eq!((denied.text().await.unwrap(), weir.get("/healthcheck").await.0), (String::new(), 200));
+    assert!(!weir.process.output().contains("secret"));
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn the_istio_and_contour_environments() {
+    for (cluster, variables) in [(ISTIO, "HOST=:: GRPC_HOST=::"), (CONTOUR, "LOG_LEVEL=DEBUG")] {
+        let redis = RedisServer::start().await;
+        let weir = start(Some(&per_hour(2)), &format!("{} {variables}", redis_url(&redis))).await;
+        assert_limits_quietly(&Envoy::start(&envoy_config(cluster, None), weir.grpc_port).await, &weir).await;
+        assert_eq!(redis.counters().len(), 1);
+
+        assert_eq!(
+            get(weir.admin_port, "/rlconfig").await.1,
+            "api.user: unit=HOUR requests_per_unit=2, shadow_mode: false, quota_mode: false\n"
+        );
+        assert!(
+            get(weir.admin_port, "/stats").await.1.contains("ratelimit.service.rate_limit.api.user.over_limit: 1\n")
+        );
+        assert_eq!(weir.run(&["reset", "api", "user=secret-ann"]).0, 1);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs envoy, redis-server and openssl"]
+async fn the_envoy_gateway_environment() {
+    let (redis, certs, metrics_port) = (RedisServer::start().await, Certs::new(), free_port());
+    let mut xds = XdsServer::start(Some(&certs));
+    let [ca, cert, key, ca_key] = ["ca.pem", "rsa.pem", "rsa.key", "ca.key"].map(|file| certs.path(file));
+    let sign = format!(
+        "req -x509 -key {key} -CA {ca} -CAkey {ca_key} -subj /CN=ratelimit -addext basicConstraints=CA:FALSE -out {cert}"
+    );
+    for command in [format!("genrsa -traditional -out {key} 2048"), sign] {
+        assert_eq!(run(Command::new("openssl").args(command.split(' '))).0, 0);
+    }
+    let variables = format!(
+        "{} CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_SERVER_URL=localhost:{} CONFIG_GRPC_XDS_NODE_ID=envoy-ratelimit
+         CONFIG_GRPC_XDS_SERVER_USE_TLS=true CONFIG_GRPC_XDS_CLIENT_TLS_CERT={cert} CONFIG_GRPC_XDS_CLIENT_TLS_KEY={key}
+         CONFIG_GRPC_XDS_SERVER_TLS_CACERT={ca} CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS=x-team:edge FORCE_START_WITHOUT_INITIAL_CONFIG=true
+         GRPC_SERVER_USE_TLS=true GRPC_SERVER_TLS_CERT={cert} GRPC_SERVER_TLS_KEY={key} GRPC_SERVER_TLS_CA_CERT={ca}
+         USE_PROMETHEUS=true PROMETHEUS_ADDR=:{metrics_port} PROMETHEUS_MAPPER_YAML=/etc/statsd-exporter/conf.yaml",
+        redis_url(&redis),
+        xds.port,
+    );
+    let weir = start(None, &variables).await;
+    let envoy = Envoy::start(&envoy_config("ratelimit_cluster", Some(&certs)), weir.grpc_port).await;
+    assert_eq!((weir.get("/healthcheck").await.0, envoy.status("/", ANN).await), (200, 200));
+
+    let (mut session, hello) = xds.accept().await;
+    assert_eq!(
+        (&*hello.node.unwrap().id, session.requests.metadata().get("x-team").unwrap().to_str().unwrap()),
+        ("envoy-ratelimit", "edge")
+    );
+    session.send("1", &[per_user_config(2, 3)]).await;
+    assert_limits_quietly(&envoy, &weir).await;
+
+    let page = get(metrics_port, "/metrics").await.1;
+    let lines = [
+        r#"ratelimit_service_rate_limit_total_hits{domain="api",key1="user"} 3"#,
+        r#"ratelimit_service_rate_limit_within_limit{domain="api",key1="user"} 2"#,
+        r#"ratelimit_service_rate_limit_near_limit{domain="api",key1="user"} 1"#,
+        r#"ratelimit_service_rate_limit_over_limit{domain="api",key1="user"} 1"#,
+        r#"ratelimit_service_total_requests{grpc_method="ShouldRateLimit"} 4"#,
+        r#"ratelimit_service_response_time_seconds_bucket{grpc_method="ShouldRateLimit",le="+Inf"} 4"#,
+        "ratelimit_service_config_load_success 1",
+        "process_resident_memory_bytes ",
+    ];
+    lines.iter().for_each(|line| assert!(page.lines().any(|found| found.starts_with(line)), "{line} in\n{page}"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn headers_shadow_quota_and_metadata_settings() {
+    let redis = RedisServer::start().await;
+    let with = async |variables| start(Some(&per_hour(1)), &format!("{} {variables}", redis_url(&redis))).await;
+    let answer = with("LIMIT_RESPONSE_HEADERS_ENABLED=true LIMIT_RESET_HEADER=X-Again RESPONSE_DYNAMIC_METADATA=1")
+        .await
+        .ask("user=a")
+        .await;
+    let headers: Vec<_> =
+        answer.response_headers_to_add.iter().map(|header| format!("{}: {}", header.key, header.value)).collect();
+    assert_eq!(headers, ["ratelimit-limit: 1", "ratelimit-remaining: 0", "x-again: 3600"]);
+    assert!(format!("{:?}", answer.dynamic_metadata.unwrap().fields["descriptors"]).contains("user=a"));
+
+    assert_eq!(with("SHADOW_MODE=True").await.ask("user=a").await.overall_code, OK);
+    let quotas = with("QUOTA_MODE=true").await;
+    assert_eq!(
+        [quotas.ask("user=a user=b").await.overall_code, quotas.ask("user=a user=b").await.overall_code],
+        [OK, OVER_LIMIT]
+    );
+    assert!(!with("WEIR_HEADERS=x-ratelimit").await.ask("user=a").await.raw_body.is_empty());
+
+    let on_the_clock = with("WEIR_DEFAULT_ALGORITHM=fixed_window CACHE_KEY_PREFIX=team:").await;
+    on_the_clock.ask("user=a").await;
+    assert!(
+        on_the_clock
+            .run(&[
+                "explain",
+                "api",
+                "user=a",
+                "--rules",
+                "data/ratelimit/config/team/rules",
+                "--default-algorithm",
+                "fixed_window"
+            ])
+            .1
+            .contains("fixed window")
+    );
+    let key = redis.counters().into_iter().find(|key| key.starts_with("team:weir1{")).unwrap();
+    assert_eq!(redis.run::<u64>(&format!("PEXPIRETIME {key}")) % 3_600_000, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn sentinel_cluster_socket_and_per_second_settings() {
+    let limits = rules(&[
+        "key: user, rate_limits: [{unit: hour, requests_per_unit: 9}, {unit: second, requests_per_unit: 9, charge: always}]",
+    ]);
+    let (main, per_second) =
+        (RedisServer::start().await, RedisServer::with("unixsocket redis.sock\nuser rl on >p/w ~* +@all").await);
+    let sentinel = RedisServer::sentinel(&main).await;
+    let variables = format!(
+        "REDIS_TYPE=SENTINEL REDIS_URL=main,127.0.0.1:{} REDIS_PERSECOND=true REDIS_PERSECOND_URL={}/redis.sock REDIS_PERSECOND_AUTH=rl:p/w",
+        sentinel.port,
+        per_second.folder.path().display()
+    );
+    let weir = start(Some(&limits), &variables).await;
+    let is_in_both = async || {
+        weir.ask("user=a").await.statuses.len() == 1 && (main.counters().len(), per_second.counters().len()) == (1, 1)
+    };
+    eventually("each limit is in its own Redis", is_in_both).await;
+    assert!(per_second.run::<String>("CLIENT LIST").contains("user=rl"));
+
+    let nodes = cluster().await;
+    let weir = start(
+        Some(&per_hour(1)),
+        &format!("REDIS_TYPE=cluster REDIS_URL=127.0.0.1:{},127.0.0.1:{}", free_port(), nodes[1].port),
+    )
+    .await;
+    weir.ask("user=a user=b user=c").await;
+    assert_eq!(nodes[..3].iter().map(|node| node.counters().len()).sum::<usize>(), 3);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn dotted_names_go_to_statsd_and_dogstatsd() {
+    let limit = "rate_limit: {unit: hour, requests_per_unit: 9}";
+    let limits = rules(&[&format!("key: a, value: 'x:y', descriptors: [{{key: ip, value_to_metric: true, {limit}}}]")]);
+    let redis = RedisServer::start().await;
+    let send = async |variables: String| {
+        let weir = start(
+            Some(&limits),
+            &format!(
+                "{} STATSD_HOST=127.0.0.1 STATS_FLUSH_INTERVAL=50ms EXTRA_TAGS=zone:a {variables}",
+                redis_url(&redis)
+            ),
+        )
+        .await;
+        weir.client()
+            .should_rate_limit(envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest {
+                hits_addend: 2,
+                ..request("a=x:y,ip=10.0.0.1")
+            })
+            .await
+            .unwrap();
+        weir
+    };
+    let name = "ratelimit.service.rate_limit.api.a_x_y.ip_10_0_0_1.total_hits";
+
+    let ((tcp, port), mut received) = (listener(), String::new());
+    let _weir = send(format!("USE_STATSD=true STATSD_PORT={port}")).await;
+    eventually("statsd has the counts", async || {
+        tcp.accept().await.unwrap().0.read_to_string(&mut received).await.unwrap();
+        received.contains(&format!("{name}.__zone=a:2|c\n"))
+            && received.contains("ShouldRateLimit.response_time.__zone=a:")
+    })
+    .await;
+
+    let (udp, mut datagram) = (tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap(), [0; 2000]);
+    let _weir = send(format!("USE_DOG_STATSD=true STATSD_PORT={}", udp.local_addr().unwrap().port())).await;
+    eventually("DogStatsD has the counts", async || {
+        udp.try_recv(&mut datagram)
+            .is_ok_and(|length| String::from_utf8_lossy(&datagram[..length]).contains(&format!("{name}:2|c|#zone:a\n")))
+    })
+    .await;
+}
+
+#[test]
+fn what_is_refused_stops_the_start_with_every_reason() {
+    let variables = "BACKEND_TYPE=memcache SHADOW_MODE=maybe GRPC_PORT=x REDIS_TLS=true REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=true REDIS_AUTH=hunter2 REDIS_URL=a:b";
+    let folder = TempDir::new().unwrap();
+    let by_name = run(&mut ratelimit(&folder, variables));
+    let by_argument =
+        run(command().arg("/bin/ratelimit").envs(variables.split(' ').filter_map(|pair| pair.split_once('='))));
+    assert_eq!((by_name.0, &by_name), (1, &by_argument));
+    for cause in ["memcached", "SHADOW_MODE", "GRPC_PORT", "always verifies", "REDIS_URL"] {
+        assert!(by_name.1.contains(cause) && !by_name.1.contains("hunter2"), "{}", by_name.1);
+    }
+}
+
+/// Calls of many keys, at once, must each be counted on that key's own shard.
+async fn assert_exact_behind_proxy(port: u16, shards: &[RedisServer; 2]) {
+    eventually("the proxy listens", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+    let weir = start(Some(&per_hour(5)), &format!("REDIS_URL=127.0.0.1:{port}")).await;
+    let users: Vec<_> = (0..40).map(|user| format!("user={user}")).collect();
+    for round in 0..7 {
+        let call: Vec<_> = users.iter().cycle().skip(round * 3).take(40).cloned().collect();
+        let answers =
+            futures_util::future::join_all(call.chunks(4).map(async |users| weir.ask(&users.join(" ")).await)).await;
+        for status in answers.iter().flat_map(|answer| &answer.statuses) {
+            assert_eq!(
+                (status.code, status.limit_remaining),
+                if round < 5 { (OK, 4 - round as u32) } else { (OVER_LIMIT, 0) }
+            );
+        }
+    }
+    let counts = shards.each_ref().map(|shard| shard.counters().len());
+    assert!(counts[0] + counts[1] == 40 && !counts.contains(&0), "{counts:?}");
+    assert_eq!(weir.metric("weir_redis_errors_total").await, 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs nutcracker and redis-server"]
+async fn counts_stay_exact_behind_twemproxy() {
+    let (shards, port) = ([RedisServer::start().await, RedisServer::start().await], free_port());
+    let servers = format!("    - 127.0.0.1:{}:1 a\n    - 127.0.0.1:{}:1 b\n", shards[0].port, shards[1].port);
+    let folder = folder_with(&[(
+        "pool.yml",
+        &format!("pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  hash: murmur\n  servers:\n{servers}"),
+    )]);
+    let _proxy = Process::start(Command::new("nutcracker").current_dir(&folder).args([
+        "-c",
+        "pool.yml",
+        "-a",
+        "127.0.0.1",
+        "-s",
+        &free_port().to_string(),
+    ]));
+    assert_exact_behind_proxy(port, &shards).await;
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn counts_stay_exact_behind_envoys_redis_proxy() {
+    let shards = [RedisServer::start().await, RedisServer::start().await];
+    let endpoints = shards.each_ref().map(|shard| {
+        format!("{{endpoint: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {}}}}}}}}}", shard.port)
+    });
+    let config = r#"
+static_resources:
+  listeners:
+    - address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
+      filter_chains:
+        - filters:
+            - name: redis
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProxy
+                stat_prefix: redis
+                settings: {op_timeout: 20s}
+                prefix_routes: {catch_all_route: {cluster: shards}}
+  clusters:
+    - {name: shards, lb_policy: MAGLEV, load_assignment: {cluster_name: shards, endpoints: [{lb_endpoints: [ENDPOINTS]}]}}
+"#;
+    assert_exact_behind_proxy(Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0).await.port, &shards)
+        .await;
+}
