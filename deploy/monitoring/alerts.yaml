@@ -86,7 +86,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Eventual limits are {{ $value | humanizeDuration }} behind Redis.
+          summary: A replica has hits that have waited {{ $value | humanizeDuration }} to reach Redis.
           description: >-
             Replicas learn late of each other's usage, so together they may pass a limit. Check
-            Redis's latency and Weir's CPU.
+            that Redis is up, then its latency, then Weir's CPU.
