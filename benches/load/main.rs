@@ -9,11 +9,12 @@ mod measure;
 mod report;
 mod servers;
 mod trial;
+mod windows;
 
 use anyhow::Result;
 use clap::Parser;
 
-use commands::{algorithms, compare, drive, faults};
+use commands::{algorithms, compare, drive, envoy, faults, regions, scale, soak, wide};
 
 /// Measures Weir, or any other rate limit service for Envoy
 #[derive(Parser)]
@@ -27,6 +28,16 @@ enum Command {
     Algorithms(algorithms::Options),
     /// Break Redis under Weir, and see what callers get
     Faults(faults::Options),
+    /// Measure eventual limits, with Redis 40 ms away
+    Regions(regions::Options),
+    /// Measure Weir with many rules, counters and API keys
+    Scale(scale::Options),
+    /// Measure every interface, on unusual inputs
+    Wide(wide::Options),
+    /// Measure what Weir adds to a request through Envoy
+    Envoy(envoy::Options),
+    /// Reload rules and break Redis for ten minutes, and check that limits hold
+    Soak(soak::Options),
 }
 
 fn main() -> Result<()> {
@@ -44,5 +55,10 @@ fn main() -> Result<()> {
         Command::Compare(options) => compare::run(&options),
         Command::Algorithms(options) => algorithms::run(&options),
         Command::Faults(options) => faults::run(&options),
+        Command::Regions(options) => regions::run(&options),
+        Command::Scale(options) => scale::run(&options),
+        Command::Wide(options) => wide::run(&options),
+        Command::Envoy(options) => envoy::run(&options),
+        Command::Soak(options) => soak::run(&options),
     }
 }

@@ -25,10 +25,10 @@ pub struct Method {
 }
 
 /// The processes to charge CPU time to, where they are known.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub struct Pids {
     pub service: Option<Pid>,
-    pub redis: Option<Pid>,
+    pub redis: Vec<Pid>,
 }
 
 pub struct Run {
@@ -44,8 +44,13 @@ impl Method {
         generator.run(pace, self.warm_up, |_| {})
     }
 
+    pub fn warm_median(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Median> {
+        self.warm_up(generator, pace)?;
+        self.median_run(generator, pace, pids)
+    }
+
     /// The median by rate in a closed loop, and by p99 at a fixed rate.
-    pub fn median_run(&self, generator: &mut Generator, pace: Pace, pids: Pids) -> Result<Median> {
+    pub fn median_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Median> {
         let mut runs = (0..self.runs).map(|_| self.timed_run(generator, pace, pids)).collect::<Result<Vec<_>>>()?;
         match pace {
             Pace::ClosedLoop => runs.sort_by(|a, b| a.rate.total_cmp(&b.rate)),
@@ -58,9 +63,10 @@ impl Method {
         })
     }
 
-    fn timed_run(&self, generator: &mut Generator, pace: Pace, pids: Pids) -> Result<Run> {
-        let pids = [pids.service, pids.redis, Some(Pid::this())];
-        let cpu_times = || pids.map(|pid| pid.and_then(cpu_time));
+    fn timed_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Run> {
+        let pids = [pids.service.as_slice(), &pids.redis, &[Pid::this()]];
+        let cpu_times =
+            || pids.map(|pids| pids.iter().filter_map(|&pid| cpu_time(pid)).reduce(Duration::saturating_add));
         let mut tally = Tally::new();
 
         let (start, before) = (Instant::now(), cpu_times());
@@ -98,6 +104,12 @@ impl Tally {
             errors: 0,
             nanoseconds: Histogram::new_with_max(AN_HOUR, 3).expect("the bounds are valid"),
         }
+    }
+
+    pub fn of(answers: &[Answer]) -> Self {
+        let mut tally = Self::new();
+        answers.iter().for_each(|&answer| tally.record(answer));
+        tally
     }
 
     pub fn record(&mut self, answer: Answer) {

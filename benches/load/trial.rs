@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 
 use crate::generator::{Generator, Pace, Traffic};
 use crate::measure::{Median, Method, Pids, Tally};
-use crate::servers::{Limit, Program, Redis, Service};
+use crate::servers::{Limit, Program, Redis, Service, Store, StoreKind};
 
 pub struct Trial {
-    pub on_redis: bool,
+    pub store: StoreKind,
     pub limit: Limit,
     pub traffic: Traffic,
     pub pace: Pace,
@@ -27,25 +27,22 @@ pub struct Figures {
 impl Trial {
     /// A closed loop on Redis, under a limit that denies nothing.
     pub fn new(traffic: &Traffic) -> Self {
-        Self { on_redis: true, limit: Limit::NEVER_REACHED, traffic: traffic.clone(), pace: Pace::ClosedLoop }
+        Self { store: StoreKind::Redis, limit: Limit::NEVER_REACHED, traffic: traffic.clone(), pace: Pace::ClosedLoop }
     }
 
     pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
-        let redis = self.on_redis.then(Redis::start).transpose()?;
-        let redis = redis.as_ref();
-        let service = self.start(program, redis)?;
-        let pids = Pids { service: Some(service.process.pid()), redis: redis.map(|redis| redis.process.pid()) };
-        let commands = || redis.map(Redis::commands_processed).transpose();
-        let fallbacks = || anyhow::Ok(service.metrics()?.map(|metrics| metrics.fallbacks));
+        let store = Store::start(self.store)?;
+        let service = Service::start(program, self.limit, &self.traffic, store.url.as_deref())?;
+        let pids = Pids { service: Some(service.process.pid()), redis: store.pids() };
+        let commands = || store.commands_processed();
+        let fallbacks = || anyhow::Ok(service.metrics_if_weir()?.map(|metrics| metrics.fallbacks));
 
-        let mut generator = Generator::new(&service.grpc, &self.traffic)?;
+        let mut generator = Generator::new(&service.endpoint, &self.traffic)?;
         method.warm_up(&mut generator, self.pace)?;
         let (commands_before, fallbacks_before) = (commands()?, fallbacks()?);
-        let median = method.median_run(&mut generator, self.pace, pids)?;
+        let median = method.median_run(&mut generator, self.pace, &pids)?;
 
-        // A call that matches no rule is allowed too, and much faster.
-        let counted = service.metrics()?.is_none_or(|it| it.exact > 0);
-        ensure!(counted, "Weir's store decided no call");
+        service.ensure_calls_were_counted()?;
         Ok(Figures {
             redis_commands_per_call: growth(commands_before, commands()?)
                 .map(|commands| commands as f64 / median.calls as f64),
@@ -58,23 +55,18 @@ impl Trial {
     /// What a counter with one hit adds to Redis's memory, its share of the hash tables included.
     pub fn bytes_per_counter(&self, program: Program) -> Result<u64> {
         let redis = Redis::start()?;
-        let service = self.start(program, Some(&redis))?;
+        let service = Service::start(program, self.limit, &self.traffic, Some(&redis.url()))?;
         let before = redis.used_memory()?;
 
         let mut tally = Tally::new();
         let before_any_expires = self.limit.window - Duration::from_secs(10);
-        Generator::new(&service.grpc, &self.traffic)?.with_each_key_once().run(
+        Generator::new(&service.endpoint, &self.traffic)?.with_each_key_once().run(
             self.pace,
             before_any_expires,
             |answer| tally.record(answer),
         )?;
         ensure!(tally.allowed > 0, "no call was allowed");
         Ok(redis.used_memory()?.saturating_sub(before) / tally.allowed)
-    }
-
-    fn start(&self, program: Program, redis: Option<&Redis>) -> Result<Service> {
-        let url = redis.map(Redis::url);
-        Service::start(program, self.limit, &self.traffic, url.as_deref())
     }
 }
 

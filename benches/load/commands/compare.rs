@@ -1,21 +1,18 @@
 //! `compare`: Weir and Limitador on the same work, one after the other.
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 
-use super::{WeirBinary, chosen};
+use super::{STEADY_PACE, WeirBinary, chosen};
 use crate::generator::{Pace, Traffic};
 use crate::measure::Method;
 use crate::report::format::{count, milliseconds};
 use crate::report::{Row, chart, print_table, trial_cells};
-use crate::servers::Program;
+use crate::servers::{Program, StoreKind};
 use crate::trial::Trial;
-
-const STEADY_RATE: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
 
 #[derive(Args)]
 pub struct Options {
@@ -62,11 +59,13 @@ impl Scenario {
 
     fn trial(self, traffic: &Traffic) -> Trial {
         let mut trial = Trial::new(traffic);
-        trial.on_redis = !matches!(self, Self::MemoryOne | Self::MemoryThree);
+        if matches!(self, Self::MemoryOne | Self::MemoryThree) {
+            trial.store = StoreKind::Memory;
+        }
         match self {
             Self::RedisOne | Self::MemoryOne | Self::CounterSize => {}
             Self::RedisThree | Self::MemoryThree => trial.traffic.descriptors = 3,
-            Self::Latency => trial.pace = Pace::PerSecond(STEADY_RATE),
+            Self::Latency => trial.pace = STEADY_PACE,
             Self::Flood => {
                 trial.traffic.keys = 100;
                 // The warm-up exhausts this.

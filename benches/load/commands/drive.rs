@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use nix::unistd::Pid;
 
-use crate::generator::{DOMAIN, Generator, Pace, Traffic, at_least};
+use crate::generator::{DOMAIN, Endpoint, Generator, Pace, Traffic, at_least};
 use crate::measure::{Method, Pids};
 use crate::report::{median_cells, print_table};
 
@@ -39,10 +39,12 @@ pub fn run(options: &Options) -> Result<()> {
     let traffic =
         Traffic { domain: options.domain.clone(), descriptors: options.descriptors, ..options.traffic.clone() };
     let pace = options.rate.map_or(Pace::ClosedLoop, Pace::PerSecond);
-    let pids = Pids { service: options.service_pid.map(Pid::from_raw), redis: options.redis_pid.map(Pid::from_raw) };
-    let mut generator = Generator::new(&options.address, &traffic)?;
-    options.method.warm_up(&mut generator, pace)?;
-    let median = options.method.median_run(&mut generator, pace, pids)?;
+    let pids = Pids {
+        service: options.service_pid.map(Pid::from_raw),
+        redis: options.redis_pid.map(Pid::from_raw).into_iter().collect(),
+    };
+    let mut generator = Generator::new(&Endpoint::plain(&options.address), &traffic)?;
+    let median = options.method.warm_median(&mut generator, pace, &pids)?;
     print_table(0, &[median_cells(&median)]);
     Ok(())
 }

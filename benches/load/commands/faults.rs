@@ -1,23 +1,21 @@
 //! `faults`: steady load on Weir while its Redis fails and comes back.
 
-use std::num::NonZeroU32;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
-use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
+use nix::sys::signal::Signal::SIGKILL;
 
 use super::{WeirBinary, chosen, name};
-use crate::generator::{Answer, Generator, Outcome, Pace, Traffic};
+use crate::generator::{Answer, ENVOY_TIMEOUT, Generator, Pace, Traffic};
 use crate::measure::Tally;
-use crate::report::format::{count, megabytes, milliseconds};
+use crate::report::format::{count, megabytes, milliseconds, out_of, seconds};
 use crate::report::{Row, print_table};
-use crate::servers::{Limit, Metrics, Program, Proxy, Redis, Sentinel, Service};
+use crate::servers::{Limit, Program, Proxy, Redis, Sentinel, Service};
+use crate::windows::fullest_window;
 
-const RATE: NonZeroU32 = NonZeroU32::new(2_000).unwrap();
-/// Envoy's default.
-const DEADLINE: Duration = Duration::from_millis(20);
+const PACE: Pace = Pace::per_second(2_000);
 /// At this rate each key asks for twice its limit, so there is always something to deny.
 const KEYS: u32 = 100;
 const LIMIT: Limit = Limit::new(50, Duration::from_secs(5));
@@ -27,8 +25,6 @@ const BEFORE: Duration = Duration::from_secs(8);
 const AFTER: Duration = Duration::from_secs(12);
 const TIME_TO_FAIL_OVER: Duration = Duration::from_secs(5);
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(50);
-/// Weir keeps time in whole milliseconds, so a window may be shorter by up to one.
-const STORE_CLOCK_STEP: Duration = Duration::from_millis(1);
 
 #[derive(Args)]
 pub struct Options {
@@ -74,20 +70,9 @@ fn inflict(fault: Fault, options: &Options) -> Result<Row> {
     let weir = options.weir.program();
     match fault {
         Fault::None => observe(weir, &url, Duration::ZERO, || Ok(())),
-        Fault::Freeze => observe(weir, &url, outage, || {
-            redis.process.signal(SIGSTOP)?;
-            sleep(outage);
-            redis.process.signal(SIGCONT)
-        }),
-        Fault::Kill => observe(weir, &url, outage, || {
-            redis.process.signal(SIGKILL)?;
-            sleep(outage);
-            redis.start_again()
-        }),
-        Fault::Restart => observe(weir, &url, Duration::ZERO, || {
-            redis.save_and_stop();
-            redis.start_again()
-        }),
+        Fault::Freeze => observe(weir, &url, outage, || redis.freeze_for(outage)),
+        Fault::Kill => observe(weir, &url, outage, || redis.kill_for(outage)),
+        Fault::Restart => observe(weir, &url, Duration::ZERO, || redis.save_and_restart()),
         Fault::Failover => {
             let mut sentinel = Sentinel::watch(&redis)?;
             observe(weir, &sentinel.url(), TIME_TO_FAIL_OVER, || {
@@ -96,7 +81,7 @@ fn inflict(fault: Fault, options: &Options) -> Result<Row> {
             })
         }
         Fault::Cut => {
-            let proxy = Proxy::start(redis.address)?;
+            let proxy = Proxy::start(redis.address, Duration::ZERO)?;
             observe(weir, &proxy.url(), outage, || {
                 proxy.cut_during(|| sleep(outage));
                 Ok(())
@@ -108,7 +93,7 @@ fn inflict(fault: Fault, options: &Options) -> Result<Row> {
 /// Keeps Weir under load before, during and after `fault`, which takes about `outage` and returns
 /// as soon as Redis can be reached again.
 fn observe(weir: Program, redis_url: &str, outage: Duration, fault: impl FnOnce() -> Result<()>) -> Result<Row> {
-    let traffic = Traffic { keys: KEYS, timeout: DEADLINE, ..Traffic::default() };
+    let traffic = Traffic { keys: KEYS, timeout: ENVOY_TIMEOUT, ..Traffic::default() };
     let weir = Service::start(weir, LIMIT, &traffic, Some(redis_url))?;
     // Whole windows, so that the most that the limit allows is a plain product.
     let windows = (BEFORE + outage + AFTER).div_duration_f64(LIMIT.window).ceil() as u32;
@@ -116,12 +101,7 @@ fn observe(weir: Program, redis_url: &str, outage: Duration, fault: impl FnOnce(
     let end = Instant::now() + duration;
 
     thread::scope(|scope| {
-        let load = scope.spawn(|| {
-            let mut answers = Vec::new();
-            let mut generator = Generator::new(&weir.grpc, &traffic)?;
-            generator.run(Pace::PerSecond(RATE), duration, |it| answers.push(it))?;
-            anyhow::Ok(answers)
-        });
+        let load = scope.spawn(|| Generator::new(&weir.endpoint, &traffic)?.record(PACE, duration));
         sleep(BEFORE);
         let resident_before = weir.process.resident_bytes()?;
         fault()?;
@@ -129,9 +109,9 @@ fn observe(weir: Program, redis_url: &str, outage: Duration, fault: impl FnOnce(
         let answers = load.join().expect("the generator does not panic")?;
 
         let mut row = answer_cells(&answers, KEYS * LIMIT.amount * windows);
-        let recovery = recovery.map_or("never".into(), |it| format!("{:.2} s", it.as_secs_f64()));
+        let recovery = recovery.map_or("never".into(), seconds);
         row.extend([
-            ("Fallbacks", count(metrics(&weir)?.fallbacks)),
+            ("Fallbacks", count(weir.metrics()?.fallbacks)),
             ("Memory before", megabytes(resident_before)),
             ("Peak memory", megabytes(weir.process.peak_resident_bytes()?)),
             ("Exact again after", recovery),
@@ -146,7 +126,7 @@ fn time_to_exact_counting(weir: &Service, end: Instant) -> Result<Option<Duratio
     let mut exact_since = None;
     let mut fallbacks = None;
     while Instant::now() < end {
-        let metrics = metrics(weir)?;
+        let metrics = weir.metrics()?;
         let fell_back = fallbacks.is_some_and(|before| metrics.fallbacks > before);
         fallbacks = Some(metrics.fallbacks);
         if metrics.store_up && !fell_back {
@@ -159,37 +139,14 @@ fn time_to_exact_counting(weir: &Service, end: Instant) -> Result<Option<Duratio
     Ok(exact_since)
 }
 
-fn metrics(weir: &Service) -> Result<Metrics> {
-    weir.metrics()?.context("only Weir has these metrics")
-}
-
 fn answer_cells(answers: &[Answer], allowance: u32) -> Row {
-    let mut tally = Tally::new();
-    answers.iter().for_each(|&answer| tally.record(answer));
+    let tally = Tally::of(answers);
     let in_time = 100.0 * tally.decisions() as f64 / tally.calls() as f64;
-    let against = |admitted, limit: u32| format!("{} of {}", count(admitted), count(limit.into()));
     vec![
         ("Calls", count(tally.calls())),
         ("In time", format!("{in_time:.3} %")),
         ("p99", milliseconds(tally.latency(0.99))),
-        ("Admitted", against(tally.allowed, allowance)),
-        ("Fullest window", against(fullest_window(answers), LIMIT.amount)),
+        ("Admitted", out_of(tally.allowed, allowance)),
+        ("Fullest window", out_of(fullest_window(answers, LIMIT.window), LIMIT.amount)),
     ]
-}
-
-/// The most calls admitted for one key in any trailing window. A call counts only if it was both
-/// sent and answered inside the window, so that latency cannot look like an excess.
-fn fullest_window(answers: &[Answer]) -> u64 {
-    let mut admitted = vec![Vec::new(); KEYS as usize];
-    for answer in answers.iter().filter(|it| it.outcome == Outcome::Allowed) {
-        admitted[answer.key as usize].push(answer);
-    }
-    let windows = admitted.iter().flat_map(|calls| {
-        calls.iter().map(|first| {
-            let end = first.due + LIMIT.window - STORE_CLOCK_STEP;
-            let inside = calls.iter().filter(|it| it.due >= first.due && it.received < end);
-            inside.count() as u64
-        })
-    });
-    windows.max().unwrap_or(0)
 }

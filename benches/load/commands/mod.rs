@@ -3,13 +3,22 @@
 pub mod algorithms;
 pub mod compare;
 pub mod drive;
+pub mod envoy;
 pub mod faults;
+pub mod regions;
+pub mod scale;
+pub mod soak;
+pub mod wide;
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
+use crate::generator::Pace;
 use crate::servers::Program;
+
+/// The load at which latency is measured.
+const STEADY_PACE: Pace = Pace::per_second(10_000);
 
 #[derive(Args)]
 struct WeirBinary {

@@ -1,46 +1,72 @@
-//! Envoy's two APIs: what a request holds, and what an answer means.
+//! The APIs that can be called: what a request holds, and what an answer means.
 
 use prost::Message;
 use prost::encoding::{bytes, uint32};
+use serde_json::{Value, json};
 
 use super::Outcome;
 
 /// A gRPC message follows one byte that says "compressed" and four that give its length.
 const GRPC_PREFIX_LENGTH: usize = 5;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub enum Api {
     #[default]
     RateLimit,
     Authz,
+    /// Weir's `POST /json`.
+    Json,
+    /// A user's own request, to a proxy.
+    Page,
 }
 
 impl Api {
+    /// The others are HTTP/1.1.
+    pub fn is_grpc(self) -> bool {
+        matches!(self, Self::RateLimit | Self::Authz)
+    }
+
     pub fn path(self) -> &'static str {
         match self {
             Self::RateLimit => "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit",
             Self::Authz => "/envoy.service.auth.v3.Authorization/Check",
+            Self::Json => "/json",
+            Self::Page => "/",
         }
     }
 
     pub fn request(self, domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
-        let message = match self {
-            Self::RateLimit => rate_limit_request(domain, descriptors, user),
-            Self::Authz => check_request(user),
-        };
-        [&grpc_prefix(&message)[..], &message].concat()
+        let path = self.path();
+        match self {
+            Self::RateLimit => grpc_message(&rate_limit_request(domain, descriptors, user)),
+            Self::Authz => grpc_message(&check_request(user)),
+            Self::Json => {
+                let body = json_request(domain, descriptors, user);
+                let headers = format!("content-type: application/json\r\ncontent-length: {}", body.len());
+                format!("POST {path} HTTP/1.1\r\nhost: bench\r\n{headers}\r\n\r\n{body}").into()
+            }
+            Self::Page => format!("GET {path} HTTP/1.1\r\nhost: bench\r\nx-user-id: {user}\r\n\r\n").into(),
+        }
     }
 
-    /// Anything but one whole message with a plain yes or no is an error.
+    /// Anything but one whole answer with a plain yes or no is an error.
     pub fn outcome(self, reply: &[u8]) -> Outcome {
-        let outcome = match (self, reply.split_at_checked(GRPC_PREFIX_LENGTH)) {
-            (_, None) => None,
-            (_, Some((prefix, message))) if prefix != grpc_prefix(message) => None,
-            (Self::RateLimit, Some((_, message))) => rate_limit_outcome(message),
-            (Self::Authz, Some((_, message))) => check_outcome(message),
+        let outcome = match self {
+            Self::RateLimit => whole_message(reply).and_then(rate_limit_outcome),
+            Self::Authz => whole_message(reply).and_then(check_outcome),
+            Self::Json | Self::Page => http_outcome(reply),
         };
         outcome.unwrap_or(Outcome::Error)
     }
+}
+
+fn grpc_message(message: &[u8]) -> Vec<u8> {
+    [&grpc_prefix(message), message].concat()
+}
+
+fn whole_message(reply: &[u8]) -> Option<&[u8]> {
+    let (prefix, message) = reply.split_at_checked(GRPC_PREFIX_LENGTH)?;
+    (prefix == grpc_prefix(message)).then_some(message)
 }
 
 fn grpc_prefix(message: &[u8]) -> [u8; GRPC_PREFIX_LENGTH] {
@@ -66,6 +92,14 @@ fn rate_limit_request(domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
         request.extend(field(2, entries.collect::<Vec<_>>()));
     }
     request
+}
+
+fn json_request(domain: &str, descriptors: usize, user: &str) -> String {
+    let entries = |index| -> Value {
+        descriptor(index, user).iter().map(|(key, value)| json!({"key": key, "value": value})).collect()
+    };
+    let descriptors: Value = (0..descriptors).map(|index| json!({"entries": entries(index)})).collect();
+    json!({"domain": domain, "descriptors": descriptors}).to_string()
 }
 
 /// A browser's request as Envoy describes it.
@@ -154,6 +188,14 @@ fn rate_limit_outcome(message: &[u8]) -> Option<Outcome> {
     match Coded::decode(message).ok()?.code {
         OK => Some(Outcome::Allowed),
         OVER_LIMIT => Some(Outcome::Denied),
+        _ => None,
+    }
+}
+
+fn http_outcome(response: &[u8]) -> Option<Outcome> {
+    match response.strip_prefix(b"HTTP/1.1 ")?.first_chunk()? {
+        b"200" => Some(Outcome::Allowed),
+        b"429" => Some(Outcome::Denied),
         _ => None,
     }
 }

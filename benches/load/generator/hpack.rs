@@ -26,13 +26,13 @@ pub struct RequestHeaders {
 
 impl RequestHeaders {
     /// The headers that Envoy's gRPC client sends.
-    pub fn new(path: &str, timeout: Duration) -> Self {
+    pub fn new(authority: &str, path: &str, timeout: Duration) -> Self {
         let millis = timeout.as_millis();
         let headers = [
             (":method", "POST"),
             (":scheme", "http"),
             (":path", path),
-            (":authority", "ratelimit"),
+            (":authority", authority),
             ("te", "trailers"),
             ("grpc-timeout", &format!("{millis}m")),
             ("content-type", "application/grpc"),

@@ -1,4 +1,4 @@
-//! The load generator: one thread that writes HTTP/2 frames straight to its sockets.
+//! The load generator: one thread that writes HTTP/2 frames, or HTTP/1.1, straight to its sockets.
 //!
 //! A gRPC library would cost as much for each call as the service under test, and the two share
 //! the machine's cores.
@@ -7,6 +7,8 @@ mod api;
 mod connection;
 mod frame;
 mod hpack;
+mod http1;
+mod http2;
 mod socket;
 mod traffic;
 
@@ -19,8 +21,8 @@ use nix::sys::prctl::set_timerslack;
 
 pub use api::{Api, descriptor};
 use connection::{Connection, Ended};
-use hpack::RequestHeaders;
-pub use traffic::{DOMAIN, Traffic, at_least};
+pub use socket::Endpoint;
+pub use traffic::{DOMAIN, ENVOY_TIMEOUT, Matching, Traffic, Transport, at_least};
 use traffic::{Keys, Template};
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,12 @@ pub enum Pace {
     ClosedLoop,
     /// Calls are due at even intervals, whatever the service does.
     PerSecond(NonZeroU32),
+}
+
+impl Pace {
+    pub const fn per_second(calls: u32) -> Self {
+        Self::PerSecond(NonZeroU32::new(calls).expect("a rate is above zero"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,21 +65,21 @@ pub struct Answer {
 }
 
 pub struct Generator {
-    address: String,
+    endpoint: Endpoint,
     traffic: Traffic,
     template: Template,
     keys: Keys,
-    connections: Vec<Connection>,
+    connections: Vec<Box<dyn Connection>>,
     scratch: Vec<u8>,
     ended: Ended,
 }
 
 impl Generator {
-    pub fn new(address: &str, traffic: &Traffic) -> Result<Self> {
+    pub fn new(endpoint: &Endpoint, traffic: &Traffic) -> Result<Self> {
         // By default Linux may wake a sleeper 50 µs late, which would be counted as latency.
         set_timerslack(1)?;
         Ok(Self {
-            address: address.into(),
+            endpoint: endpoint.clone(),
             traffic: traffic.clone(),
             template: Template::new(traffic),
             keys: traffic.random_keys()?,
@@ -102,8 +110,8 @@ impl Generator {
                     (due < end).then_some(due)
                 }),
             };
-            self.connections.iter_mut().for_each(Connection::flush);
-            let deadlines = self.connections.iter().filter_map(Connection::deadline);
+            self.connections.iter_mut().for_each(|it| it.flush());
+            let deadlines = self.connections.iter().filter_map(|it| it.deadline());
             let wake = deadlines.chain(next_start).min();
             if let Some(wake) = wake {
                 self.receive(wake)?;
@@ -115,15 +123,20 @@ impl Generator {
         }
     }
 
+    /// Runs, and keeps every answer.
+    pub fn record(&mut self, pace: Pace, duration: Duration) -> Result<Vec<Answer>> {
+        let mut answers = Vec::new();
+        self.run(pace, duration, |answer| answers.push(answer))?;
+        Ok(answers)
+    }
+
     /// Replaces the connections that the service has closed or asked to leave.
     fn reconnect(&mut self) -> Result<()> {
         let connections = &mut self.connections;
         connections.retain(|it| !it.is_closing() || it.deadline().is_some());
         let usable = connections.iter().filter(|it| !it.is_closing()).count();
         for _ in usable..self.traffic.connections {
-            let Traffic { api, timeout, .. } = self.traffic;
-            let headers = RequestHeaders::new(api.path(), timeout);
-            connections.push(Connection::open(&self.address, api, headers)?);
+            connections.push(connection::open(&self.endpoint, &self.traffic)?);
         }
         Ok(())
     }
@@ -180,7 +193,7 @@ impl Generator {
 
     /// Sleeps until a socket is ready or until `wake`, and reads what has arrived.
     fn receive(&mut self, wake: Instant) -> Result<()> {
-        let mut sockets: Vec<_> = self.connections.iter().map(Connection::poll_fd).collect();
+        let mut sockets: Vec<_> = self.connections.iter().map(|it| it.poll_fd()).collect();
         let timeout = wake.saturating_duration_since(Instant::now());
         ppoll(&mut sockets, Some(timeout.into()), None)?;
         let ready: Vec<_> = sockets.iter().map(|it| it.any() != Some(false)).collect();

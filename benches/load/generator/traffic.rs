@@ -12,6 +12,8 @@ use rand::{RngExt, SeedableRng};
 use super::api::Api;
 
 pub const DOMAIN: &str = "bench";
+/// How long Envoy waits for a decision by default.
+pub const ENVOY_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// Stands for a key's digits in the template. It has room for any `u32`.
 const BLANK: &str = "##########";
@@ -44,6 +46,49 @@ pub struct Traffic {
     pub domain: String,
     #[arg(skip = 1_usize)]
     pub descriptors: usize,
+    #[arg(skip = "ratelimit")]
+    pub authority: &'static str,
+    #[arg(skip)]
+    pub transport: Transport,
+    #[arg(skip)]
+    pub matching: Matching,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Transport {
+    #[default]
+    Tcp,
+    Unix,
+    Tls,
+}
+
+/// How a call finds its rule.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Matching {
+    /// One rule covers every user.
+    #[default]
+    Key,
+    /// Each user has a rule.
+    Value,
+    Glob,
+    Regex,
+    /// Users are known by their IPv6 addresses.
+    Cidr,
+}
+
+impl Matching {
+    /// A glob, regex or network covers the users who differ only in their last digit.
+    pub const USERS_PER_PATTERN: u32 = 10;
+
+    /// What takes the place of `BLANK`.
+    fn digits(self, mut key: u32) -> [u8; BLANK.len()] {
+        let mut text = if self == Self::Cidr { *b"0000:0000:" } else { *b"0000000000" };
+        for digit in text.iter_mut().rev().filter(|it| it.is_ascii_digit()) {
+            *digit += (key % 10) as u8;
+            key /= 10;
+        }
+        text
+    }
 }
 
 impl Default for Traffic {
@@ -71,13 +116,16 @@ impl Traffic {
         Ok(Box::new(ranks.map(|rank| rank as u32)))
     }
 
-    /// The user's name, or API key, that the calls for `key` carry.
+    /// The user's name, address or API key that the calls for `key` carry.
     pub fn user(&self, key: u32) -> String {
-        self.padded(&format!("{key:0width$}", width = BLANK.len()))
+        self.padded(&String::from_utf8_lossy(&self.matching.digits(key)))
     }
 
     fn padded(&self, digits: &str) -> String {
-        "u".repeat(self.value_length - digits.len()) + digits
+        match self.matching {
+            Matching::Cidr => format!("2001:db8:{digits}:"),
+            _ => "u".repeat(self.value_length - digits.len()) + digits,
+        }
     }
 }
 
@@ -85,6 +133,7 @@ impl Traffic {
 pub struct Template {
     request: Vec<u8>,
     blanks: Vec<usize>,
+    matching: Matching,
 }
 
 impl Template {
@@ -92,15 +141,11 @@ impl Template {
         let user = traffic.padded(BLANK);
         let request = traffic.api.request(&traffic.domain, traffic.descriptors, &user);
         let blanks = (0..request.len()).filter(|&at| request[at..].starts_with(BLANK.as_bytes())).collect();
-        Self { request, blanks }
+        Self { request, blanks, matching: traffic.matching }
     }
 
-    pub fn request(&self, mut key: u32) -> Vec<u8> {
-        let mut digits = [0; BLANK.len()];
-        for digit in digits.iter_mut().rev() {
-            *digit = b'0' + (key % 10) as u8;
-            key /= 10;
-        }
+    pub fn request(&self, key: u32) -> Vec<u8> {
+        let digits = self.matching.digits(key);
         let mut request = self.request.clone();
         for &at in &self.blanks {
             request[at..at + digits.len()].copy_from_slice(&digits);

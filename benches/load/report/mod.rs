@@ -7,7 +7,7 @@ mod table;
 use crate::measure::Median;
 use crate::trial::Figures;
 use format::{count, megabytes, milliseconds, optional};
-pub use table::{Row, print_table};
+pub use table::{Row, columns, print_table};
 
 pub fn median_cells(median: &Median) -> Row {
     let tally = &median.run.tally;

@@ -3,6 +3,12 @@
 /// Cells, each with the heading of its column.
 pub type Row = Vec<(&'static str, String)>;
 
+/// Only the cells under these headings.
+pub fn columns(mut row: Row, headings: &[&str]) -> Row {
+    row.retain(|(heading, _)| headings.contains(heading));
+    row
+}
+
 /// The first `labels` columns are text, and go left. The rest are numbers, and go right.
 pub fn print_table(labels: usize, rows: &[Row]) {
     let Some(first) = rows.first() else { return };

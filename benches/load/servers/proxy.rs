@@ -4,9 +4,14 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use super::redis;
+
+/// Bytes on their way, and when they arrive.
+type Packet = (Vec<u8>, Instant);
 
 pub struct Proxy {
     address: SocketAddr,
@@ -16,14 +21,14 @@ pub struct Proxy {
 
 impl Proxy {
     /// Listens until the benchmark exits.
-    pub fn start(target: SocketAddr) -> io::Result<Self> {
+    pub fn start(target: SocketAddr, round_trip: Duration) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let proxy = Self { address: listener.local_addr()?, changes: Arc::default() };
         let changes = Arc::clone(&proxy.changes);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 // On failure the client sees its connection close, as it would without a proxy.
-                let _ = join(client, target, &changes);
+                let _ = join(client, target, round_trip / 2, &changes);
             }
         });
         Ok(proxy)
@@ -42,24 +47,34 @@ impl Proxy {
     }
 }
 
-fn join(client: TcpStream, target: SocketAddr, changes: &Arc<AtomicU32>) -> io::Result<()> {
+fn join(client: TcpStream, target: SocketAddr, delay: Duration, changes: &Arc<AtomicU32>) -> io::Result<()> {
     let server = TcpStream::connect(target)?;
     let at_start = changes.load(Relaxed);
     for (from, to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
         to.set_nodelay(true)?;
         let changes = Arc::clone(changes);
         let is_whole = move || at_start.is_multiple_of(2) && changes.load(Relaxed) == at_start;
-        thread::spawn(move || forward(from, to, is_whole));
+        // Two threads, so that a packet's delay does not hold up the reading of the next.
+        let (wire, packets) = channel();
+        thread::spawn(move || collect(from, &wire, delay, is_whole));
+        thread::spawn(move || deliver(packets, to));
     }
     Ok(())
 }
 
-fn forward(mut from: TcpStream, mut to: TcpStream, is_whole: impl Fn() -> bool) -> io::Result<()> {
+fn collect(mut from: TcpStream, wire: &Sender<Packet>, delay: Duration, is_whole: impl Fn() -> bool) {
     let mut buffer = [0; 16 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        if is_whole() {
-            to.write_all(&buffer[..length])?;
+        if is_whole() && wire.send((buffer[..length].to_vec(), Instant::now() + delay)).is_err() {
+            return;
         }
+    }
+}
+
+fn deliver(packets: Receiver<Packet>, mut to: TcpStream) -> io::Result<()> {
+    for (bytes, arrival) in packets {
+        thread::sleep(arrival.saturating_duration_since(Instant::now()));
+        to.write_all(&bytes)?;
     }
     to.shutdown(Shutdown::Both)
 }

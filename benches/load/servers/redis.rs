@@ -1,10 +1,13 @@
-//! `redis-server`, alone or watched by a Sentinel.
+//! `redis-server`, alone, in a cluster or watched by a Sentinel.
 
 use std::fs;
 use std::net::SocketAddr;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 use redis::{Client, FromRedisValue, InfoDict, Value};
 
 use super::process::{Process, free_addresses};
@@ -19,6 +22,28 @@ pub struct Redis {
 impl Redis {
     pub fn start() -> Result<Self> {
         Self::start_with("", &[])
+    }
+
+    /// Three primaries, which share the slots evenly.
+    pub fn start_cluster() -> Result<Vec<Self>> {
+        let mut nodes: Vec<Self> = Vec::new();
+        for slots in ["0 5460", "5461 10922", "10923 16383"] {
+            // The default, 10,000 above the node's own port, may be taken or out of range.
+            let bus = free_addresses::<1>()?[0].port();
+            let node = Self::start_with(&format!("cluster-enabled yes\ncluster-port {bus}"), &[])?;
+            query::<()>(node.address, &format!("CLUSTER ADDSLOTSRANGE {slots}"))?;
+            for other in &nodes {
+                query::<()>(
+                    other.address,
+                    &format!("CLUSTER MEET {} {} {bus}", node.address.ip(), node.address.port()),
+                )?;
+            }
+            nodes.push(node);
+        }
+        for node in &mut nodes {
+            node.wait_for("CLUSTER INFO", "cluster_state:ok")?;
+        }
+        Ok(nodes)
     }
 
     fn start_with(settings: &str, flags: &[&str]) -> Result<Self> {
@@ -36,15 +61,28 @@ impl Redis {
         Ok(redis)
     }
 
-    /// Starts a server that has been told to stop, with whatever it saved.
-    pub fn start_again(&mut self) -> Result<()> {
-        self.process.respawn()?;
-        self.wait_for("PING", "PONG")
+    pub fn freeze_for(&self, outage: Duration) -> Result<()> {
+        self.process.signal(SIGSTOP)?;
+        sleep(outage);
+        self.process.signal(SIGCONT)
     }
 
-    pub fn save_and_stop(&self) {
+    pub fn kill_for(&mut self, outage: Duration) -> Result<()> {
+        self.process.signal(SIGKILL)?;
+        sleep(outage);
+        self.start_again()
+    }
+
+    pub fn save_and_restart(&mut self) -> Result<()> {
         // Success closes the connection without a reply.
         let _ = query::<()>(self.address, "SHUTDOWN SAVE");
+        self.start_again()
+    }
+
+    /// Starts a server that has been told to stop, with whatever it saved.
+    fn start_again(&mut self) -> Result<()> {
+        self.process.respawn()?;
+        self.wait_for("PING", "PONG")
     }
 
     pub fn url(&self) -> String {

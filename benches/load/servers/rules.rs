@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use crate::generator::{Api, DOMAIN, Traffic, descriptor};
+use crate::generator::{Api, DOMAIN, Matching, Traffic, descriptor};
 
 #[derive(Clone, Copy)]
 pub enum Algorithm {
@@ -22,13 +22,15 @@ pub struct Limit {
     pub algorithm: Algorithm,
     pub amount: u32,
     pub window: Duration,
+    /// For Weir: decide in the process, and reconcile with Redis later.
+    pub eventual: bool,
 }
 
 impl Limit {
     pub const NEVER_REACHED: Self = Self::new(100_000_000, Duration::from_secs(60));
 
     pub const fn new(amount: u32, window: Duration) -> Self {
-        Self { algorithm: Algorithm::SlidingWindow, amount, window }
+        Self { algorithm: Algorithm::SlidingWindow, amount, window, eventual: false }
     }
 
     fn for_weir(self) -> String {
@@ -42,15 +44,43 @@ impl Limit {
             // The generator releases nothing, so leases must lapse soon.
             Algorithm::Concurrency => "algorithm: concurrency, max_in_flight: 10000, lease: 1s".into(),
         };
-        format!("{{{fields}}}")
+        let consistency = if self.eventual { ", consistency: eventual" } else { "" };
+        format!("{{{fields}{consistency}}}")
     }
 }
 
 pub fn weir(limit: Limit, traffic: &Traffic) -> String {
     let limit = limit.for_weir();
-    match traffic.api {
-        Api::RateLimit => format!(
-            "\
+    let for_each = |users: u32, matcher: fn(&str) -> String| {
+        let rule = |key| format!("  - {{key: user, {}, rate_limit: {limit}}}\n", matcher(&traffic.user(key)));
+        let rules: String = (0..traffic.keys).step_by(users as usize).map(rule).collect();
+        format!("domain: {DOMAIN}\ndescriptors:\n{rules}")
+    };
+    match (traffic.api, traffic.matching) {
+        (Api::Authz, _) => authz(&limit, traffic),
+        (_, Matching::Key) => tree(&limit),
+        (_, Matching::Value) => for_each(1, |user| format!("value: {user}")),
+        (_, Matching::Glob) => for_each(Matching::USERS_PER_PATTERN, |user| format!("value: '{}*'", stem(user))),
+        (_, Matching::Regex) => for_each(Matching::USERS_PER_PATTERN, |user| {
+            format!("regex: '[a-z]*{}[0-9]'", stem(user).trim_start_matches(char::is_alphabetic))
+        }),
+        (_, Matching::Cidr) => for_each(Matching::USERS_PER_PATTERN, |user| format!("cidr: '{user}/60'")),
+    }
+}
+
+/// A line to add to Weir's rules, which changes them but not what any call gets.
+pub fn revision(number: u64) -> String {
+    format!("  - {{key: revision, value: r{number}, rate_limit: {}}}\n", Limit::NEVER_REACHED.for_weir())
+}
+
+/// A name without its last digit.
+fn stem(user: &str) -> &str {
+    &user[..user.len() - 1]
+}
+
+fn tree(limit: &str) -> String {
+    format!(
+        "\
 domain: {DOMAIN}
 descriptors:
   - key: user
@@ -62,9 +92,12 @@ descriptors:
     value: global
     rate_limit: {limit}
 "
-        ),
-        Api::Authz => format!(
-            "\
+    )
+}
+
+fn authz(limit: &str, traffic: &Traffic) -> String {
+    format!(
+        "\
 domain: {DOMAIN}
 descriptors:
   - key: account
@@ -75,9 +108,8 @@ authz:
     header: x-api-key
     keys:
 {}",
-            api_keys(traffic)
-        ),
-    }
+        api_keys(traffic)
+    )
 }
 
 /// Each key has its own account, so that there are as many counters as with the other API.

@@ -1,17 +1,22 @@
 //! A rate limit service, started with its default settings.
 
 use std::fs;
-use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::process::{Process, free_addresses};
+use super::http::get;
+use super::metrics::Metrics;
+use super::process::{PATIENCE, Process, free_addresses};
 use super::rules::{self, Limit};
-use crate::generator::Traffic;
+use crate::generator::{Endpoint, Traffic, Transport};
+
+/// Scraping takes CPU from the service, so it must not be constant.
+const SCRAPE_INTERVAL: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy)]
 pub enum Program<'a> {
@@ -30,7 +35,11 @@ impl Program<'_> {
 
 pub struct Service {
     pub process: Process,
-    pub grpc: String,
+    /// Where the traffic that it was started for should go.
+    pub endpoint: Endpoint,
+    pub rules_file: PathBuf,
+    pub time_to_ready: Duration,
+    rules: String,
     http: SocketAddr,
     is_weir: bool,
 }
@@ -43,83 +52,103 @@ impl Service {
         // Apart from the log, so that a service that watches the rules' folder is not disturbed.
         let rules_folder = folder.path().join("rules");
         fs::create_dir(&rules_folder)?;
-        let rules = rules_folder.join("rules.yaml");
+        let rules_file = rules_folder.join("rules.yaml");
 
-        let (command, ready_path) = match program {
+        let (command, rules, grpc_endpoint, ready_path) = match program {
             Program::Weir(binary) => {
-                fs::write(&rules, rules::weir(limit, traffic))?;
                 let mut command = Command::new(binary);
-                command.args(["serve", "--rules"]).arg(&rules);
-                command.arg(format!("--grpc={grpc}"));
+                command.args(["serve", "--rules"]).arg(&rules_file);
+                let endpoint = listen(&mut command, traffic.transport, grpc, folder.path())?;
                 command.arg(format!("--http={http}"));
                 command.arg(format!("--admin={admin}"));
                 command.args(redis.map(|url| format!("--redis={url}")));
-                (command, "/ready")
+                (command, rules::weir(limit, traffic), endpoint, "/ready")
             }
             Program::Limitador(binary) => {
-                fs::write(&rules, rules::limitador(limit, traffic))?;
                 let mut command = Command::new(binary);
                 command.arg(format!("--rls-ip={}", grpc.ip()));
                 command.arg(format!("--rls-port={}", grpc.port()));
                 command.arg(format!("--http-ip={}", http.ip()));
                 command.arg(format!("--http-port={}", http.port()));
-                command.arg(&rules);
+                command.arg(&rules_file);
                 command.args(redis.map_or(vec!["memory"], |url| vec!["redis", url]));
-                (command, "/status")
+                (command, rules::limitador(limit, traffic), Endpoint::plain(grpc), "/status")
             }
         };
+        fs::write(&rules_file, &rules)?;
         let is_weir = matches!(program, Program::Weir(_));
+        let endpoint = if traffic.api.is_grpc() { grpc_endpoint } else { Endpoint::plain(http) };
 
+        let start = Instant::now();
         let mut process = Process::spawn(command, folder)?;
-        process.wait_until("become ready", || get(http, ready_path).is_ok() && TcpStream::connect(grpc).is_ok())?;
+        // Limitador's HTTP port may open before its gRPC port.
+        process.wait_until("become ready", || {
+            get(http, ready_path).is_ok() && (is_weir || TcpStream::connect(grpc).is_ok())
+        })?;
+        let service = Self { process, endpoint, rules_file, time_to_ready: start.elapsed(), rules, http, is_weir };
         // Weir is ready even while Redis is down, and would decide the first calls without it.
         if is_weir && redis.is_some() {
-            process.wait_until("reach Redis", || Metrics::scrape(http).is_ok_and(|metrics| metrics.store_up))?;
+            service.wait_for_redis()?;
         }
-        Ok(Self { process, grpc: grpc.to_string(), http, is_weir })
+        Ok(service)
     }
 
-    /// Only Weir has these.
-    pub fn metrics(&self) -> Result<Option<Metrics>> {
-        self.is_weir.then(|| Metrics::scrape(self.http)).transpose()
+    /// Swaps in rules that differ from those of any other `revision`, but limit the calls as before.
+    pub fn revise_rules(&self, revision: u64) -> Result<()> {
+        let draft = self.rules_file.with_extension("draft");
+        fs::write(&draft, self.rules.clone() + &rules::revision(revision))?;
+        Ok(fs::rename(draft, &self.rules_file)?)
+    }
+
+    pub fn metrics_page(&self) -> Result<String> {
+        get(self.http, "/metrics")
+    }
+
+    pub fn metrics(&self) -> Result<Metrics> {
+        Ok(Metrics::parse(&self.metrics_page()?))
+    }
+
+    pub fn metrics_if_weir(&self) -> Result<Option<Metrics>> {
+        self.is_weir.then(|| self.metrics()).transpose()
+    }
+
+    pub fn wait_for(&self, goal: &str, is_done: impl Fn(Metrics) -> bool) -> Result<()> {
+        let start = Instant::now();
+        while !is_done(self.metrics()?) {
+            ensure!(start.elapsed() < PATIENCE, "Weir did not {goal}");
+            sleep(SCRAPE_INTERVAL);
+        }
+        Ok(())
+    }
+
+    pub fn wait_for_redis(&self) -> Result<()> {
+        self.wait_for("reach Redis", |metrics| metrics.store_up)
+    }
+
+    /// A call that matches no rule is allowed too, and much faster.
+    pub fn ensure_calls_were_counted(&self) -> Result<()> {
+        if let Some(Metrics { exact, unmatched, .. }) = self.metrics_if_weir()? {
+            ensure!(unmatched == 0, "{unmatched} descriptors matched no rule");
+            ensure!(exact > 0, "Weir's store decided no call");
+        }
+        Ok(())
     }
 }
 
-pub struct Metrics {
-    pub store_up: bool,
-    /// Decisions made by the store.
-    pub exact: u64,
-    /// Decisions made by the failure policy instead.
-    pub fallbacks: u64,
-}
-
-impl Metrics {
-    fn scrape(http: SocketAddr) -> Result<Self> {
-        let page = get(http, "/metrics")?;
-        let total = |name: &str, labels: &str| {
-            let series = page.lines().filter_map(|line| line.rsplit_once(' '));
-            series
-                .filter(|(series, _)| series.starts_with(name) && series.contains(labels))
-                .filter_map(|(_, value)| value.parse::<f64>().ok())
-                .sum::<f64>() as u64
-        };
-        let decisions = |outcome| total("weir_decisions_total", &format!("outcome=\"{outcome}"));
-        Ok(Self {
-            store_up: total("weir_store_up", "") > 0,
-            exact: decisions("allowed") + decisions("denied"),
-            fallbacks: decisions("local_") + decisions("failed_"),
-        })
-    }
-}
-
-/// HTTP/1.0 ends the body by closing the connection, so this needs no client library.
-fn get(address: SocketAddr, path: &str) -> Result<String> {
-    let mut socket = TcpStream::connect(address)?;
-    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
-    socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
-    let mut response = String::new();
-    socket.read_to_string(&mut response)?;
-    let (head, body) = response.split_once("\r\n\r\n").context("no HTTP answer")?;
-    ensure!(head.split(' ').nth(1) == Some("200"), "GET {path}: {head}");
-    Ok(body.into())
+/// Tells Weir how to serve gRPC, with any files that it needs in `folder`.
+fn listen(weir: &mut Command, transport: Transport, address: SocketAddr, folder: &Path) -> Result<Endpoint> {
+    let endpoint = match transport {
+        Transport::Tcp => Endpoint::plain(address),
+        Transport::Unix => Endpoint::plain(format!("unix:{}", folder.join("grpc.sock").display())),
+        Transport::Tls => {
+            let identity = rcgen::generate_simple_self_signed([address.ip().to_string()])?;
+            for (name, pem) in [("cert", identity.cert.pem()), ("key", identity.signing_key.serialize_pem())] {
+                fs::write(folder.join(name), pem)?;
+                weir.arg(format!("--grpc-{name}")).arg(folder.join(name));
+            }
+            Endpoint { address: address.to_string(), certificate: Some(identity.cert.into()) }
+        }
+    };
+    weir.arg(format!("--grpc={}", endpoint.address));
+    Ok(endpoint)
 }
