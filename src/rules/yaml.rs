@@ -117,6 +117,16 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
 
 /// The documents of a text, less the empty ones.
 pub fn parse(text: &str) -> Result<Vec<Node<'_>>, Error> {
+    read_documents(text).map_err(|mut error| {
+        // Web pages put these in, and they look like spaces.
+        if let Some(line) = text.lines().take(error.line as usize).position(|line| line.contains('\u{A0}')) {
+            error.message += &format!(" (line {} has a no-break space, which YAML does not take for a space)", line + 1);
+        }
+        error
+    })
+}
+
+fn read_documents(text: &str) -> Result<Vec<Node<'_>>, Error> {
     let mut reader = Reader {
         parser: Parser::new_from_str(text),
         anchors: HashMap::new(),

@@ -82,9 +82,10 @@ impl Grpc {
         let wants_origin = self.limiter.shared.observer.wants_origin();
         let origin = wants_origin.then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
         let request = Request { domain: Bytes::new(), descriptors: Vec::new(), received, timeout, origin };
+        // Boxed, or spawning would copy these large futures several times.
         match call.uri().path() {
-            rls::PATH => tokio::spawn(this.rate_limit(call.into_body(), request, respond)),
-            ext_authz::PATH => tokio::spawn(this.authorize(call.into_body(), request, respond)),
+            rls::PATH => tokio::spawn(Box::pin(this.rate_limit(call.into_body(), request, respond))),
+            ext_authz::PATH => tokio::spawn(Box::pin(this.authorize(call.into_body(), request, respond))),
             _ => tokio::spawn(async move { this.standard.serve(call, respond, &this.draining).await }),
         };
     }

@@ -18,6 +18,7 @@ mod envoy;
 mod etcd;
 mod eventual;
 mod formats;
+mod garbage;
 mod matching;
 mod outage;
 mod properties;

@@ -9,7 +9,7 @@ use weir::model::{Outcome, Verdict};
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
 use crate::support::rig::*;
-use crate::support::weir::{OK, Weir, request};
+use crate::support::weir::{OK, RATE_LIMIT, RawClient, Weir, request};
 use crate::support::{eventually, per_hour, per_user, rules};
 
 /// A rig whose link to Redis the test controls.
@@ -172,16 +172,8 @@ async fn the_callers_deadline_ends_the_wait_for_a_frozen_redis() {
     let redis = RedisServer::start().await;
     let weir = Weir::start(&per_hour(10), &["--redis", &redis.url(), "--store-timeout", "1h"]).await;
     redis.process.signal(Signal::SIGSTOP);
-    // The client would enforce a timeout of its own, and make this a race.
-    let (client, connection) =
-        h2::client::handshake(crate::support::weir::loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
-    tokio::spawn(connection);
-    let head = http::Request::post("http://weir/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit")
-        .header("grpc-timeout", "20m");
-    let (answer, mut body) = client.ready().await.unwrap().send_request(head.body(()).unwrap(), false).unwrap();
     let message = prost::Message::encode_to_vec(&request("user=ann"));
-    body.send_data([&[0, 0, 0, 0, message.len() as u8], &message[..]].concat().into(), true).unwrap();
-    tokio::time::timeout(PATIENT, answer).await.unwrap().unwrap();
+    RawClient::connect(weir.grpc_port).await.call(RATE_LIMIT, &message, Some("20m")).await;
     assert_eq!(weir.metric(r#"weir_decisions_total outcome="local_allowed""#).await, 1.0);
 }
 

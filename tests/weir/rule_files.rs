@@ -189,6 +189,7 @@ fn a_mistake_in_a_descriptor_is_named() {
         assert!(found.starts_with("a.yaml:3: ") && found.contains(cause), "{descriptor}: {found}");
     }
     assert!(problems(&rules(&["key: a", "key: a"])).starts_with("a.yaml:4: \"a\" is already in this list, at line 3"));
+    assert!(problems(&CLEAN.replacen(": ", ":\u{A0}", 1)).contains("line 1 has a no-break space"));
     for bytes in [&b"domain: a\n# caf\xE9\n"[..], b"domain: a\n\0descriptors: []"] {
         assert!(load(&[bytes]).unwrap_err().to_string().starts_with("a.yaml:2: this is not UTF-8"));
     }

@@ -218,12 +218,9 @@ async fn a_call_in_flight_is_finished_before_the_exit() {
 #[tokio::test]
 async fn the_exit_does_not_wait_past_its_deadline() {
     let mut weir = Weir::start(&per_hour(1), &["--drain-delay", "0s", "--drain-timeout", "100ms"]).await;
-    let (client, connection) = h2::client::handshake(loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
-    tokio::spawn(connection);
-    let path = "http://weir/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
-    let mut client = client.ready().await.unwrap();
-    let _never_finished = client.send_request(http::Request::post(path).body(()).unwrap(), false).unwrap();
-    client.send_request(http::Request::post(path).body(()).unwrap(), true).unwrap().0.await.unwrap();
+    let mut client = RawClient::connect(weir.grpc_port).await;
+    let _never_finished = client.open(RATE_LIMIT, None).await;
+    client.call(RATE_LIMIT, &[], None).await;
     weir.process.signal(Signal::SIGTERM);
     assert!(weir.process.exit_status().await.success());
     assert!(weir.process.output().contains("still open"));
@@ -232,21 +229,25 @@ async fn the_exit_does_not_wait_past_its_deadline() {
 #[tokio::test]
 async fn resets_of_timed_out_calls_do_not_cost_the_connection() {
     let weir = Weir::start(&per_hour(1), &[]).await;
-    let (mut client, connection) =
-        h2::client::handshake(loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
-    tokio::spawn(connection);
-    let call = || {
-        http::Request::post("http://weir/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit").body(()).unwrap()
-    };
+    let mut client = RawClient::connect(weir.grpc_port).await;
     weir.process.signal(Signal::SIGSTOP);
     for _ in 0..2000 {
-        client = client.ready().await.unwrap();
-        let (_, mut stream) = client.send_request(call(), false).unwrap();
+        let (_, mut stream) = client.open(RATE_LIMIT, None).await;
         tokio::task::yield_now().await;
         stream.send_reset(h2::Reason::INTERNAL_ERROR);
     }
     weir.process.signal(Signal::SIGCONT);
-    let (answer, _) = client.ready().await.unwrap().send_request(call(), true).unwrap();
+    assert_eq!(client.call(RATE_LIMIT, &[], None).await.status(), 200);
+}
+
+#[tokio::test]
+async fn an_old_connection_is_closed_without_failing_a_call() {
+    let weir = Weir::start(&per_hour(1), &["--max-connection-age", "100ms"]).await;
+    let (mut client, connection) =
+        h2::client::handshake(loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
+    let (answer, _) =
+        client.send_request(http::Request::post(format!("http://weir{RATE_LIMIT}")).body(()).unwrap(), true).unwrap();
+    tokio::time::timeout(crate::support::rig::PATIENT, connection).await.unwrap().unwrap();
     assert_eq!(answer.await.unwrap().status(), 200);
 }
 
@@ -279,6 +280,15 @@ async fn mutual_tls_follows_its_files() {
         assert!(!is_served(Some(TlsFiles { identity, ..first.client() })).await);
     }
     assert!(!is_served(None).await);
+    for (name, is_ok) in [("localhost", true), ("another.example", false)] {
+        let picky = Weir::start(
+            &per_hour(1),
+            &["--grpc-cert", &cert, "--grpc-key", &key, "--grpc-client-ca", &ca, "--grpc-client-name", name],
+        )
+        .await;
+        let mut client = RateLimitServiceClient::new(channel(loopback(picky.grpc_port), Some(first.client())));
+        assert_eq!(client.should_rate_limit(request("user=ann")).await.is_ok(), is_ok);
+    }
 
     std::fs::write(&key, "half a key").unwrap();
     eventually("the bad key is refused", async || weir.process.output().contains("last good TLS")).await;

@@ -158,7 +158,7 @@ pub struct TelemetryOptions {
 
 #[derive(clap::Args)]
 pub struct ProcessOptions {
-    /// Threads that serve gRPC [default: one for every two cores, up to 8]
+    /// Threads that serve gRPC [default: one for each core, or with Redis for every two, up to 8]
     #[arg(long, env = "WEIR_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
     /// After SIGTERM, how long to go on serving while unready

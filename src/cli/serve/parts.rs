@@ -113,9 +113,11 @@ impl ServeOptions {
         servers.into_iter().map(settings).collect()
     }
 
-    /// A worker makes the most of its batches when it is busy, and a sidecar shares its cores.
+    /// With Redis, fewer workers make larger batches, which cost both sides less.
     pub(super) fn workers(&self) -> usize {
-        let by_cores = || std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8));
+        let cores_each = if self.store.redis.is_some() { 2 } else { 1 };
+        let by_cores =
+            || std::thread::available_parallelism().map_or(1, |cores| (cores.get() / cores_each).clamp(1, 8));
         self.process.workers.map_or_else(by_cores, |workers| workers.get())
     }
 }

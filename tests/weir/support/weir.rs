@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
+use bytes::Bytes;
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::RateLimitDescriptor;
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_service_client::RateLimitServiceClient;
@@ -16,6 +17,7 @@ use weir::net::{Address, TlsFiles};
 use super::eventually;
 use super::process::{Process, free_port};
 
+pub const RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 pub const OK: i32 = 1;
 pub const OVER_LIMIT: i32 = 2;
 
@@ -63,6 +65,37 @@ pub fn channel(address: Address, tls: Option<TlsFiles>) -> Channel {
         }
     };
     Endpoint::from_static("http://weir").connect_with_connector_lazy(tower::service_fn(connect))
+}
+
+/// Bare HTTP/2, for what a gRPC client would not do.
+pub struct RawClient(h2::client::SendRequest<Bytes>);
+
+impl RawClient {
+    pub async fn connect(port: u16) -> Self {
+        let (client, connection) = h2::client::handshake(loopback(port).connect().await.unwrap()).await.unwrap();
+        tokio::spawn(connection);
+        Self(client)
+    }
+
+    /// Starts a call, and leaves it unfinished.
+    pub async fn open(
+        &mut self,
+        path: &str,
+        timeout: Option<&str>,
+    ) -> (h2::client::ResponseFuture, h2::SendStream<Bytes>) {
+        let head = timeout
+            .iter()
+            .fold(http::Request::post(format!("http://weir{path}")), |head, time| head.header("grpc-timeout", *time));
+        std::future::poll_fn(|context| self.0.poll_ready(context)).await.unwrap();
+        self.0.send_request(head.body(()).unwrap(), false).unwrap()
+    }
+
+    /// The timeout is only sent, and not enforced.
+    pub async fn call(&mut self, path: &str, message: &[u8], timeout: Option<&str>) -> http::Response<h2::RecvStream> {
+        let (answer, mut body) = self.open(path, timeout).await;
+        body.send_data([&[0][..], &(message.len() as u32).to_be_bytes(), message].concat().into(), true).unwrap();
+        tokio::time::timeout(super::rig::PATIENT, answer).await.unwrap().unwrap()
+    }
 }
 
 pub fn loopback(port: u16) -> Address {
