@@ -63,7 +63,10 @@ fn rate_limit_filter() -> Value {
         "timeout": "0.05s",
         // So that a failed call shows as an error, and not as a request that was allowed.
         "failure_mode_deny": true,
-        "rate_limit_service": {"transport_api_version": "V3", "grpc_service": {"envoy_grpc": {"cluster_name": "limiter"}}},
+        "rate_limit_service": {
+            "transport_api_version": "V3",
+            "grpc_service": {"envoy_grpc": {"cluster_name": "limiter"}},
+        },
     });
     filter("http.ratelimit.v3.RateLimit", settings)
 }
