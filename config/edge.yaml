@@ -15,7 +15,7 @@ authz:
   descriptors:
     - [remote_address]
     - [plan, account]
-    - [key_id]
+    - [account, key_id]
     - [path, account]
 
 descriptors:
@@ -38,9 +38,12 @@ descriptors:
         rate_limit: {name: other_plans, unit: minute, requests_per_unit: 100}
 
   # No one key may use all of it.
-  - key: key_id
+  - key: account
     log_value: true
-    rate_limit: {name: per_key, unit: minute, requests_per_unit: 600}
+    descriptors:
+      - key: key_id
+        log_value: true
+        rate_limit: {name: per_key, unit: minute, requests_per_unit: 600}
 
   - key: path
     value: /login

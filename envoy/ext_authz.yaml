@@ -18,6 +18,9 @@ static_resources:
                 # For a proxy on loopback, Envoy would append this machine's own address and so hide
                 # the client from Weir. The routes append the peer for the app instead.
                 skip_xff_append: true
+                # So that the app reads a path as Weir does.
+                normalize_path: true
+                merge_slashes: true
                 http_filters:
                   # For JWTs, jwt_authn goes here, with `payload_in_metadata: jwt`.
                   - name: envoy.filters.http.ext_authz

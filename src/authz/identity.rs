@@ -22,16 +22,19 @@ pub enum Caller {
 pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Bytes>) {
     let settings = &authz.settings;
     let look_up = |key: &[u8]| authz.keys.get(&Sha256::digest(key).0).cloned();
-    let bearer = request.header(&AUTHORIZATION).and_then(|value| {
-        let (scheme, token) = value.split_at_checked("bearer ".len())?;
+    let lines = request.headers.iter().filter(|header| header.key == AUTHORIZATION);
+    let bearers = lines.flat_map(|header| header.value.split(|byte| *byte == b',')).filter_map(|value| {
+        let (scheme, token) = value.trim_ascii().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
     });
+    let bearer = bearers.clone().next();
     let key = request.header(&settings.key_header).filter(|key| !key.is_empty());
     let key = key.filter(|_| bearer.is_none() || settings.key_header != AUTHORIZATION);
     let by_bearer = bearer.and_then(look_up);
 
     let mut secret_headers = Vec::from_iter(key.map(|_| settings.key_header.clone()));
-    secret_headers.extend(by_bearer.is_some().then_some(AUTHORIZATION));
+    let has_key_in_authorization = by_bearer.is_some() || bearers.skip(1).any(|token| look_up(token).is_some());
+    secret_headers.extend(has_key_in_authorization.then_some(AUTHORIZATION));
     let claims = settings.jwt.as_ref().and_then(|names| Some((verified_claims(request, names)?, names)));
     let identity = match (key, claims, bearer) {
         (Some(key), ..) => look_up(key),

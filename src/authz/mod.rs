@@ -13,7 +13,7 @@ use prost_types::Struct;
 pub use identity::Caller;
 
 use crate::model::{Descriptor, Entry};
-use crate::rules::{Attribute, Authz, Domain, Rules, Source};
+use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Rules, Source};
 
 /// What Envoy tells of a request.
 #[derive(Debug, Default)]
@@ -90,8 +90,8 @@ impl HttpRequest {
             (Source::Account, Caller::Known(identity)) => Some(identity.account.clone()),
             (Source::Plan, Caller::Known(identity)) => Some(identity.plan.clone().unwrap_or_default()),
             // So that leaving out the key is no way round a limit for each account.
-            (Source::Account, Caller::Anonymous) => Some(format!("anonymous:{}", address()).into()),
-            (Source::Plan, Caller::Anonymous) => Some(Bytes::from_static(b"anonymous")),
+            (Source::Account, Caller::Anonymous) => Some(format!("{ANONYMOUS_NAME}:{}", address()).into()),
+            (Source::Plan, Caller::Anonymous) => Some(ANONYMOUS_NAME.into()),
             (Source::KeyId | Source::Account | Source::Plan, _) => None,
         }
     }

@@ -7,7 +7,8 @@ pub(super) fn normal_path(target: &Bytes) -> Bytes {
     let decoded = std::borrow::Cow::from(percent_encoding::percent_decode(&target[..end]));
     let mut path = Vec::with_capacity(end + 1);
     let mut is_folder = true;
-    for segment in decoded.split(|byte| *byte == b'/') {
+    // Many frameworks take a backslash for a slash.
+    for segment in decoded.split(|byte| matches!(byte, b'/' | b'\\')) {
         is_folder = matches!(segment, b"" | b"." | b"..");
         if segment == b".." {
             path.truncate(path.iter().rposition(|byte| *byte == b'/').unwrap_or(0));
@@ -40,6 +41,7 @@ mod tests {
             "/x/../login",
             "/%6cogin",
             "/../login",
+            "/x\\..\\login",
             "/./login#x",
             "/x/%2e%2e%2Flogin",
         ] {

@@ -4,16 +4,21 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::output::Format;
-use super::{DefaultAlgorithm, envoy};
+use super::{Offline, envoy};
 use crate::model::{Algorithm, Unit};
-use crate::rules::{self, Problem, Rules};
+use crate::rules::{Problem, Rules};
 use crate::server::HeaderStyle;
-use crate::source::Files;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Files, or folders of .yaml and .yml files. They are checked together, as they would be served
-    #[arg(value_name = "PATH", env = "WEIR_RULES", default_value = "config", value_delimiter = ';')]
+    #[arg(
+        value_name = "PATH",
+        env = "WEIR_RULES",
+        default_value = "config",
+        value_delimiter = ';',
+        hide_env_values = true
+    )]
     paths: Vec<PathBuf>,
     /// Also check that this Envoy config and the rules fit together. Repeatable
     #[arg(long, value_name = "FILE")]
@@ -22,7 +27,7 @@ pub struct Options {
     #[arg(long, env = "WEIR_HEADERS", value_name = "STYLE", default_value = "x-ratelimit")]
     headers: HeaderStyle,
     #[command(flatten)]
-    algorithm: DefaultAlgorithm,
+    offline: Offline,
     #[command(flatten)]
     format: Format,
 }
@@ -38,7 +43,7 @@ struct Report {
 }
 
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let report = match rules::compile(&Files::new(options.paths, options.algorithm.get()).load()) {
+    let report = match options.offline.load(options.paths) {
         Err(problems) => Report { problems: problems.0, ..Report::default() },
         Ok(rules) => {
             let problems = envoy::check(&options.envoy, &rules, options.headers);

@@ -1,14 +1,14 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use serde::Serialize;
 
-use super::DefaultAlgorithm;
+use super::Offline;
 use super::output::{self, Format};
 use crate::authz::{Caller, HttpRequest};
 use crate::model::{Descriptor, Entry};
-use crate::rules::{self, Explanation, Rules, printable};
-use crate::source::Files;
+use crate::rules::{Explanation, Rules, printable};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,10 +17,17 @@ pub struct Options {
     #[arg(required_unless_present = "path", conflicts_with = "RequestOptions")]
     descriptor: Option<Descriptor>,
     /// A rule file, or a folder of .yaml and .yml files. Repeatable
-    #[arg(long, env = "WEIR_RULES", value_name = "PATH", default_value = "config", value_delimiter = ';')]
+    #[arg(
+        long,
+        env = "WEIR_RULES",
+        value_name = "PATH",
+        default_value = "config",
+        value_delimiter = ';',
+        hide_env_values = true
+    )]
     rules: Vec<PathBuf>,
     #[command(flatten)]
-    algorithm: DefaultAlgorithm,
+    offline: Offline,
     #[command(flatten)]
     format: Format,
     #[command(flatten, next_help_heading = "A request, as ext_authz would see it")]
@@ -34,8 +41,8 @@ struct RequestOptions {
     #[arg(long, default_value = "GET")]
     method: String,
     /// Repeatable
-    #[arg(long, short = 'H', value_name = "NAME: VALUE", value_parser = header)]
-    header: Vec<Entry>,
+    #[arg(long, short = 'H', value_name = "NAME: VALUE")]
+    header: Vec<String>,
     /// The TCP peer's address
     #[arg(long, default_value = "192.0.2.1")]
     peer: std::net::IpAddr,
@@ -44,8 +51,9 @@ struct RequestOptions {
     context: Vec<Descriptor>,
 }
 
-fn header(text: &str) -> Result<Entry, &'static str> {
-    let (name, value) = text.split_once(':').ok_or("write NAME: VALUE")?;
+/// Not for clap, which would quote a mistyped header, key and all.
+fn header(text: &str) -> anyhow::Result<Entry> {
+    let (name, value) = text.split_once(':').context("--header must be written NAME: VALUE")?;
     Ok(Entry { key: name.trim().to_lowercase().into(), value: value.trim().to_owned().into() })
 }
 
@@ -56,7 +64,7 @@ struct ExplainedRequest {
 }
 
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let rules = rules::compile(&Files::new(options.rules, options.algorithm.get()).load())?;
+    let rules = options.offline.load(options.rules)?;
     if let Some(descriptor) = options.descriptor {
         let (explanation, _) = rules.explain(&options.domain, &descriptor);
         return options.format.print(&explanation, output::explanation, true);
@@ -74,7 +82,7 @@ fn explain_request(rules: &Rules, domain: String, options: RequestOptions) -> an
         peer: options.peer.to_string().into(),
         method: options.method.to_uppercase().into(),
         path: options.path.unwrap_or_default().into(),
-        headers: options.header,
+        headers: options.header.iter().map(|text| header(text)).collect::<Result<_, _>>()?,
         context: [Entry { key: "domain".into(), value: domain.into() }].into_iter().chain(context).collect(),
         ..HttpRequest::default()
     };

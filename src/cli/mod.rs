@@ -10,13 +10,16 @@ mod setup;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::print;
 use self::serve::ServeOptions;
+use crate::model::Algorithm;
+use crate::rules::{self, Problem, Problems, Rules};
+use crate::source::Files;
 
 /// An exact, fast rate limit service for Envoy.
 ///
@@ -87,7 +90,7 @@ pub fn run() -> ExitCode {
         Command::Top(options) => client::top(&options),
         Command::Keygen(options) => setup::keygen(options),
         Command::Health(options) => client::health(&options),
-        Command::Schema => print(format_args!("{:#}", crate::rules::schema::json_schema())),
+        Command::Schema => print(format_args!("{:#}", rules::schema::json_schema())),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
@@ -117,10 +120,31 @@ enum Windowed {
 }
 
 impl DefaultAlgorithm {
-    fn get(self) -> crate::model::Algorithm {
+    fn get(self) -> Algorithm {
         match self.default_algorithm {
-            Windowed::SlidingWindow => crate::model::Algorithm::SlidingWindow,
-            Windowed::FixedWindow => crate::model::Algorithm::FixedWindow,
+            Windowed::SlidingWindow => Algorithm::SlidingWindow,
+            Windowed::FixedWindow => Algorithm::FixedWindow,
         }
+    }
+}
+
+/// For the commands that read rules without serving them.
+#[derive(clap::Args)]
+struct Offline {
+    #[command(flatten)]
+    algorithm: DefaultAlgorithm,
+    /// Read files of any name, and subfolders too, as envoyproxy/ratelimit does
+    #[arg(long)]
+    all_files: bool,
+}
+
+impl Offline {
+    fn load(&self, paths: Vec<PathBuf>) -> Result<Rules, Problems> {
+        if paths.iter().any(|path| path.to_string_lossy().contains("://")) {
+            return Err(Problem::in_file("rules", "this command reads only files, and not etcd or xDS").into());
+        }
+        let mut files = Files::new(paths, self.algorithm.get());
+        files.takes_all = self.all_files;
+        rules::compile(&files.load())
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Backlog(Mutex<Table>);
 struct Table {
     debts: IndexMap<CounterKey, Debts, foldhash::fast::RandomState>,
     entries: usize,
-    oldest: Option<Millis>,
+    oldest: Millis,
     next_purge: Millis,
 }
 
@@ -60,12 +60,9 @@ impl Debts {
     fn into_checks(mut self, key: CounterKey, now: Millis) -> impl Iterator<Item = Check> {
         self.drop_outdated(now);
         let limit = self.limit;
-        // A sliding window takes a hit far more cheaply at its end, and merges that much anyway.
-        let as_good_as_now =
-            if limit.algorithm == Algorithm::SlidingWindow { limit.window.grain().min(1000) } else { 0 };
         self.entries.into_iter().map(move |(mut action, at)| {
             if let Action::Record { age, .. } = &mut action {
-                *age = Some(now.saturating_sub(at)).filter(|age| *age > as_good_as_now).unwrap_or(0);
+                *age = now.saturating_sub(at);
             }
             Check::upkeep(key, limit, action)
         })
@@ -82,7 +79,7 @@ impl Backlog {
             other => (other, now),
         };
         let table = &mut *self.0.lock();
-        table.oldest = Some(table.oldest.map_or(at, |oldest| oldest.min(at)));
+        table.oldest = if table.entries == 0 { at } else { table.oldest.min(at) };
         if table.debts.get_mut(&check.key).is_some_and(|debts| debts.merge(action, at)) {
             return;
         }
@@ -117,7 +114,7 @@ impl Backlog {
 
     pub fn oldest(&self) -> Option<Millis> {
         let table = self.0.lock();
-        table.oldest.filter(|_| table.entries > 0)
+        (table.entries > 0).then_some(table.oldest)
     }
 }
 

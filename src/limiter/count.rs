@@ -2,13 +2,10 @@
 
 use std::time::Instant;
 
-use futures_util::FutureExt;
-use futures_util::future::join_all;
-
-use super::allowances::{Grant, Terms};
+use super::Limiter;
 use super::plan::Plan;
-use super::{Home, Limiter};
-use crate::model::{Action, Answer, Charge, Check, FailurePolicy, Few, Millis, Reading, Role, Unanswered, admits};
+use crate::model::{Action, Charge, Check, FailurePolicy, Few, Millis, Reading, Role, Unanswered, admits};
+use crate::store::redis::Wait;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Count {
@@ -24,7 +21,7 @@ pub(super) enum Count {
     FailedClosed,
 }
 
-type Reply = Result<Count, Unanswered>;
+pub(super) type Reply = Result<Count, Unanswered>;
 
 impl Count {
     pub fn reading(&self) -> Option<&Reading> {
@@ -50,26 +47,30 @@ impl Limiter {
         let (checks, shared) = (&plan.checks[..], &*self.shared);
         if self.homes.is_empty() {
             let answers = shared.memory.decide(checks).into_iter().zip(&plan.policies);
-            return answers.map(|(answer, policy)| answer.map_or(without_store(*policy), Count::Stored)).collect();
+            let mut counts: Few<_> =
+                answers.map(|(answer, policy)| answer.map_or(without_store(*policy), Count::Stored)).collect();
+            self.settle(plan, &mut counts);
+            return counts;
         }
         let asked = shared.settings.clock.now();
         if let Some(readings) = shared.denials.recall(checks, asked) {
             return readings.into_iter().map(Count::Stored).collect();
         }
 
+        let wait = Wait::until(deadline);
         let replies: Few<Reply> = match &self.homes[..] {
             [only] if !checks.iter().any(|check| check.limit.eventual) => {
-                only.store.decide(checks, deadline).await.into_iter().map(|answer| answer.map(Count::Stored)).collect()
+                only.store.decide(checks, &wait).await.into_iter().map(|answer| answer.map(Count::Stored)).collect()
             }
-            _ => Box::pin(self.ask_in_pieces(checks, deadline, asked)).await,
+            _ => Box::pin(self.ask_in_pieces(checks, &wait, asked)).await,
         };
         let with_policies = replies.iter().zip(checks).zip(&plan.policies);
         let mut counts: Few<_> = with_policies
             .map(|((reply, check), policy)| reply.unwrap_or_else(|_| self.fall_back(check, *policy)))
             .collect();
-        let admitted = plan.is_admitted(&counts);
+        let admitted = self.settle(plan, &mut counts);
         if !admitted {
-            checks.iter().zip(&mut counts).for_each(|(check, count)| self.give_back(check, count));
+            wait.late_refunds().for_each(|refunds| self.send_when_known(refunds));
         }
 
         let now = shared.settings.clock.now();
@@ -77,54 +78,6 @@ impl Limiter {
             self.remember(check, count, reply.err(), admitted, [asked, now]);
         }
         counts
-    }
-
-    /// Allowances answer what they can, and each Redis is asked for the rest of its own.
-    async fn ask_in_pieces(&self, checks: &[Check], deadline: Instant, now: Millis) -> Few<Reply> {
-        let granted = |check| {
-            self.grant(check, deadline, now).map(|Grant { reading, is_urgent }| Count::Granted { reading, is_urgent })
-        };
-        let mut replies: Few<Reply> = checks.iter().map(|check| granted(check).ok_or(Unanswered::NotRun)).collect();
-        let mut pieces = vec![Vec::new(); self.homes.len()];
-        for index in (0..checks.len()).filter(|index| replies[*index].is_err()) {
-            pieces[self.home_of(&checks[index].limit)].push(index);
-        }
-        let asking = self.homes.iter().zip(&pieces).filter(|(_, piece)| !piece.is_empty());
-        let answers =
-            join_all(asking.map(|(home, piece)| {
-                self.ask(home, piece.iter().map(|index| checks[*index]).collect(), deadline, now)
-            }));
-        for (index, answer) in pieces.iter().flatten().zip(answers.await.into_iter().flatten()) {
-            replies[*index] = answer.map(Count::Stored);
-        }
-        replies
-    }
-
-    /// In a partition, or with Redis falling behind, an eventual limit is treated like any other.
-    fn grant(&self, check: &Check, deadline: Instant, now: Millis) -> Option<Grant> {
-        let Home { ledger, store } = &self.homes[self.home_of(&check.limit)];
-        if !check.limit.eventual || store.redis().health.is_down() || ledger.backlog.is_half_full() {
-            return None;
-        }
-        let round_trip = ledger.round_trip();
-        let missed_round_trip =
-            (Instant::now() + round_trip * 3 / 2 > deadline).then_some(round_trip.as_millis() as Millis);
-        self.shared.allowances.spend(check, Terms { replicas: ledger.replicas(), missed_round_trip, now })
-    }
-
-    async fn ask(&self, home: &Home, mut piece: Vec<Check>, deadline: Instant, now: Millis) -> Few<Answer> {
-        // A quota in another piece may let the call pass.
-        piece.iter_mut().filter(|check| check.role == Role::Quota).for_each(|check| check.role = Role::Shadow);
-        // This replica's own hits go first down the same lanes, or Redis would give their places away.
-        let debts = piece
-            .iter()
-            .filter(|check| check.limit.eventual)
-            .flat_map(|check| home.ledger.backlog.take(check.key, now));
-        let mut paying = Box::pin(self.shared.clone().deliver(home.clone(), debts.collect()));
-        if (&mut paying).now_or_never().is_none() {
-            self.errands.spawn(paying);
-        }
-        home.store.decide(&piece, deadline).await
     }
 
     fn fall_back(&self, check: &Check, policy: FailurePolicy) -> Count {
@@ -140,16 +93,29 @@ impl Limiter {
     }
 
     fn local_share(&self, check: &Check) -> Check {
-        let replicas = self.homes[self.home_of(&check.limit)].ledger.replicas();
+        let replicas = self.home_of(&check.limit).ledger.replicas();
         Check { limit: check.limit.share(replicas, check.demand().unwrap_or(1)), role: Role::Enforced, ..*check }
     }
 
-    /// A call that was decided in pieces, by shards, allowances or policies, is all or nothing too.
+    /// Returns whether the call is admitted. One that was decided in pieces, by shards, allowances
+    /// or policies, is all or nothing too.
+    fn settle(&self, plan: &Plan, counts: &mut [Count]) -> bool {
+        let admitted = plan.is_admitted(counts);
+        if !admitted {
+            plan.checks.iter().zip(counts).for_each(|(check, count)| self.give_back(check, count));
+        }
+        admitted
+    }
+
     fn give_back(&self, check: &Check, count: &mut Count) {
         let Some(undo) = count.reading().and_then(|reading| check.undo(reading)) else { return };
         let reading = match count {
+            Count::Stored(reading) if self.homes.is_empty() => {
+                self.shared.memory.decide(&[undo]);
+                reading
+            }
             Count::Stored(reading) => {
-                self.send(&self.homes[self.home_of(&check.limit)], vec![undo]);
+                self.send(self.home_of(&check.limit), vec![undo]);
                 reading
             }
             Count::Granted { reading, .. } => {
@@ -175,11 +141,15 @@ impl Limiter {
         admitted: bool,
         [asked, now]: [Millis; 2],
     ) {
-        let (shared, home) = (&*self.shared, &self.homes[self.home_of(&check.limit)]);
+        let (shared, home) = (&*self.shared, self.home_of(&check.limit));
         match count {
             Count::Stored(reading) => {
                 shared.denials.learn(check, reading, admitted, asked, now);
                 shared.allowances.learn(check, Some(reading), now);
+                if let Action::Release { .. } = check.action {
+                    // The slot may have been granted while Redis was away.
+                    shared.memory.decide(&[*check]);
+                }
             }
             Count::Granted { is_urgent, .. } => {
                 let is_owed = is_owed(check, count, admitted);

@@ -80,10 +80,13 @@ impl Limiter {
         self.homes.iter()
     }
 
-    /// An index of `homes`.
-    pub(super) fn home_of(&self, limit: &Limit) -> usize {
-        let serving = |purpose| self.homes.iter().position(|home| home.ledger.purpose == purpose);
-        let global = limit.eventual.then(|| serving(Purpose::Global)).flatten();
-        global.or_else(|| serving(Purpose::PerSecond).filter(|_| limit.window == Unit::Second.into())).unwrap_or(0)
+    pub(super) fn home_of(&self, limit: &Limit) -> &Home {
+        &self.homes[home_index(&self.homes, limit)]
     }
+}
+
+pub(super) fn home_index(homes: &[Home], limit: &Limit) -> usize {
+    let serving = |purpose| homes.iter().position(|home| home.ledger.purpose == purpose);
+    let global = limit.eventual.then(|| serving(Purpose::Global)).flatten();
+    global.or_else(|| serving(Purpose::PerSecond).filter(|_| limit.window == Unit::Second.into())).unwrap_or(0)
 }

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::Limiter;
 use crate::model::{Action, Check, Descriptor, Reading, whole_seconds};
 use crate::rules::Explanation;
+use crate::store::redis::Wait;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -33,10 +34,13 @@ impl Limiter {
     async fn act(&self, check: Check) -> Option<Reading> {
         let shared = &self.shared;
         let in_memory = shared.memory.decide(&[check])[0];
-        let Some(home) = self.homes.get(self.home_of(&check.limit)) else { return in_memory.ok() };
+        if self.homes.is_empty() {
+            return in_memory.ok();
+        }
+        let home = self.home_of(&check.limit);
         let now = shared.settings.clock.now();
         shared.clone().deliver(home.clone(), home.ledger.backlog.take(check.key, now)).await;
-        let reading = home.store.decide(&[check], Instant::now() + PATIENCE).await[0].ok()?;
+        let reading = home.store.decide(&[check], &Wait::until(Instant::now() + PATIENCE)).await[0].ok()?;
         shared.allowances.learn(&check, Some(&reading), now);
         if check.action == Action::Reset {
             shared.denials.forget(check.key);

@@ -163,6 +163,14 @@ impl Finding<'_> {
 
     fn retry_after(&self) -> Millis {
         match self.count.reading() {
+            // Decided apart from the limit that denied the call, and its charge has filled it.
+            Some(reading)
+                if reading.charge == Charge::Regardless
+                    && reading.wait == 0
+                    && self.check.demand() > Some(reading.remaining.into()) =>
+            {
+                reading.reset.saturating_sub(self.check.limit.patience())
+            }
             Some(reading) => reading.retry_after(&self.check.limit),
             None if self.count.fits() => 0,
             None => RETRY_WHEN_UNAVAILABLE,

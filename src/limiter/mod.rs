@@ -8,6 +8,7 @@ mod denials;
 mod home;
 mod inspect;
 mod judge;
+mod pieces;
 mod plan;
 mod shared;
 mod upkeep;

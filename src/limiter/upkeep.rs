@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
+use super::home::home_index;
 use super::{Home, Limiter, Shared};
-use crate::model::{Check, Unanswered, fingerprint};
+use crate::model::{Action, Algorithm, Check, Unanswered, fingerprint};
+use crate::store::redis::Wait;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A replica that died without a word is counted for this many heartbeats.
@@ -18,14 +20,25 @@ const MISSED_BEATS: u32 = 5;
 const CHUNK: usize = 64;
 const WAVE: usize = 2048;
 
+/// A sliding window takes a hit far more cheaply at its end, and merges that much anyway.
+fn with_age_rounded(check: &Check) -> Check {
+    match (check.action, check.limit.algorithm) {
+        (Action::Record { cost, age }, Algorithm::SlidingWindow) if age <= check.limit.window.grain().min(1000) => {
+            Check { action: Action::Record { cost, age: 0 }, ..*check }
+        }
+        _ => *check,
+    }
+}
+
 impl Shared {
     /// Sends checks that no caller waits for. Each runs at most once: one that certainly did not
     /// run joins the backlog, and one in doubt is dropped.
     pub(super) async fn deliver(self: Arc<Self>, home: Home, checks: Vec<Check>) {
         let made = self.settings.clock.now();
         for wave in checks.chunks(WAVE) {
-            let deadline = Instant::now() + self.settings.store_timeout.max(HEARTBEAT);
-            let answers = join_all(wave.chunks(CHUNK).map(|chunk| home.store.decide(chunk, deadline))).await;
+            let wait = Wait::until(Instant::now() + self.settings.store_timeout.max(HEARTBEAT));
+            let rounded: Vec<_> = wave.iter().map(with_age_rounded).collect();
+            let answers = join_all(rounded.chunks(CHUNK).map(|chunk| home.store.decide(chunk, &wait))).await;
             let now = self.settings.clock.now();
             for (check, answer) in wave.iter().zip(answers.into_iter().flatten()) {
                 match answer {
@@ -51,6 +64,16 @@ impl Shared {
 impl Limiter {
     pub(super) fn send(&self, home: &Home, checks: Vec<Check>) {
         self.errands.spawn(self.shared.clone().deliver(home.clone(), checks));
+    }
+
+    /// The checks must all have one home.
+    pub(super) fn send_when_known(&self, checks: impl Future<Output = Vec<Check>> + Send + 'static) {
+        let (shared, homes) = (self.shared.clone(), self.homes.clone());
+        self.errands.spawn(async move {
+            let checks = checks.await;
+            let Some(first) = checks.first() else { return };
+            shared.deliver(homes[home_index(&homes, &first.limit)].clone(), checks).await;
+        });
     }
 
     /// For every worker, so that whichever is first to reach Redis after an outage tells it what

@@ -41,6 +41,9 @@ impl std::str::FromStr for Address {
             return Ok(Self::Unix(path.strip_prefix("//").unwrap_or(path).into()));
         }
         let hint = "write HOST:PORT, such as 127.0.0.1:8081 or [::]:8081, or unix:PATH";
+        if text.contains("://") {
+            return Err(hint.into());
+        }
         let addresses = text.to_socket_addrs().map_err(|error| format!("{error}: {hint}"))?;
         addresses.min_by_key(SocketAddr::is_ipv6).map(Self::Tcp).ok_or_else(|| hint.into())
     }

@@ -9,7 +9,10 @@ use ipnet::IpNet;
 use super::fields::Fields;
 use super::schema::{ANONYMOUS, API_KEY, API_KEYS, ATTRIBUTES, JWT};
 use super::yaml::{Node, Value};
-use super::{EntryShape, Place, Problem, nearest, parse_network};
+use super::{Domain, EntryShape, Place, Problem, Rule, nearest, parse_network};
+
+/// An anonymous caller's plan, and the start of its account.
+pub const ANONYMOUS_NAME: &str = "anonymous";
 
 #[derive(Debug)]
 pub struct Authz {
@@ -70,10 +73,45 @@ pub(super) struct AuthzPart {
     keys: Vec<(Place, [u8; 32], Arc<Identity>)>,
 }
 
+fn uses(attributes: &[Attribute], source: Source) -> bool {
+    attributes.iter().any(|attribute| attribute.source == source)
+}
+
 impl AuthzSettings {
     pub fn shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
         let shape = |attribute: &Attribute| EntryShape::any(String::from_utf8_lossy(&attribute.key));
         self.descriptors.iter().map(move |attributes| attributes.iter().map(shape).collect())
+    }
+
+    /// Those of an anonymous caller's descriptors that tell one address from another.
+    fn anonymous_shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
+        let is_sent = |attributes: &[Attribute]| {
+            !uses(attributes, Source::KeyId)
+                && (uses(attributes, Source::RemoteAddress) || uses(attributes, Source::Account))
+        };
+        let shape = |attribute: &Attribute| {
+            let value = matches!(attribute.source, Source::Plan | Source::Account).then(|| ANONYMOUS_NAME.into());
+            EntryShape { value, ..EntryShape::any(String::from_utf8_lossy(&attribute.key)) }
+        };
+        self.descriptors
+            .iter()
+            .filter(move |attributes| is_sent(attributes))
+            .map(move |attributes| attributes.iter().map(shape).collect())
+    }
+
+    /// What cannot work, given the domain's rules.
+    pub(super) fn check(&self, domain: &Domain) -> Vec<Problem> {
+        let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
+        let message =
+            format!("`concurrency` cannot work with `authz` (at {}), which has no call to release a slot", self.place);
+        let problem = |rule: &Rule| Problem { place: rule.place.clone(), message: message.clone() };
+        let mut problems: Vec<_> = reached.filter(|rule| rule.holds_slots()).map(problem).collect();
+        let mut for_anonymous = self.anonymous_shapes().flat_map(|shape| domain.reach(&shape));
+        if self.allow_anonymous && !for_anonymous.any(|rule| !rule.effect.limits.is_empty() || rule.effect.unlimited) {
+            let message = "no rule limits anonymous callers by address: add `[remote_address]` to `descriptors`, and a rule for it".into();
+            problems.push(Problem { place: self.place.clone(), message });
+        }
+        problems
     }
 }
 
@@ -100,7 +138,7 @@ impl AuthzPart {
         }
         let mut all_settings = parts.clone().filter_map(|part| part.settings.as_ref());
         let Some(settings) = all_settings.next() else {
-            let (place, ..) = parts.flat_map(|part| &part.keys).next()?;
+            let (place, ..) = parts.clone().flat_map(|part| &part.keys).next()?;
             complain(place, "this domain has keys, but its `authz` has no `descriptors`".into());
             return None;
         };
@@ -109,6 +147,18 @@ impl AuthzPart {
                 &other.place,
                 format!("this domain's `authz` is set at {}: others may only add keys", settings.place),
             );
+        }
+        if settings
+            .descriptors
+            .iter()
+            .any(|attributes| uses(attributes, Source::KeyId) && !uses(attributes, Source::Account))
+        {
+            let mut owners = HashMap::default();
+            for (place, _, identity) in parts.clone().flat_map(|part| &part.keys) {
+                if owners.insert(&identity.key_id, &identity.account).is_some_and(|other| *other != identity.account) {
+                    complain(place, "another account has a key with this `id`, and they would share a counter: use [account, key_id]".into());
+                }
+            }
         }
         Some(Authz { settings: settings.clone(), keys })
     }
@@ -141,11 +191,6 @@ fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings>
     let key_header = header_name(header.unwrap_or("x-api-key"))
         .or_else(|| fields.problem("api_keys", "`header` is not a header's name"));
     let descriptors = read_descriptors(fields, fields.need("descriptors", Fields::get)?)?;
-    let sources = || descriptors.iter().flatten().map(|attribute| attribute.source);
-    if allow_anonymous && !sources().any(|source| matches!(source, Source::RemoteAddress | Source::Account)) {
-        fields
-            .refuse("anonymous", "anonymous callers are limited by address, so `descriptors` needs `[remote_address]`");
-    }
     let place = fields.report.place(fields.node.line);
     Some(AuthzSettings { place, key_header: key_header?, jwt, allow_anonymous, trusted_proxies, descriptors })
 }

@@ -40,12 +40,28 @@ pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
     }
 
     let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| digest.chain_update(sheet.digest));
-    let notes = Problems::sorted(sheets.iter().flat_map(|sheet| sheet.notes.iter().cloned()).collect()).0;
+    let notes = Problems::sorted(
+        sheets.iter().flat_map(|sheet| sheet.notes.iter().cloned()).chain(replacing_nothing(&compiler.rules)).collect(),
+    )
+    .0;
     let version = hex::encode(&digest.finalize()[..6]).into();
     documents.sort_unstable_keys();
     let domains_digest =
         documents.keys().fold(Sha256::new(), |digest, name| digest.chain_update(Sha256::digest(&***name))).finalize().0;
     Ok(Rules { version, domains_digest, all: compiler.rules, notes, authz_domains, domains, unknown_domain })
+}
+
+fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
+    let named = rules
+        .iter()
+        .flat_map(|rule| rule.effect.limits.iter().filter_map(|limit| Some((&rule.domain, limit.name.as_ref()?))));
+    let named: foldhash::HashSet<_> = named.collect();
+    let replacing = rules.iter().flat_map(|rule| rule.effect.replaces.iter().map(move |name| (rule, name)));
+    let note = |(rule, name): (&Arc<Rule>, _)| Problem {
+        place: rule.place.clone(),
+        message: format!("`replaces` names {name:?}, but no limit has that name"),
+    };
+    replacing.filter(|(rule, name)| !named.contains(&(&rule.domain, name))).map(note).collect()
 }
 
 struct Compiler {
@@ -91,21 +107,8 @@ impl Compiler {
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),
         };
-        self.check_authz(&domain);
+        self.problems.extend(domain.authz.iter().flat_map(|authz| authz.settings.check(&domain)));
         domain
-    }
-
-    fn check_authz(&mut self, domain: &Domain) {
-        let Some(authz) = &domain.authz else { return };
-        for rule in authz.settings.shapes().flat_map(|shape| domain.reach(&shape)) {
-            if rule.holds_slots() {
-                let message = format!(
-                    "`concurrency` cannot work with `authz` (at {}), which has no call to release a slot",
-                    authz.settings.place
-                );
-                self.problems.push(Problem { place: rule.place.clone(), message });
-            }
-        }
     }
 
     /// Branches with the same key and selector, from different documents, become one node.

@@ -107,6 +107,9 @@ fn read_branch(fields: &Fields) -> Option<Branch> {
     if effect.is_none() && !children.is_empty() && fields.flag("shadow_mode") {
         fields.note("shadow_mode", "`shadow_mode` is not inherited: the limits below this descriptor are enforced");
     }
+    if effect.is_none() && children.is_empty() && fields.is_blank("rate_limit") {
+        fields.note("rate_limit", "`rate_limit` is blank, so this descriptor has no limit");
+    }
     // A leaf with no limit exempts its value from the rule for the bare key.
     let mut effect = effect.or_else(|| children.is_empty().then(Effect::default));
     match (fields.get("metadata").map(yaml::Node::to_json), &mut effect) {
@@ -127,10 +130,22 @@ fn read_branch(fields: &Fields) -> Option<Branch> {
 fn read_selector(fields: &Fields) -> Option<Selector> {
     for name in ["regex", "cidr"] {
         // Were it read as absent, an allow list that is still to be filled in would allow everyone.
-        let is_blank = |node: &yaml::Node| node.items().is_empty() && node.fields().is_empty() && node.text().is_none();
-        if fields.node.fields().iter().any(|(key, node)| key.text() == Some(name) && is_blank(node)) {
+        let is_empty = |node: &yaml::Node| {
+            node.items().is_empty() && node.fields().is_empty() && node.text().is_none_or(str::is_empty)
+        };
+        if fields.is_blank(name) || fields.get(name).is_some_and(is_empty) {
             return fields.problem(name, format!("`{name}` is empty"));
         }
+    }
+    if fields.is_blank("value") {
+        fields.note("value", "`value` is blank, so this matches every value: put one that starts with `#` in quotes");
+    }
+    if fields.text("key") == Some("remote_address")
+        && fields
+            .text("value")
+            .is_some_and(|value| value.parse::<ipnet::IpNet>().is_ok_and(|network| network.addr().is_ipv4()))
+    {
+        fields.note("value", "`value` matches this very text: for the addresses in a network, use `cidr`");
     }
     match (fields.text("value"), fields.has("regex"), fields.has("cidr")) {
         (None, false, false) => Some(Selector::Any),

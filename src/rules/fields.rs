@@ -48,6 +48,9 @@ impl Report {
 }
 
 fn unknown_field(name: &str, shape: &Shape) -> String {
+    if shape.has("sha256") && name == "key" {
+        return "a key is listed by its `sha256`, never itself: `weir keygen` makes both".into();
+    }
     if let Some(home) = SHAPES.iter().find(|other| other.has(name)) {
         return format!("`{name}` belongs in the {}, not in the {}: check its indentation", home.name, shape.name);
     }
@@ -85,6 +88,11 @@ impl<'a> Fields<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
+    }
+
+    /// It is written, but with nothing after it.
+    pub fn is_blank(&self, name: &str) -> bool {
+        self.node.fields().iter().any(|(key, value)| key.text() == Some(name) && value.is_null())
     }
 
     /// The field's line or, if it is absent, the map's.

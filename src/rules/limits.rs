@@ -84,6 +84,9 @@ fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
     if limits_in_rule > 1 {
         limit.refuse("unlimited", "`unlimited` contradicts the other limits in this list");
     }
+    if limit.count("requests_per_unit").is_some_and(|amount| amount > 0) {
+        limit.note("requests_per_unit", "`requests_per_unit` has no effect beside `unlimited`");
+    }
     // Generated files write out an unset unit.
     let has_unit = limit.text("unit").is_some_and(|unit| !unit.eq_ignore_ascii_case("unknown"));
     let counting = ["window", "algorithm", "cost", "charge", "penalty", "consistency"]
@@ -122,6 +125,9 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
     let eventual = fields.choice("consistency", &CONSISTENCIES).unwrap_or(false);
     if eventual && matches!(limit.algorithm, Algorithm::LeakyBucket { .. } | Algorithm::Concurrency) {
         fields.refuse("consistency", "`eventual` is for sliding windows, fixed windows and token buckets");
+    }
+    if eventual && fields.has("penalty") {
+        fields.refuse("penalty", "`penalty` needs Redis to see each denial, so it cannot be `eventual`");
     }
     if cost > 1 && cost > limit.capacity() {
         fields.note("cost", format!("a cost of {cost} never fits in {}, so every call is denied", limit.capacity()));

@@ -14,7 +14,7 @@ mod rule;
 pub mod schema;
 pub mod yaml;
 
-pub use authz::{Attribute, Authz, Identity, JwtClaims, Source};
+pub use authz::{ANONYMOUS_NAME, Attribute, Authz, Identity, JwtClaims, Source};
 pub use compile::compile;
 pub use document::Sheet;
 pub use explain::{Explanation, LimitSummary};

@@ -120,7 +120,8 @@ pub fn parse(text: &str) -> Result<Vec<Node<'_>>, Error> {
     read_documents(text).map_err(|mut error| {
         // Web pages put these in, and they look like spaces.
         if let Some(line) = text.lines().take(error.line as usize).position(|line| line.contains('\u{A0}')) {
-            error.message += &format!(" (line {} has a no-break space, which YAML does not take for a space)", line + 1);
+            error.message +=
+                &format!(" (line {} has a no-break space, which YAML does not take for a space)", line + 1);
         }
         error
     })
@@ -156,7 +157,14 @@ impl<'a> Reader<'a> {
         match self.parser.next_event().transpose() {
             Ok(Some((event, span))) => Ok((event, span.start.line() as u32)),
             Ok(None) => Ok((Event::StreamEnd, 0)),
-            Err(error) => fail(error.marker().line() as u32, format!("this is not valid YAML: {}", error.info())),
+            Err(error) => {
+                let hint = if error.info().contains("anchor") {
+                    ": put a value that starts with `*` or `&` in quotes"
+                } else {
+                    ""
+                };
+                fail(error.marker().line() as u32, format!("this is not valid YAML: {}{hint}", error.info()))
+            }
         }
     }
 
@@ -170,6 +178,9 @@ impl<'a> Reader<'a> {
         let values_before = self.values;
         self.values += 1;
         let (value, height, anchor) = match event {
+            Event::Scalar(text, _, _, Some(tag)) if text.is_empty() && !tag.is_yaml_core_schema() => {
+                return fail(line, "put a value that starts with `!` in quotes");
+            }
             Event::Scalar(text, style, anchor, _) => {
                 self.values += text.len() / 32;
                 (scalar(text, style), 0, anchor)

@@ -64,7 +64,8 @@ impl Files {
             match (bytes, self.parsed.get(name.as_str())) {
                 (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => known.clone(),
                 (Ok(bytes), _) => Arc::new(Sheet::parse(&name, &bytes, self.default_algorithm)),
-                (Err(message), _) => Arc::new(Sheet::unreadable(&name, message)),
+                // It may be a mistyped URL, with a password before its `@`.
+                (Err(message), _) => Arc::new(Sheet::unreadable(name.rsplit('@').next().unwrap_or_default(), message)),
             }
         };
         let sheets: Vec<Arc<Sheet>> = contents.0.into_iter().map(sheet).collect();

@@ -69,13 +69,18 @@ async fn the_app_learns_the_account_and_plan_and_never_the_key() {
         assert!(!seen.contains("key-1") && !seen.contains("victim") && !seen.contains("gold"), "{seen}");
     }
     assert_eq!(header(&envoy.get("/", KEY_1).await, "x-ratelimit-remaining").unwrap(), "597");
+    assert!(
+        !seen_by_app(&envoy, &[KEY_1[0], ("authorization", "Basic eA=="), ("authorization", "Bearer key-1")])
+            .await
+            .contains("key-1")
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn every_spelling_of_a_path_counts_against_one_limit() {
     let (envoy, weir) = start(&shipped(&[])).await;
-    for path in ["/login", "/login?a=1", "//login", "/x/../login", "/%6cogin"] {
+    for path in ["/x\\..\\login", "/login?a=1", "//login", "/x/../login", "/%6cogin"] {
         assert_eq!(envoy.raw_status(path, b"x-api-key: key-1\r\n").await, 200, "{path}");
     }
     let denied = envoy.get("/login", KEY_2).await;
@@ -215,6 +220,7 @@ async fn routes_choose_the_domain_and_add_to_descriptors() {
     let other = "domain: other
 authz: {anonymous: allow, descriptors: [[remote_address], [context:area, method, host, {header: X-Team}]]}
 descriptors:
+  - {key: remote_address, rate_limit: {unlimited: true}}
   - {key: area, value: a, descriptors: [{key: method, value: GET, descriptors: [{key: host, value: app, descriptors: [
       {key: x-team, rate_limit: {unit: hour, requests_per_unit: 1}}]}]}]}";
     let per_route = "type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthzPerRoute";
@@ -264,15 +270,33 @@ fn what_cannot_work_is_refused_at_load() {
             shipped(&[("unit: minute, requests_per_unit: 600", "algorithm: concurrency, max_in_flight: 1")]),
             "`concurrency` cannot work with `authz`",
         ),
-        (shipped(&[("[key_id]", "[keyid]")]), "did you mean `key_id`?"),
-        (shipped(&[("- [key_id]", "- key_id")]), "a list of lists"),
+        (shipped(&[(", key_id]", ", keyid]")]), "did you mean `key_id`?"),
+        (shipped(&[("- [account, key_id]", "- key_id")]), "a list of lists"),
         (shipped(&[("    keys:", "    keys: [{sha256: my-secret, account: a}]")]), "64 hex digits"),
         (
             format!("{}---\n{}", shipped(&[]), keys(&[key_line("k", "account: a"), key_line("k", "account: b")])),
             "listed twice",
         ),
         (keys(&[key_line("k", "account: a")]), "has no `descriptors`"),
-        ("domain: a\nauthz: {anonymous: allow, descriptors: [[key_id]]}".into(), "needs `[remote_address]`"),
+        ("domain: a\nauthz: {anonymous: allow, descriptors: [[key_id]]}".into(), "no rule limits anonymous"),
+        (
+            shipped(&[
+                ("anonymous: reject", "anonymous: allow"),
+                ("    - [remote_address]\n", ""),
+                ("    - [path, account]\n", ""),
+                ("- key: plan\n    desc", "- key: plan\n    value: free\n    desc"),
+            ]),
+            "no rule limits anonymous",
+        ),
+        (
+            format!(
+                "{}---\n{}",
+                shipped(&[("[account, key_id]", "[key_id]")]),
+                keys(&[key_line("a", "id: ci, account: a"), key_line("b", "id: ci, account: b")])
+            ),
+            "would share a counter",
+        ),
+        (shipped(&[("    keys:", "    keys: [{key: my-secret, account: a}]")]), "listed by its `sha256`"),
     ];
     for (rules, cause) in cases {
         let (code, output) = check_rules(&rules);
@@ -302,6 +326,9 @@ fn explain_takes_a_request() {
         explained["descriptors"].as_array().unwrap().iter().map(|found| found["rule"]["path"].clone()).collect();
     assert_eq!(
         (&explained["caller"], json!(descriptors)),
-        (&json!("account acme, key ci"), json!(["remote_address", "plan,account", "key_id", "path=/login,account"]))
+        (
+            &json!("account acme, key ci"),
+            json!(["remote_address", "plan,account", "account,key_id", "path=/login,account"])
+        )
     );
 }

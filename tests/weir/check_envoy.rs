@@ -26,6 +26,7 @@ fn each_trap_is_reported_with_its_line() {
         ("descriptor_key: plan", "descriptor_key: tier", "no descriptor that Envoy sends can match `plan=pro,user`"),
         ("use_remote_address: true", "use_remote_address: false", "choose this address"),
         ("merge_slashes: true", "merge_slashes: false", "`//login`"),
+        ("text: request.url_path", "text: request.path", "includes the query"),
         ("{prefix: /chat}", "{exact: /chat}", "includes the query"),
         ("failure_mode_deny: false", "enable_x_ratelimit_headers: DRAFT_VERSION_03", "X-RateLimit header twice"),
         (
@@ -62,4 +63,16 @@ fn traps_in_a_routes_own_rate_limits_are_reported() {
     }
     assert_eq!(check(&config(&header(":method")), &per_hour(1)).0, 0);
     assert!(check("static_resources: {}", &rules(&[])).1.contains("no rate limit filter"));
+}
+
+#[test]
+fn ext_authz_needs_an_authz_block_whose_descriptors_match() {
+    let config = repo_text("envoy/ext_authz.yaml");
+    assert!(check(&config, &per_hour(1)).1.contains("no domain has an `authz` block"));
+    let (code, output) =
+        check(&config, &edit(&repo_text("config/edge.yaml"), "key: remote_address", "key: remote_addr"));
+    assert!(
+        code == 1 && output.contains("`remote_address=…` matches no rule: the nearest is `remote_addr`"),
+        "{output}"
+    );
 }

@@ -94,3 +94,27 @@ fn every_command_has_examples_and_completions() {
         );
     }
 }
+
+#[test]
+fn no_command_shows_a_password_or_key_that_was_given_to_it() {
+    let commands: [&[&str]; 5] =
+        [&["check"], &["check", "--help"], &["explain", "a", "b=c"], &["explain", "--help"], &["serve"]];
+    for (rules, args) in ["etcd:/root:hunter2@host:1/a", "etcd://root:x;hunter2@host:1/a"]
+        .iter()
+        .flat_map(|rules| commands.map(|args| (rules, args)))
+    {
+        let (_, output) = run(command().env("WEIR_RULES", rules).args(args));
+        assert!(!output.is_empty() && !output.contains("hunter2"), "{output}");
+    }
+    let (code, output) = run(command().args(["explain", "edge", "--path", "/", "-H", "x-api-key hunter2"]));
+    assert!(code == 1 && !output.contains("hunter2"), "{output}");
+}
+
+#[test]
+fn check_can_read_a_folder_as_envoyproxy_ratelimit_does() {
+    let folder = folder_with(&[("config/a.yaml", &per_hour(1)), ("config/team/rules", "domian: api")]);
+    assert_eq!(
+        [&["check"][..], &["check", "--all-files"]].map(|args| run(command().current_dir(&folder).args(args)).0),
+        [0, 1]
+    );
+}

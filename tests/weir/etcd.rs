@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::support::certs::Certs;
 use crate::support::etcd::etcd_cluster;
 use crate::support::proxy::{Link, Proxy};
-use crate::support::weir::Weir;
+use crate::support::weir::{Weir, command, run};
 use crate::support::{eventually, per_hour, rules};
 
 fn tenant(name: &str, amount: u32) -> String {
@@ -113,4 +113,15 @@ async fn tls_and_a_user_who_may_only_read_the_prefix() {
     eventually("the wrong password is reported", async || stranger.process.output().contains("authentication failed"))
         .await;
     assert!(!(weir.process.output() + &stranger.process.output()).contains("s3cr"));
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn only_bad_rules_or_none_stop_the_start() {
+    let etcd = &etcd_cluster(1, None).await[0];
+    etcd.put("/weir/a", &tenant("a", 10).replace("hour", "huor")).await;
+    for (prefix, cause) in [("weir", "unknown unit"), ("wier", "has no rules")] {
+        let (code, output) = run(command().args(["--rules", &format!("etcd://127.0.0.1:{}/{prefix}/", etcd.port)]));
+        assert!(code == 1 && output.lines().last().unwrap().contains(cause), "{output}");
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
-use weir::model::{Action, Outcome, Verdict};
+use weir::model::{Action, Outcome, Request, Verdict};
 
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
@@ -151,4 +151,28 @@ async fn pending_hits_are_flushed_at_shutdown() {
     let next = Weir::start(&rules, &args).await;
     assert!(next.run(&["usage", "api", "user=ann", "--json"]).1.contains("\"remaining\": 980"));
     assert!(regional.counters().is_empty());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_caller_who_cannot_wait_for_redis_gets_honest_answers() {
+    let global = RedisServer::start().await;
+    let limit = |amount| per_user(&format!("unit: hour, requests_per_unit: {amount}, consistency: eventual"));
+    let Region { rig, .. } = &region(&global.url(), &limit(2), SOON).await;
+    let ask = async || {
+        let decision = rig
+            .limiter
+            .decide(&Request { timeout: Some(Duration::ZERO), ..Request::new("api", vec![descriptor("user=ann")]) })
+            .await;
+        rig.until_up().await;
+        decision.retry()
+    };
+    assert_eq!([ask().await, ask().await, ask().await], [None, None, Some(HOUR)]);
+    rig.reload(&limit(3));
+    assert_eq!([ask().await, ask().await], [None, Some(HOUR)]);
+    rig.at(HOUR - 1);
+    assert_eq!(ask().await, Some(1));
+    rig.at(HOUR);
+    assert_eq!(ask().await, None);
+    assert_eq!(rig.limiter.homes().last().unwrap().ledger.lag(), 0);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use weir::model::{Outcome, Verdict};
+use weir::model::{Outcome, Request, Verdict};
 
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
@@ -30,6 +30,10 @@ async fn take_down(rig: &Rig, proxy: &Proxy) {
 async fn bring_up(rig: &Rig, proxy: &Proxy) {
     proxy.set(Link::Open);
     rig.until_up().await;
+}
+
+fn hurried(text: &str) -> Request {
+    Request { timeout: Some(Duration::from_millis(500)), ..Request::new("api", vec![descriptor(text)]) }
 }
 
 fn one_of_each_policy() -> String {
@@ -128,9 +132,7 @@ async fn a_call_whose_reply_is_lost_is_charged_once() {
 async fn one_slow_reply_does_not_open_the_breaker() {
     let (rig, proxy) = behind_proxy(&per_hour(10)).await;
     proxy.set(Link::DelayingReply(Duration::from_secs(1)));
-    let hurried = weir::model::Request::new("api", vec![descriptor("user=ann")]);
-    let hurried = weir::model::Request { timeout: Some(Duration::from_millis(500)), ..hurried };
-    assert_eq!(rig.limiter.decide(&hurried).await.outcome(), Outcome::LocalAllowed);
+    assert_eq!(rig.limiter.decide(&hurried("user=ann")).await.outcome(), Outcome::LocalAllowed);
     assert_eq!((rig.ask("user=bob").await.outcome(), rig.redis().health.failure()), (Outcome::Allowed, None));
 }
 
@@ -218,4 +220,50 @@ async fn replicas_count_each_other_and_each_takes_its_share() {
         let answers = join_all((0..20).map(|_| first.ask(descriptor))).await;
         assert_eq!(answers.iter().filter(|answer| answer.overall_code == OK).count(), share);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn hits_keep_their_times_however_often_their_delivery_fails() {
+    let (rig, proxy) = behind_proxy(&per_user("window: 64s, requests_per_unit: 150, consistency: eventual")).await;
+    take_down(&rig, &proxy).await;
+    for time in (0..200 * SECOND).step_by(640) {
+        assert!(rig.at(time).ask("user=ann").await.passed());
+    }
+    bring_up(&rig, &proxy).await;
+    eventually("Redis has only the last window's hits", async || {
+        (45..=50).contains(&rig.spend(0, "user=ann").await.left(0))
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_call_denied_for_a_late_reply_gets_its_charge_back() {
+    let (rig, proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 2, on_store_failure: deny")).await;
+    proxy.set(Link::DelayingReply(Duration::from_secs(1)));
+    assert_eq!(rig.limiter.decide(&hurried("user=ann")).await.verdict(), Some(Verdict::Unavailable));
+    rig.until_up().await;
+    assert_eq!(rig.passing(3, "user=ann").await, 2);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_slot_granted_in_an_outage_is_released_after_it() {
+    let (rig, proxy) = behind_proxy(&per_user("algorithm: concurrency, max_in_flight: 1")).await;
+    for _ in 0..2 {
+        take_down(&rig, &proxy).await;
+        let lease = rig.ask("user=ann").await.lease.unwrap();
+        bring_up(&rig, &proxy).await;
+        rig.ask(&format!("lease={}", lease.token())).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn retry_after_counts_a_charge_that_was_decided_apart() {
+    let limits = "[{window: 2s, requests_per_unit: 1}, {unit: hour, requests_per_unit: 2, charge: always}]";
+    let (rig, proxy) = behind_proxy(&rules(&[&format!("key: user, rate_limits: {limits}")])).await;
+    take_down(&rig, &proxy).await;
+    assert_eq!([rig.ask("user=ann").await.retry(), rig.ask("user=ann").await.retry()], [None, Some(HOUR)]);
 }

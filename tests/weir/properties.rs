@@ -92,7 +92,8 @@ async fn the_lua_agrees_with_the_rust() {
             };
             let batch: Vec<_> = (0..random.random_range(1..4)).map(|_| call(random)).collect();
             let store = &lua.at(time).home().store;
-            let mut by_lua = join_all(batch.iter().map(|call| store.decide(call, Instant::now() + PATIENT))).await;
+            let wait = weir::store::redis::Wait::until(Instant::now() + PATIENT);
+            let mut by_lua = join_all(batch.iter().map(|call| store.decide(call, &wait))).await;
             let mut by_rust: Vec<_> =
                 batch.iter().map(|call| rust.at(time).limiter.shared.memory.decide(call)).collect();
             for answer in by_lua.iter_mut().chain(&mut by_rust).flatten() {

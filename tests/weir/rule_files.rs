@@ -156,6 +156,10 @@ fn a_mistake_in_a_limit_is_named() {
         ("unit: hour, requests_per_unit: 1, penalty: {after: 3}", "missing `block`"),
         ("unit: hour, requests_per_unit: 1, name: a, replaces: [{name: a}]", "cannot replace itself"),
         ("unit: hour, requests_per_unit: 1, descriptors: []", "check its indentation"),
+        (
+            "unit: hour, requests_per_unit: 1, consistency: eventual, penalty: {after: 1, block: 1m}",
+            "cannot be `eventual`",
+        ),
         ("unit: hour, unlimited: true", "contradicts `unlimited`"),
         ("algorithm: concurrency, max_in_flight: 1, unit: hour", "does not apply to `concurrency`"),
         ("algorithm: concurrency, max_in_flight: 1, consistency: eventual", "`eventual` is for"),
@@ -176,6 +180,9 @@ fn a_mistake_in_a_descriptor_is_named() {
         ("key: a, value: x, cidr: 10.0.0.0/8", "only one of"),
         ("key: a, cidr: 10.0.0.0/33", "not a network"),
         ("key: a, cidr: null", "`cidr` is empty"),
+        ("key: a, regex: ''", "`regex` is empty"),
+        ("key: a, value: !admin ", "starts with `!` in quotes"),
+        ("key: a, value: *.example.com ", "starts with `*` or `&` in quotes"),
         ("key: a, cidr: []", "`cidr` is empty"),
         ("key: a, regex: '(a'", "not a valid regex: unclosed group"),
         ("key: a, regex: '(a{1000}){100000}'", "compile to more than"),
@@ -192,6 +199,22 @@ fn a_mistake_in_a_descriptor_is_named() {
     assert!(problems(&CLEAN.replacen(": ", ":\u{A0}", 1)).contains("line 1 has a no-break space"));
     for bytes in [&b"domain: a\n# caf\xE9\n"[..], b"domain: a\n\0descriptors: []"] {
         assert!(load(&[bytes]).unwrap_err().to_string().starts_with("a.yaml:2: this is not UTF-8"));
+    }
+}
+
+#[test]
+fn a_slip_that_envoyproxy_ratelimit_loads_gets_a_note() {
+    let cases = [
+        ("key: a, value: ", "matches every value"),
+        ("key: a, rate_limit: ", "has no limit"),
+        ("key: remote_address, value: 10.0.0.0/8", "use `cidr`"),
+        ("key: a, rate_limit: {unlimited: true, requests_per_unit: 5}", "no effect beside `unlimited`"),
+        ("key: a, rate_limit: {unlimited: true, replaces: [{name: nothing}]}", "no limit has that name"),
+        ("key: a, shadow_mode: true, descriptors: [{key: b}]", "not inherited"),
+    ];
+    for (descriptor, cause) in cases {
+        let notes = Problems(load(&[rules(&[descriptor]).as_bytes()]).unwrap().notes).to_string();
+        assert!(notes.starts_with("a.yaml:3: ") && notes.contains(cause), "{descriptor}: {notes}");
     }
 }
 

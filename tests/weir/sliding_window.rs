@@ -191,3 +191,14 @@ async fn counters_are_small_expire_and_hide_their_values() {
     }
     assert!(rig.server().run::<usize>(&format!("STRLEN {}", rig.server().counters()[0])) < 2048);
 }
+
+#[tokio::test]
+async fn a_call_denied_for_a_full_store_costs_its_other_limits_nothing() {
+    let closed = "key: new, rate_limit: {unit: hour, requests_per_unit: 9, on_store_failure: deny}";
+    let rules = rules(&["key: user, rate_limit: {unit: hour, requests_per_unit: 2}", closed]);
+    let rig = Rig::with(On::Memory, &rules, |settings| settings.max_counters = 1).await;
+    assert_eq!(
+        [rig.passing(1, "user=ann").await, rig.passing(1, "user=ann new=a").await, rig.passing(2, "user=ann").await],
+        [1, 0, 1]
+    );
+}

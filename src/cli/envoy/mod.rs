@@ -84,11 +84,14 @@ impl Checker<'_> {
             listeners.push(Listener::new(&documents, None));
         }
         let authz = everywhere(|node| has_type(node, ".http.ext_authz.v3.ExtAuthz"));
+        let has_rate_limit = listeners.iter().any(|listener| !listener.filters.is_empty());
         match authz.first() {
-            Some(filter) => self.check_authz(filter, &everywhere(|node| node.get("context_extensions").is_some())),
-            None if listeners.iter().all(|listener| listener.filters.is_empty()) => {
-                self.report(0, "it has no rate limit filter and no ext_authz filter")
+            // Beside a rate limit filter, it may be some other service's.
+            Some(filter) if !has_rate_limit && self.rules.authz_domains.is_empty() => {
+                self.report(filter.line, "no domain has an `authz` block, so Weir would refuse every request");
             }
+            Some(filter) => self.check_authz(filter, &everywhere(|node| node.get("context_extensions").is_some())),
+            None if !has_rate_limit => self.report(0, "it has no rate limit filter and no ext_authz filter"),
             None => {}
         }
         for listener in listeners.iter().filter(|listener| !listener.filters.is_empty()) {
@@ -167,7 +170,6 @@ impl Checker<'_> {
             [_, _, ..] if named.is_empty() => {
                 self.report(filter.line, "several domains have `authz`, so routes need the context extension `domain`")
             }
-            // With none, the filter is some other service's.
             _ => {}
         }
     }
@@ -175,8 +177,16 @@ impl Checker<'_> {
     /// A domain that these files never name may be another Envoy's.
     fn report_unreached(&mut self) {
         for domain in self.domains_in_use.iter().filter_map(|name| self.rules.domain(name.as_bytes())) {
-            let shapes = domain.authz.iter().flat_map(|authz| authz.settings.shapes());
-            self.reached.extend(shapes.flat_map(|shape| domain.reach(&shape)).map(|rule| rule.id));
+            let Some(authz) = &domain.authz else { continue };
+            for shape in authz.settings.shapes() {
+                let rules = domain.reach(&shape);
+                self.reached.extend(rules.iter().map(|rule| rule.id));
+                let problem = || Problem {
+                    place: authz.settings.place.clone(),
+                    message: self.rules.why_unreachable(&domain.name, &shape),
+                };
+                self.problems.extend(rules.is_empty().then(problem));
+            }
         }
         let unreached = self
             .rules

@@ -69,13 +69,17 @@ fn path(kind: &str, action: &Node, manager: Option<&Node>) -> Option<String> {
     let matchers = action.get("headers").into_iter().flat_map(Node::items);
     let on_path: Vec<_> =
         matchers.filter(|matcher| matcher.get("name").and_then(Node::text) == Some(":path")).collect();
-    if header_of(kind, action).as_deref() == Some(":path") || on_path.iter().any(|matcher| is_exact(matcher)) {
+    let expression = action.get("typed_config").and_then(|config| config.get("text")?.text());
+    let is_raw = expression.is_some_and(|text| {
+        text.trim() == "request.path" || text.trim().ends_with(":path']") || text.trim().ends_with(":path\"]")
+    });
+    if is_raw || header_of(kind, action).as_deref() == Some(":path") || on_path.iter().any(|matcher| is_exact(matcher))
+    {
         return Some(
             "`:path` includes the query, so `?x=1` gets round this limit: use an expr action with `request.url_path`"
                 .into(),
         );
     }
-    let expression = action.get("typed_config").and_then(|config| config.get("text")?.text());
     let manager = manager.filter(|_| !on_path.is_empty() || expression.is_some_and(|text| text.contains("path")))?;
     (!is_set(manager, "normalize_path") || !is_set(manager, "merge_slashes"))
         .then(|| "`//login` and `/x/../login` get round this limit: set `normalize_path` and `merge_slashes`".into())

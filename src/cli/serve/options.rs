@@ -8,6 +8,7 @@ use clap::builder::BoolishValueParser;
 use humantime::parse_duration;
 
 use crate::cli::DefaultAlgorithm;
+use crate::model::Window;
 use crate::net::Address;
 use crate::server::HeaderStyle;
 use crate::store::redis::RedisUrl;
@@ -106,19 +107,19 @@ pub struct StoreOptions {
     #[arg(long, env = "WEIR_REDIS", value_name = "URL", hide_env_values = true)]
     pub redis: Option<String>,
     /// Where eventual limits are reconciled [default: --redis]
-    #[arg(long, env = "WEIR_GLOBAL_REDIS", value_name = "URL", hide_env_values = true, requires = "redis")]
+    #[arg(long, env = "WEIR_GLOBAL_REDIS", value_name = "URL", hide_env_values = true)]
     pub global_redis: Option<String>,
     /// For URLs that have no password: read it from this file, afresh for each connection
-    #[arg(long, env = "WEIR_REDIS_PASSWORD_FILE", value_name = "FILE", requires = "redis")]
+    #[arg(long, env = "WEIR_REDIS_PASSWORD_FILE", value_name = "FILE")]
     pub redis_password_file: Option<PathBuf>,
     /// PASSWORD or USER:PASSWORD, where the Sentinels ask for one
-    #[arg(long, env = "WEIR_SENTINEL_AUTH", value_name = "AUTH", hide_env_values = true, requires = "redis")]
+    #[arg(long, env = "WEIR_SENTINEL_AUTH", value_name = "AUTH", hide_env_values = true)]
     pub sentinel_auth: Option<String>,
     /// Trust this CA for rediss:// [default: the system's]
-    #[arg(long, env = "WEIR_REDIS_CA", value_name = "FILE", requires = "redis")]
+    #[arg(long, env = "WEIR_REDIS_CA", value_name = "FILE")]
     pub redis_ca: Option<PathBuf>,
     /// Show Redis this client certificate
-    #[arg(long, env = "WEIR_REDIS_CERT", value_name = "FILE", requires_all = ["redis", "redis_key"])]
+    #[arg(long, env = "WEIR_REDIS_CERT", value_name = "FILE", requires = "redis_key")]
     pub redis_cert: Option<PathBuf>,
     /// The key of --redis-cert
     #[arg(long, env = "WEIR_REDIS_KEY", value_name = "FILE", requires = "redis_cert")]
@@ -173,6 +174,8 @@ pub struct ProcessOptions {
 #[derive(Default)]
 pub struct MoreOptions {
     pub takes_all_files: bool,
+    /// A server may answer that there are no rules.
+    pub takes_no_rules: bool,
     pub rules_server_name: Option<String>,
     pub xds_metadata: Vec<(String, String)>,
     pub xds_headers: http::HeaderMap,
@@ -192,7 +195,9 @@ pub struct MoreOptions {
     pub warnings: Vec<String>,
 }
 
+pub const LONGEST: Duration = Duration::from_millis(Window::LONGEST);
+
 pub fn positive(text: &str) -> Result<Duration, String> {
     let span = parse_duration(text).map_err(|error| error.to_string())?;
-    if span.is_zero() { Err("it must be above 0".into()) } else { Ok(span) }
+    if span.is_zero() || span > LONGEST { Err("it must be above 0, and at most a year".into()) } else { Ok(span) }
 }

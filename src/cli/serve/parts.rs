@@ -76,6 +76,13 @@ impl ServeOptions {
 
     pub(super) fn redis(&self, clock: &Clock) -> Result<Vec<(Purpose, RedisSettings)>> {
         let store = &self.store;
+        let is_set = [
+            store.global_redis.is_some(),
+            store.redis_password_file.is_some(),
+            store.redis_prefix.is_some(),
+            store.sentinel_auth.is_some(),
+        ];
+        ensure!(store.redis.is_some() || !is_set.contains(&true), "the other Redis settings need --redis");
         let mut servers = Vec::new();
         for (purpose, flag, url) in
             [(Purpose::Main, "--redis", &store.redis), (Purpose::Global, "--global-redis", &store.global_redis)]

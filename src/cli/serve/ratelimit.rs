@@ -9,7 +9,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::Level;
 
 use super::ServeOptions;
-use super::options::positive;
+use super::options::{LONGEST, positive};
 use crate::net::Address;
 use crate::server::HeaderStyle;
 use crate::telemetry::{Dialect, Statsd, TraceSettings, logs};
@@ -123,6 +123,7 @@ fn rules(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
         vec![format!("{}://{}", if is_secure { "xdss" } else { "xds" }, server.trim_start_matches("dns:///"))];
     (rules.xds_node, rules.start_without_rules) =
         (env.text("CONFIG_GRPC_XDS_NODE_ID", "default"), is_forced && !needs_rules);
+    more.takes_no_rules = !needs_rules;
     more.xds_metadata = env.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '=');
     let name = "CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS";
     let headers: std::collections::HashMap<_, _> = env.pairs(name, ':').into_iter().collect();
@@ -153,7 +154,9 @@ fn ports(env: &mut Env, ServeOptions { ports, more, .. }: &mut ServeOptions) {
         (ports.grpc, ports.http) = addresses;
     }
     (more.debug, more.omits_admin) = (env.listen("DEBUG_", "6070"), true);
-    ports.max_connection_age = env.duration("GRPC_MAX_CONNECTION_AGE", "24h");
+    let is_ageless =
+        env.get("GRPC_MAX_CONNECTION_AGE").is_some_and(|age| humantime::parse_duration(&age) == Ok(Duration::ZERO));
+    ports.max_connection_age = if is_ageless { LONGEST } else { env.duration("GRPC_MAX_CONNECTION_AGE", "24h") };
     if env.flag("GRPC_SERVER_USE_TLS") {
         (ports.grpc_cert, ports.grpc_key) = env.identity("GRPC_SERVER_TLS_CERT", "GRPC_SERVER_TLS_KEY", true);
         (ports.grpc_client_ca, ports.grpc_client_name) =

@@ -37,6 +37,11 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
         );
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    // A bad edit that running replicas shrug off must not lift the limits at their next start.
+    if !options.rules.start_without_rules && live.active().rules.domains().is_empty() {
+        live.error().map_or(Ok(()), Err)?;
+        ensure!(options.more.takes_no_rules, "the server has no rules: check the URL, or see --start-without-rules");
+    }
     Ok(())
 }
 

@@ -30,6 +30,7 @@ struct Account {
     read_at: Millis,
     unconfirmed: u64,
     // The rest are times on this replica's clock.
+    /// Or 0, where that is not known.
     grows_at: Millis,
     spent_at: Millis,
     asked_at: Millis,
@@ -72,7 +73,8 @@ impl Allowances {
         let account =
             shard.entry(check.key).or_insert_with(|| Account { capacity, remaining: capacity, ..Account::default() });
         if account.capacity != capacity {
-            (account.capacity, account.remaining) = (capacity, 0);
+            account.doubt(capacity.saturating_sub(account.capacity.saturating_sub(account.remaining)));
+            account.capacity = capacity;
         }
         account.spend(check, demand, terms)
     }
@@ -105,9 +107,10 @@ impl Allowances {
                         reading.at == account.read_at && !matches!(check.action, Action::Refund { .. } | Action::Reset);
                     account.remaining =
                         if is_tie { account.remaining.min(reading.remaining) } else { reading.remaining };
-                    (account.read_at, account.grows_at) = (reading.at, now + reading.reset);
+                    account.read_at = reading.at;
+                    account.grows_at = if reading.reset > 0 { now + reading.reset } else { 0 };
                 }
-                None => account.remaining = 0,
+                None => account.doubt(0),
             }
             account.keep(&check.limit, now);
         });
@@ -145,6 +148,13 @@ impl Account {
             self.unconfirmed = 0;
         }
         self.keep(&check.limit, now);
+        if missed_round_trip.is_some()
+            && (self.remaining, self.unconfirmed) == (0, 0)
+            && (1..=now).contains(&self.grows_at)
+        {
+            // The caller was told to come back now, and cannot wait to hear that it may.
+            self.doubt(1);
+        }
         let remaining = u64::from(self.remaining);
         // A caller who cannot wait would never see the last few places, so the share is at least one call.
         let least = if missed_round_trip.is_some() { demand.min(remaining) } else { 0 };
@@ -166,12 +176,17 @@ impl Account {
             (self.unconfirmed, self.spent_at) = (self.unconfirmed + demand, now);
         }
         reading.remaining = remaining.saturating_sub(self.unconfirmed) as u32;
-        reading.created = self.asked_at == 0;
+        reading.created = (self.asked_at, self.read_at) == (0, 0);
         let is_urgent = now >= self.asked_at + ask_after;
         if is_urgent {
             self.asked_at = now;
         }
         Some(Grant { reading, is_urgent })
+    }
+
+    /// Takes a guess at what remains, and asks Redis at the next use.
+    fn doubt(&mut self, remaining: u32) {
+        (self.remaining, self.grows_at, self.asked_at) = (remaining, 0, 0);
     }
 
     /// A forgotten counter is taken to be unused, so one that is much used is kept for as long as that lasts.

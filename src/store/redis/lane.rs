@@ -14,11 +14,11 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Redis;
 use super::batch::{Courier, Delivery, Fault, Job};
 use super::connect::{Connection, Node, patiently};
 use super::topology::Grouping;
 use super::wire::spare_key;
+use super::{Redis, Wait};
 use crate::model::{Action, Algorithm, Check, Few, Limit, Reading, Unanswered, Unit};
 
 /// With two, Weir and Redis work at the same time. It also bounds the calls left in doubt by a failure.
@@ -78,7 +78,7 @@ impl Lane {
         self.shared.queue.lock().server.clone()
     }
 
-    pub async fn ask(&self, checks: &[Check], delivery: Delivery, deadline: Instant) -> Result<Few<Reading>, Fault> {
+    pub async fn ask(&self, checks: &[Check], delivery: Delivery, wait: &Wait) -> Result<Few<Reading>, Fault> {
         let (reply, mut answer) = oneshot::channel();
         let place = {
             let mut queue = self.shared.queue.lock();
@@ -90,12 +90,17 @@ impl Lane {
             queue.taken + queue.jobs.len() as u64
         };
         self.shared.work.notify_one();
-        match timeout_at(deadline.into(), &mut answer).await {
+        match timeout_at(wait.deadline.into(), &mut answer).await {
             Ok(answer) => answer.unwrap_or(Err(IN_DOUBT)),
             Err(_) => {
                 let queue = self.shared.queue.lock();
-                answer.close();
-                Err(if place <= queue.taken { IN_DOUBT } else { NOT_RUN })
+                if place > queue.taken {
+                    // Under the lock, so that the job is sure to be left out.
+                    answer.close();
+                    return Err(NOT_RUN);
+                }
+                wait.keep(checks, answer);
+                Err(IN_DOUBT)
             }
         }
     }

@@ -13,6 +13,7 @@ mod roster;
 mod routes;
 mod topology;
 mod url;
+mod wait;
 mod wire;
 
 use std::path::PathBuf;
@@ -25,6 +26,7 @@ pub use connect::{Resolver, system_resolver};
 pub use health::Health;
 pub use routes::RedisStore;
 pub use url::RedisUrl;
+pub use wait::Wait;
 
 use crate::model::Clock;
 use crate::net::TlsFiles;

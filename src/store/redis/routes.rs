@@ -1,7 +1,6 @@
 //! Sends each check down the lane to its server, and follows a cluster's redirections.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
@@ -9,12 +8,12 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Redis;
 use super::batch::{Delivery, Fault};
 use super::connect::Node;
 use super::lane::Lane;
 use super::topology::Grouping;
 use super::wire::tag_of;
+use super::{Redis, Wait};
 use crate::model::{Answer, Check, Few, Reading, Unanswered};
 
 const MAX_REDIRECTIONS: usize = 5;
@@ -57,14 +56,14 @@ impl RedisStore {
         &self.router.redis
     }
 
-    pub async fn decide(&self, checks: &[Check], deadline: Instant) -> Few<Answer> {
+    pub async fn decide(&self, checks: &[Check], wait: &Wait) -> Few<Answer> {
         let Some(routes) = self.router.routes.load_full() else {
             return checks.iter().map(|_| Err(Unanswered::NotRun)).collect();
         };
         if routes.grouping == Grouping::Any || checks.len() == 1 {
-            return self.router.ask(&routes, checks, deadline).await;
+            return self.router.ask(&routes, checks, wait).await;
         }
-        let parts = checks.chunks(1).map(|check| self.router.ask(&routes, check, deadline));
+        let parts = checks.chunks(1).map(|check| self.router.ask(&routes, check, wait));
         join_all(parts).await.into_iter().flatten().collect()
     }
 
@@ -91,13 +90,13 @@ impl Router {
         self.lanes.lock().entry(node.clone()).or_insert_with(open).clone()
     }
 
-    async fn ask(&self, routes: &Routes, checks: &[Check], deadline: Instant) -> Few<Answer> {
+    async fn ask(&self, routes: &Routes, checks: &[Check], wait: &Wait) -> Few<Answer> {
         let Some(first) = checks.first() else { return Few::new() };
         let lane = &routes.by_tag[tag_of(first.key)];
-        let readings = match lane.ask(checks, Delivery::With(routes.grouping), deadline).await {
+        let readings = match lane.ask(checks, Delivery::With(routes.grouping), wait).await {
             Ok(readings) => Ok(readings),
             // Boxed, so that the rare path does not enlarge every call's future.
-            Err(fault) => Box::pin(self.follow(fault, lane.clone(), checks, deadline)).await,
+            Err(fault) => Box::pin(self.follow(fault, lane.clone(), checks, wait)).await,
         };
         match readings {
             Ok(readings) => readings.into_iter().map(Ok).collect(),
@@ -111,7 +110,7 @@ impl Router {
         mut fault: Fault,
         mut lane: Arc<Lane>,
         checks: &[Check],
-        deadline: Instant,
+        wait: &Wait,
     ) -> Result<Few<Reading>, Unanswered> {
         for _ in 0..MAX_REDIRECTIONS {
             let mut delivery = Delivery::With(Grouping::SameKey);
@@ -125,12 +124,13 @@ impl Router {
                         self.redis.doubt.notify_one();
                     }
                     let target = lane.node().neighbour(&host, port);
-                    let node = tokio::time::timeout_at(deadline.into(), self.redis.settings.resolve_one(&target)).await;
+                    let node =
+                        tokio::time::timeout_at(wait.deadline.into(), self.redis.settings.resolve_one(&target)).await;
                     let Ok(Ok(node)) = node else { return Err(Unanswered::NotRun) };
                     lane = self.lane_to(&node);
                 }
             }
-            match lane.ask(checks, delivery, deadline).await {
+            match lane.ask(checks, delivery, wait).await {
                 Ok(readings) => return Ok(readings),
                 Err(next) => fault = next,
             }

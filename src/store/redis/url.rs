@@ -41,6 +41,9 @@ impl std::str::FromStr for RedisUrl {
             "rediss" | "valkeys" => (true, false),
             "redis+sentinel" => (false, true),
             "rediss+sentinel" => (true, true),
+            "redis+unix" | "unix" if !rest.starts_with('/') => {
+                return Err("it must have the form redis+unix:///path[?user=…&pass=…]");
+            }
             "redis+unix" | "unix" => {
                 let (host, login) = parse_one(&format!("unix://{rest}"))?;
                 let shown = format!("{scheme}://{}", rest.split('?').next().unwrap_or_default());
@@ -106,7 +109,13 @@ mod tests {
         for text in ["redis://:secret@host", "redis://u:se@secret@host:1/3", "redis+unix:///run/r.sock?pass=secret"] {
             assert!(!text.parse::<RedisUrl>().unwrap().to_string().contains("secret"), "{text}");
         }
-        for text in ["host:6379", "redis://:sec/ret@host", "redis://host?password=secret", "redis+sentinel://host"] {
+        for text in [
+            "host:6379",
+            "redis+unix://u:secret@localhost/r.sock",
+            "redis://:sec/ret@host",
+            "redis://host?password=secret",
+            "redis+sentinel://host",
+        ] {
             assert!(text.parse::<RedisUrl>().is_err(), "{text}");
         }
     }
