@@ -165,15 +165,21 @@ impl AuthzPart {
 }
 
 fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
-    let bytes = |text: &str| Bytes::copy_from_slice(text.as_bytes());
     let (digits, account) = (fields.need("sha256", Fields::text), fields.need("account", Fields::text));
     let (digits, mut hash) = (digits?.trim(), [0; 32]);
     if hex::decode_to_slice(digits, &mut hash).is_err() {
         // It may be the key itself, so it is not quoted.
         return fields.problem("sha256", "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line");
     }
-    let key_id = Some(fields.text("id").map_or_else(|| hex::encode(&hash[..6]).into(), bytes));
-    let identity = Identity { key_id, account: bytes(account?), plan: fields.text("plan").map(bytes) };
+    let id = fields.text("id").map_or_else(|| hex::encode(&hash[..6]), String::from);
+    let (account, plan) = (account?, fields.text("plan"));
+    // In one allocation, since among many keys each is a cache miss.
+    let mut texts = Bytes::from([&id, account, plan.unwrap_or_default()].concat());
+    let identity = Identity {
+        key_id: Some(texts.split_to(id.len())),
+        account: texts.split_to(account.len()),
+        plan: plan.map(|_| texts),
+    };
     Some((fields.report.place(fields.node.line), hash, Arc::new(identity)))
 }
 

@@ -12,6 +12,9 @@ use crate::model::Outcome;
 const SECONDS: [f64; 12] = [0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1.0];
 const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 
+/// The series of this many rules start at zero. With more, a scrape would be mostly zeros.
+const SHOWN_UNUSED: usize = 200;
+
 /// Start at zero, so that `increase()` sees the first one.
 const EVENTS: [(&str, &str); 9] = [
     ("weir_malformed_calls_total", "Calls that got an error, for having no domain or descriptors or for not decoding."),
@@ -91,16 +94,19 @@ impl Meters {
         describe_counter!("weir_near_limit_total", "Descriptors allowed with most of their limit used.");
         describe_counter!("weir_new_counters_total", "Counters started. A surge shows churn of keys or addresses.");
         // Several rules may have one name, so their counts are added up.
-        for meter in self.all() {
+        for (index, meter) in self.all().enumerate() {
             let ([domain, rule], counts) = (meter.labels(), &meter.counts);
             let unmatched = counts.descriptors(&[Outcome::Unmatched]);
             if unmatched > 0 || meter.rule.is_some() {
                 counter!("weir_unmatched_total", "domain" => domain.clone()).increment(unmatched);
             }
-            if !meter.is_shown() {
+            if !meter.is_shown() || index >= SHOWN_UNUSED && counts.descriptors(&Outcome::DECIDED) == 0 {
                 continue;
             }
-            for outcome in Outcome::DECIDED {
+            for outcome in Outcome::DECIDED
+                .into_iter()
+                .filter(|outcome| index < SHOWN_UNUSED || counts.descriptors(&[*outcome]) > 0)
+            {
                 counter!("weir_decisions_total", "domain" => domain.clone(), "rule" => rule.clone(), "outcome" => outcome.name())
                     .increment(counts.descriptors(&[outcome]));
             }

@@ -4,24 +4,25 @@
 local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, patience, after, block
 local ORDER = '<HBBBI6' -- limit, action, role, last of its call, cost: what many checks have in common
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
-local ALGORITHMS = {sliding_window, fixed_window, bucket, bucket, concurrency}
-local LEAKY_BUCKET = 4
+local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
+local LEAKY_BUCKET, CONCURRENCY = 4, 5
 local ENFORCED, QUOTA = 0, 1
 local CREATED = 16
 
 local input = ARGV[1]
 local limit_count, order_count, offset = unpack('<HH', input)
-local limits, orders = {}, {}
+local algorithms, limits, orders = {sliding_window}, {}, {}
 for index = 1, limit_count do
   local code, months, amount, capacity, window, patience, after, block
   code, months, amount, capacity, window, patience, after, block, offset = unpack(LIMIT, input, offset)
-  local algorithm, entry, entry_size, cycle = ALGORITHMS[code], entry_layout(window)
+  algorithms[code] = algorithms[code] or MAKERS[code]()
+  local entry, entry_size, cycle = entry_layout(window)
   limits[index] = {
-    algorithm = algorithm, leaky = code == LEAKY_BUCKET, months = months, amount = amount, capacity = capacity,
+    algorithm = algorithms[code], leaky = code == LEAKY_BUCKET, months = months, amount = amount, capacity = capacity,
     window = window, patience = patience, after = after, block = block,
     grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
     entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
-    log_step = algorithm == concurrency and LEASE_SIZE or entry_size,
+    log_step = code == CONCURRENCY and LEASE_SIZE or entry_size,
   }
 end
 for index = 1, order_count do

@@ -1,37 +1,42 @@
 -- `level` is the level as it stood at `time`.
 
-local bucket = {}
-local MAX_DELAY = 60000
+local function make_bucket()
+  local bucket = {}
+  local MAX_DELAY = 60000
 
-local function ceiling(limit, queue)
-  return (limit.capacity + limit.amount) * limit.window + queue * limit.amount
-end
+  local function ceiling(limit, queue)
+    return (limit.capacity + limit.amount) * limit.window + queue * limit.amount
+  end
 
-function bucket.advance(tally, limit)
-  local level, most = tally.level - max(now - tally.time, 0) * limit.amount, ceiling(limit, limit.leaky and MAX_DELAY or 0)
-  if tally.time > now or level > most then changed[tally] = true end
-  tally.level, tally.time = min(max(level, 0), most), now
-end
+  function bucket.advance(tally, limit)
+    local level = tally.level - max(now - tally.time, 0) * limit.amount
+    local most = ceiling(limit, limit.leaky and MAX_DELAY or 0)
+    if tally.time > now or level > most then changed[tally] = true end
+    tally.level, tally.time = min(max(level, 0), most), now
+  end
 
-function bucket.wait(tally, limit, cost)
-  local excess = tally.level - (limit.leaky and 0 or (limit.capacity - cost) * limit.window)
-  return excess > 0 and ceil(excess / limit.amount) or 0
-end
+  function bucket.wait(tally, limit, cost)
+    local excess = tally.level - (limit.leaky and 0 or (limit.capacity - cost) * limit.window)
+    return excess > 0 and ceil(excess / limit.amount) or 0
+  end
 
-function bucket.add(tally, limit, cost, at)
-  local undrained = max(cost * limit.window - (now - at) * limit.amount, 0)
-  tally.level = min(tally.level + undrained, max(ceiling(limit, limit.patience), tally.level))
-end
+  function bucket.add(tally, limit, cost, at)
+    local undrained = max(cost * limit.window - (now - at) * limit.amount, 0)
+    tally.level = min(tally.level + undrained, max(ceiling(limit, limit.patience), tally.level))
+  end
 
-function bucket.remove(tally, limit, cost)
-  tally.level = max(tally.level - cost * limit.window, 0)
-end
+  function bucket.remove(tally, limit, cost)
+    tally.level = max(tally.level - cost * limit.window, 0)
+  end
 
-function bucket.remaining(tally, limit)
-  local room = limit.leaky and limit.patience * limit.amount + limit.window or limit.capacity * limit.window
-  return min(floor((room - tally.level) / limit.window), limit.capacity)
-end
+  function bucket.remaining(tally, limit)
+    local room = limit.leaky and limit.patience * limit.amount + limit.window or limit.capacity * limit.window
+    return min(floor((room - tally.level) / limit.window), limit.capacity)
+  end
 
-function bucket.expiry(tally, limit)
-  return tally.time + ceil(tally.level / max(limit.amount, 1))
+  function bucket.expiry(tally, limit)
+    return tally.time + ceil(tally.level / max(limit.amount, 1))
+  end
+
+  return bucket
 end

@@ -1,6 +1,8 @@
 -- The files of this folder are joined into one script. Each algorithm is the twin of its namesake
 -- in src/algorithm/, which gives the reasons. Only what is particular to Redis is explained here.
 --
+-- A script makes its functions anew for each run, so the less usual algorithms are made on demand.
+--
 -- A tally is a table: `level` and `time`, and a log that is the bytes `from`..`to` of `raw`.
 -- Redis's clock can step back, so each `advance` treats a time in the future as now.
 
