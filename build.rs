@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use prost::Message;
-use prost_types::DescriptorProto;
 use prost_types::field_descriptor_proto::Type;
+use prost_types::{DescriptorProto, FieldDescriptorProto};
 
 const FOLDER: &str = "src/proto";
 
@@ -37,7 +37,10 @@ fn strings_to_bytes(message: &mut DescriptorProto) {
         // A map is a list of pairs on the wire, and a list is cheaper to build.
         message.options = None;
     }
-    for field in message.field.iter_mut().filter(|field| field.r#type() == Type::String) {
+    // An HTTP request has many headers and few matter, so server/ext_authz.rs reads it in place.
+    let is_raw =
+        |field: &FieldDescriptorProto| field.r#type() == Type::String || field.type_name().ends_with(".HttpRequest");
+    for field in message.field.iter_mut().filter(|field| is_raw(field)) {
         field.set_type(Type::Bytes);
     }
     message.nested_type.iter_mut().for_each(strings_to_bytes);

@@ -6,9 +6,9 @@ use super::HttpRequest;
 
 /// The TCP peer or, behind trusted proxies, the rightmost address that they do not vouch for.
 pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> String {
-    let Some(mut client) = parse(&request.peer) else { return String::new() };
-    let lines = request.headers.iter().rev().filter(|header| header.key == "x-forwarded-for");
-    let mut hops = lines.flat_map(|header| header.value.rsplit(|byte| *byte == b',')).map(parse);
+    let Some(mut client) = parse(request.peer) else { return String::new() };
+    let lines = request.headers.iter().rev().filter(|(name, _)| *name == b"x-forwarded-for");
+    let mut hops = lines.flat_map(|(_, value)| value.rsplit(|byte| *byte == b',')).map(parse);
     while trusted.iter().any(|network| network.contains(&client))
         && let Some(Some(hop)) = hops.next()
     {

@@ -22,8 +22,8 @@ pub enum Caller {
 pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Bytes>) {
     let settings = &authz.settings;
     let look_up = |key: &[u8]| authz.keys.get(&Sha256::digest(key).0).cloned();
-    let lines = request.headers.iter().filter(|header| header.key == AUTHORIZATION);
-    let bearers = lines.flat_map(|header| header.value.split(|byte| *byte == b',')).filter_map(|value| {
+    let lines = request.headers.iter().filter(|(name, _)| *name == AUTHORIZATION);
+    let bearers = lines.flat_map(|(_, value)| value.split(|byte| *byte == b',')).filter_map(|value| {
         let (scheme, token) = value.trim_ascii().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
     });
@@ -46,8 +46,8 @@ pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Byt
     (identity.map_or(Caller::Refused, Caller::Known), secret_headers)
 }
 
-fn verified_claims<'a>(request: &'a HttpRequest, names: &JwtClaims) -> Option<&'a Struct> {
-    inner(request.metadata.get("envoy.filters.http.jwt_authn")?, &names.payload_in_metadata)
+fn verified_claims<'a>(request: &HttpRequest<'a>, names: &JwtClaims) -> Option<&'a Struct> {
+    inner(request.metadata?.get("envoy.filters.http.jwt_authn")?, &names.payload_in_metadata)
 }
 
 fn inner<'a>(outer: &'a Struct, name: &str) -> Option<&'a Struct> {

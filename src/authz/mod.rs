@@ -17,22 +17,25 @@ use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Rules, Source};
 
 /// What Envoy tells of a request.
 #[derive(Debug, Default)]
-pub struct HttpRequest {
+pub struct HttpRequest<'a> {
     /// The TCP peer's address.
-    pub peer: Bytes,
-    pub method: Bytes,
-    pub host: Bytes,
-    pub path: Bytes,
+    pub peer: &'a [u8],
+    pub method: &'a [u8],
+    pub host: &'a [u8],
+    pub path: &'a [u8],
     /// Names are in lower case, and may repeat.
-    pub headers: Vec<Entry>,
+    pub headers: Vec<Pair<'a>>,
     /// The route's context extensions.
-    pub context: Vec<Entry>,
+    pub context: Vec<Pair<'a>>,
     /// What Envoy's filters have verified, by filter. No client can write here.
-    pub metadata: HashMap<String, Struct>,
+    pub metadata: Option<&'a HashMap<String, Struct>>,
 }
 
-fn first<'a>(entries: &'a [Entry], key: &[u8]) -> Option<&'a Bytes> {
-    entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+/// A name and a value.
+pub type Pair<'a> = (&'a [u8], &'a [u8]);
+
+fn first<'a>(pairs: &[Pair<'a>], name: &[u8]) -> Option<&'a [u8]> {
+    pairs.iter().find(|(known, _)| *known == name).map(|(_, value)| *value)
 }
 
 pub struct Visit {
@@ -44,8 +47,8 @@ pub struct Visit {
     pub secret_headers: Vec<Bytes>,
 }
 
-impl HttpRequest {
-    pub fn header(&self, name: &[u8]) -> Option<&Bytes> {
+impl<'a> HttpRequest<'a> {
+    pub fn header(&self, name: &[u8]) -> Option<&'a [u8]> {
         first(&self.headers, name)
     }
 
@@ -81,11 +84,11 @@ impl HttpRequest {
         let address = || address::client(self, &authz.settings.trusted_proxies);
         match (attribute.source, caller) {
             (Source::RemoteAddress, _) => Some(address().into()),
-            (Source::Method, _) => Some(self.method.clone()),
-            (Source::Host, _) => Some(path::normal_host(&self.host)),
-            (Source::Path, _) => Some(path::normal_path(&self.path)),
-            (Source::Header, _) => Some(self.header(&attribute.key).cloned().unwrap_or_default()),
-            (Source::Context, _) => first(&self.context, &attribute.key).cloned(),
+            (Source::Method, _) => Some(Bytes::copy_from_slice(self.method)),
+            (Source::Host, _) => Some(path::normal_host(self.host)),
+            (Source::Path, _) => Some(path::normal_path(self.path)),
+            (Source::Header, _) => Some(Bytes::copy_from_slice(self.header(&attribute.key).unwrap_or_default())),
+            (Source::Context, _) => first(&self.context, &attribute.key).map(Bytes::copy_from_slice),
             (Source::KeyId, Caller::Known(identity)) => identity.key_id.clone(),
             (Source::Account, Caller::Known(identity)) => Some(identity.account.clone()),
             (Source::Plan, Caller::Known(identity)) => Some(identity.plan.clone().unwrap_or_default()),

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-pub(super) fn normal_path(target: &Bytes) -> Bytes {
+pub(super) fn normal_path(target: &[u8]) -> Bytes {
     let end = target.iter().position(|byte| matches!(byte, b'?' | b'#')).unwrap_or(target.len());
     let decoded = std::borrow::Cow::from(percent_encoding::percent_decode(&target[..end]));
     let mut path = Vec::with_capacity(end + 1);
@@ -22,7 +22,7 @@ pub(super) fn normal_path(target: &Bytes) -> Bytes {
 }
 
 /// In lower case, with no port and no final dot.
-pub(super) fn normal_host(host: &Bytes) -> Bytes {
+pub(super) fn normal_host(host: &[u8]) -> Bytes {
     let port = host.iter().rposition(|byte| *byte == b':').filter(|_| !host.ends_with(b"]"));
     let name = &host[..port.unwrap_or(host.len())];
     name.strip_suffix(b".").unwrap_or(name).to_ascii_lowercase().into()
@@ -45,19 +45,19 @@ mod tests {
             "/./login#x",
             "/x/%2e%2e%2Flogin",
         ] {
-            assert_eq!(normal_path(&path.into()), "/login", "{path}");
+            assert_eq!(normal_path(path.as_bytes()), "/login", "{path}");
         }
         for (path, normal) in
             [("", "/"), ("/?a", "/"), ("/a//b/", "/a/b/"), ("/a/b/..", "/a/"), ("/a%3Fb", "/a?b"), ("/%zz", "/%zz")]
         {
-            assert_eq!(normal_path(&path.into()), normal, "{path}");
+            assert_eq!(normal_path(path.as_bytes()), normal, "{path}");
         }
     }
 
     #[test]
     fn each_host_has_one_spelling() {
         for (host, normal) in [("API.example.com.:443", "api.example.com"), ("[::1]", "[::1]"), ("[::1]:80", "[::1]")] {
-            assert_eq!(normal_host(&host.into()), normal);
+            assert_eq!(normal_host(host.as_bytes()), normal);
         }
     }
 }

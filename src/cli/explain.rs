@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Offline;
 use super::output::{self, Format};
-use crate::authz::{Caller, HttpRequest};
+use crate::authz::{Caller, HttpRequest, Pair};
 use crate::model::{Descriptor, Entry};
 use crate::rules::{Explanation, Rules, printable};
 
@@ -57,6 +57,10 @@ fn header(text: &str) -> anyhow::Result<Entry> {
     Ok(Entry { key: name.trim().to_lowercase().into(), value: value.trim().to_owned().into() })
 }
 
+fn pair(entry: &Entry) -> Pair<'_> {
+    (&entry.key, &entry.value)
+}
+
 #[derive(Serialize)]
 struct ExplainedRequest {
     caller: String,
@@ -77,16 +81,19 @@ pub fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 fn explain_request(rules: &Rules, domain: String, options: RequestOptions) -> anyhow::Result<ExplainedRequest> {
-    let context = options.context.into_iter().flat_map(|context| context.entries);
+    let (peer, method, path) =
+        (options.peer.to_string(), options.method.to_uppercase(), options.path.unwrap_or_default());
+    let headers: Vec<_> = options.header.iter().map(|text| header(text)).collect::<Result<_, _>>()?;
+    let context = options.context.iter().flat_map(|context| &context.entries).map(pair);
     let mut request = HttpRequest {
-        peer: options.peer.to_string().into(),
-        method: options.method.to_uppercase().into(),
-        path: options.path.unwrap_or_default().into(),
-        headers: options.header.iter().map(|text| header(text)).collect::<Result<_, _>>()?,
-        context: [Entry { key: "domain".into(), value: domain.into() }].into_iter().chain(context).collect(),
+        peer: peer.as_bytes(),
+        method: method.as_bytes(),
+        path: path.as_bytes(),
+        headers: headers.iter().map(pair).collect(),
+        context: [(&b"domain"[..], domain.as_bytes())].into_iter().chain(context).collect(),
         ..HttpRequest::default()
     };
-    request.host = request.header(b"host").cloned().unwrap_or_default();
+    request.host = request.header(b"host").unwrap_or_default();
     let visit = request.visit(rules).map_err(anyhow::Error::msg)?;
     let caller = match &visit.caller {
         Caller::Known(identity) => {

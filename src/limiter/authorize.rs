@@ -11,7 +11,7 @@ const RULE: &str = "(authentication)";
 
 impl Limiter {
     /// `call` brings the timing and origin. There is no visit if no domain's `authz` applies.
-    pub async fn authorize(&self, http: &HttpRequest, call: Request) -> (Decision, Option<Visit>) {
+    pub async fn authorize(&self, http: &HttpRequest<'_>, call: Request) -> (Decision, Option<Visit>) {
         let active = self.shared.rules.active();
         let mut visit = match http.visit(&active.rules) {
             Ok(visit) => visit,

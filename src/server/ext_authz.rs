@@ -2,10 +2,11 @@
 
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use super::answer::{self, AnswerStyle, header};
-use crate::authz::{Caller, HttpRequest, Visit};
-use crate::model::{Decision, Entry, Verdict};
+use crate::authz::{Caller, HttpRequest, Pair, Visit};
+use crate::model::{Decision, Verdict};
 use crate::proto::authz::check_response::HttpResponse;
 use crate::proto::authz::denied_http_response::HttpStatus;
 use crate::proto::authz::{CheckRequest, CheckResponse, DeniedHttpResponse, OkHttpResponse};
@@ -19,31 +20,59 @@ pub const PATH: &str = "/envoy.service.auth.v3.Authorization/Check";
 /// Envoy does not check a header's value, and an account may come from a token.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
-pub fn request(message: CheckRequest) -> HttpRequest {
-    let attributes = message.attributes.unwrap_or_default();
-    let http = attributes.request.and_then(|request| request.http).unwrap_or_default();
-    let mut headers: Vec<_> =
-        http.headers.into_iter().map(|header| Entry { key: header.key, value: header.value }).collect();
-    // This is where they are with `encode_raw_headers`.
-    headers.extend(
-        http.header_map
-            .into_iter()
-            .flat_map(|map| map.headers)
-            .map(|header| Entry { key: header.key, value: header.raw_value }),
-    );
-    HttpRequest {
-        peer: attributes.source.and_then(|peer| peer.address?.socket_address).unwrap_or_default().address,
-        method: http.method,
-        host: http.host,
-        path: http.path,
-        headers,
-        context: attributes
-            .context_extensions
-            .into_iter()
-            .map(|entry| Entry { key: entry.key, value: entry.value })
-            .collect(),
-        metadata: attributes.metadata_context.unwrap_or_default().filter_metadata,
+/// The error is for a message that Envoy cannot have sent.
+pub fn request(message: &CheckRequest) -> Result<HttpRequest<'_>, &'static str> {
+    let attributes = message.attributes.as_ref().ok_or("the request has no attributes")?;
+    let peer = attributes.source.as_ref().and_then(|peer| peer.address.as_ref()?.socket_address.as_ref());
+    let mut request = HttpRequest {
+        peer: peer.map_or(&[], |peer| &peer.address),
+        headers: Vec::with_capacity(32),
+        context: attributes.context_extensions.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect(),
+        metadata: attributes.metadata_context.as_ref().map(|metadata| &metadata.filter_metadata),
+        ..HttpRequest::default()
+    };
+    let http = attributes.request.as_ref().map_or(&[][..], |request| &request.http);
+    read_http(http, &mut request).ok_or("the HTTP request is malformed")?;
+    Ok(request)
+}
+
+/// The numbers are those of `HttpRequest` and `HeaderValue` in `proto/`.
+fn read_http<'a>(http: &'a [u8], request: &mut HttpRequest<'a>) -> Option<()> {
+    each_text(http, |number, text| {
+        match number {
+            2 => request.method = text,
+            3 => request.headers.push(read_header(text)?),
+            4 => request.path = text,
+            5 => request.host = text,
+            // This is where they are with `encode_raw_headers`.
+            13 => each_text(text, |_, header| read_header(header).map(|header| request.headers.push(header)))?,
+            _ => {}
+        }
+        Some(())
+    })
+}
+
+fn read_header(header: &[u8]) -> Option<Pair<'_>> {
+    let mut pair = Pair::default();
+    each_text(header, |number, text| {
+        *if number == 1 { &mut pair.0 } else { &mut pair.1 } = text;
+        Some(())
+    })?;
+    Some(pair)
+}
+
+/// Visits a message's length-delimited fields, without copying them.
+fn each_text<'a>(mut message: &'a [u8], mut visit: impl FnMut(u32, &'a [u8]) -> Option<()>) -> Option<()> {
+    while !message.is_empty() {
+        match decode_key(&mut message).ok()? {
+            (number, WireType::LengthDelimited) => {
+                let length = decode_varint(&mut message).ok()? as usize;
+                visit(number, message.split_off(..length)?)?;
+            }
+            (number, other) => skip_field(other, number, &mut message, DecodeContext::default()).ok()?,
+        }
     }
+    Some(())
 }
 
 pub fn response(decision: &Decision, visit: Option<Visit>, style: &AnswerStyle) -> CheckResponse {

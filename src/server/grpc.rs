@@ -103,10 +103,14 @@ impl Grpc {
     }
 
     async fn authorize(self: Arc<Self>, body: RecvStream, mut request: Request, respond: SendResponse<Bytes>) {
-        let (decision, visit) = match unary::read(body).await.map(ext_authz::request) {
-            Ok(http) => {
+        let (decision, visit) = match unary::read(body).await {
+            Ok(message) => {
+                let http = match ext_authz::request(&message) {
+                    Ok(http) => http,
+                    Err(reason) => return unary::fail(respond, Status::invalid_argument(reason)),
+                };
                 if let Some(origin) = request.origin.as_mut().filter(|origin| origin.request_id.is_empty()) {
-                    origin.request_id = Origin::read(|name| http.header(name.as_bytes()).map(Bytes::as_ref)).request_id;
+                    origin.request_id = Origin::read(|name| http.header(name.as_bytes())).request_id;
                 }
                 self.limiter.authorize(&http, request).await
             }

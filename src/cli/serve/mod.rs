@@ -113,7 +113,8 @@ async fn assemble(options: &ServeOptions) -> Result<Arc<Shared>> {
         tracing::warn!("counting in memory: counts are per process, and start again with it. Replicas need --redis");
     }
     let redis =
-        join_all(redis.into_iter().map(async |(purpose, settings)| (purpose, Redis::start(settings).await))).await;
+        join_all(redis.into_iter().map(|(purpose, settings)| async move { (purpose, Redis::start(settings).await) }))
+            .await;
     Ok(Shared::new(rules, observer, redis, options.limiter(clock)))
 }
 
