@@ -33,8 +33,14 @@ impl Limiter {
             let (verdict, rules_version) = (Verdict::Unauthenticated, active.rules.version.clone());
             metrics::counter!("weir_unauthenticated_total").increment(1);
             if let Some(audit) = &self.shared.observer.audit {
-                let (domain, request_id) = (&visit.domain, request.id());
-                let fields = json!({"domain": domain, "rule": RULE, "verdict": verdict.name(), "mode": "enforced", "rules_version": rules_version, "request_id": request_id});
+                let fields = json!({
+                    "domain": visit.domain,
+                    "rule": RULE,
+                    "verdict": verdict.name(),
+                    "mode": "enforced",
+                    "rules_version": rules_version,
+                    "request_id": request.id(),
+                });
                 audit.write("decision", fields);
             }
             decision.refusal =

@@ -66,8 +66,8 @@ impl<'a> Dialer<'a> {
     /// Pauses, and moves on to the next host.
     pub async fn lost(&mut self, error: anyhow::Error) {
         if self.failures.is_due() {
-            let host = &self.remote.hosts[self.turn];
-            tracing::warn!(%host, error = format!("{error:#}"), "cannot follow {}, so the rules stay as they are", self.what);
+            let (host, error) = (&self.remote.hosts[self.turn], format!("{error:#}"));
+            tracing::warn!(%host, error, "cannot follow {}, so the rules stay as they are", self.what);
         }
         self.turn = (self.turn + 1) % self.remote.hosts.len();
         self.pause =

@@ -103,12 +103,12 @@ impl Meters {
             if !meter.is_shown() || index >= SHOWN_UNUSED && counts.descriptors(&Outcome::DECIDED) == 0 {
                 continue;
             }
-            for outcome in Outcome::DECIDED
-                .into_iter()
-                .filter(|outcome| index < SHOWN_UNUSED || counts.descriptors(&[*outcome]) > 0)
-            {
-                counter!("weir_decisions_total", "domain" => domain.clone(), "rule" => rule.clone(), "outcome" => outcome.name())
-                    .increment(counts.descriptors(&[outcome]));
+            for outcome in Outcome::DECIDED {
+                let count = counts.descriptors(&[outcome]);
+                let labels = [("domain", domain.clone()), ("rule", rule.clone()), ("outcome", outcome.name().into())];
+                if count > 0 || index < SHOWN_UNUSED {
+                    counter!("weir_decisions_total", &labels).increment(count);
+                }
             }
             let totals = [
                 ("weir_cost_total", counts.cost()),

@@ -2,6 +2,7 @@
 
 use crate::support::per_user;
 use crate::support::rig::*;
+use crate::support::weir::check_rules;
 
 /// A limit, the key and value of `user=ann` after hits at 0 and 10 ms, and what they mean at 20 ms.
 const COUNTERS_V1: [(&str, &str, &str, u32, u64); 5] = [
@@ -51,4 +52,40 @@ async fn counters_in_format_1_are_read() {
         let usage = rig.at(20).spend(0, "user=ann").await.statuses[0].usage.clone().unwrap();
         assert_eq!((usage.remaining, usage.reset), (remaining, reset), "{limit}");
     }
+}
+
+/// Every field of format 1.
+const RULES_V1: &str = r#"
+name: note
+domain: api
+on_store_failure: allow
+authz:
+  api_keys:
+    header: x-key
+    keys: [{sha256: 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08, id: a, account: b, plan: c}]
+  jwt: {account: sub, plan: plan, payload_in_metadata: jwt}
+  anonymous: allow
+  trusted_proxies: [10.0.0.0/8]
+  descriptors: [[remote_address], [method, host, path, "header:x-a", "context:b"], [plan, account, key_id]]
+descriptors:
+  - {key: remote_address, name: note, log_value: true, value_to_metric: true, rate_limit: {window: 30s, requests_per_unit: 1}}
+  - {key: a, value: "x*", share_threshold: true, shadow_mode: true, rate_limit: {name: n, unit: hour, requests_per_unit: 1}}
+  - {key: a, cidr: "::/0", rate_limit: {unlimited: true, replaces: [{name: n}]}}
+  - {key: a, regex: "y+", descriptors: [{key: b, reject: unauthenticated}]}
+  - key: c
+    quota_mode: true
+    detailed_metric: true
+    metadata: {a: 1}
+    rate_limits:
+      - {algorithm: sliding_window, unit: day, requests_per_unit: 9, cost: 2, charge: always, penalty: {after: 1, block: 1m}}
+      - {algorithm: fixed_window, unit: month, requests_per_unit: 1, consistency: eventual, on_store_failure: deny}
+      - {algorithm: token_bucket, unit: second, requests_per_unit: 1, burst: 2}
+      - {algorithm: leaky_bucket, unit: second, requests_per_unit: 1, max_delay: 1s}
+      - {algorithm: concurrency, max_in_flight: 1, lease: 1m}
+"#;
+
+#[test]
+fn rules_in_format_1_are_read() {
+    let (code, output) = check_rules(RULES_V1);
+    assert!(code == 0 && output.starts_with("OK: 5 rules in 1 domain"), "{output}");
 }

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
+use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
@@ -315,4 +317,38 @@ static_resources:
 "#;
     assert_exact_behind_proxy(Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0).await.port, &shards)
         .await;
+}
+
+struct Collector(tokio::sync::mpsc::UnboundedSender<ExportTraceServiceRequest>);
+
+#[tonic::async_trait]
+impl TraceService for Collector {
+    async fn export(
+        &self,
+        request: tonic::Request<ExportTraceServiceRequest>,
+    ) -> Result<tonic::Response<ExportTraceServiceResponse>, tonic::Status> {
+        self.0.send(request.into_inner()).unwrap();
+        Ok(ExportTraceServiceResponse::default().into())
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn spans_go_over_grpc_under_the_given_service_name() {
+    let (redis, (collector, port)) = (RedisServer::start().await, listener());
+    let (exports, mut exported) = tokio::sync::mpsc::unbounded_channel();
+    let incoming = tonic::transport::server::TcpIncoming::from(collector);
+    tokio::spawn(
+        tonic::transport::Server::builder().serve_with_incoming(TraceServiceServer::new(Collector(exports)), incoming),
+    );
+    let variables = format!(
+        "{} TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_NAME=edge-limits
+         OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:{port} OTEL_BSP_SCHEDULE_DELAY=20",
+        redis_url(&redis)
+    );
+    let weir = start(Some(&per_hour(1)), &variables).await;
+    weir.ask("user=ann").await;
+    eventually("a span is exported", async || !exported.is_empty()).await;
+    let export = format!("{:?}", exported.recv().await);
+    assert!(export.contains("edge-limits") && export.contains("weir.decide"), "{export}");
 }

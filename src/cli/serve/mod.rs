@@ -14,6 +14,7 @@ use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tracing::field::display;
 
 pub use self::options::ServeOptions;
 pub use self::ratelimit::as_ratelimit;
@@ -66,8 +67,8 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     options.more.statsd.take().map(|statsd| tokio::spawn(statsd.keep_sending(move || dotted.stats())));
 
     readiness.set(true).await;
-    let address_of = |name| sites.iter().find(|site| site.name == name).map(|site| site.listener.address().to_string());
-    tracing::info!(grpc = %grpc.address(), http = address_of("http").map(tracing::field::display), admin = address_of("admin").map(tracing::field::display), "serving");
+    let address_of = |name| Some(display(sites.iter().find(|site| site.name == name)?.listener.address()));
+    tracing::info!(grpc = %grpc.address(), http = address_of("http"), admin = address_of("admin"), "serving");
     let sites: Vec<_> =
         sites.into_iter().map(|site| tokio::spawn(serve_http(site.listener, site.router, draining.clone()))).collect();
     let until_unready = async {

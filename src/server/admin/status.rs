@@ -34,8 +34,8 @@ pub(super) async fn top(State(limiter): State<Arc<Limiter>>) -> Json<Top> {
 pub(super) async fn status(State(limiter): State<Arc<Limiter>>) -> Json<Value> {
     let (shared, active) = (&limiter.shared, limiter.shared.rules.active());
     let stores = limiter.homes().map(|home| {
-        let redis = home.store.redis();
-        json!({"name": redis.settings.url.to_string(), "failure": redis.health.failure(), "replicas": home.ledger.replicas()})
+        let (redis, replicas) = (home.store.redis(), home.ledger.replicas());
+        json!({"name": redis.settings.url.to_string(), "failure": redis.health.failure(), "replicas": replicas})
     });
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
