@@ -51,8 +51,9 @@ async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u32) 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn one_replica_decides_at_once_and_gets_exactly_the_whole_limit() {
-    let global = RedisServer::start().await;
     for algorithm in ["sliding_window", "fixed_window", "token_bucket"] {
+        // A new one each time, or the last round's replica would still be counted.
+        let global = RedisServer::start().await;
         let rules = mixed_rules(algorithm);
         let Region { rig, .. } = &region(&global.url(), &rules, NEVER).await;
         assert_eq!(rig.ask("tenant=a").now_or_never().unwrap().left(0), 99);
