@@ -31,12 +31,15 @@ async fn a_damaged_counter_is_reset_and_its_batch_is_unharmed() {
     weir.ask("user=ann").await;
     let key = &redis.counters()[0];
     let whole: Vec<u8> = redis.run(&format!("GET {key}"));
-    let damages: [(&dyn Fn(), f64); 5] = [
+    // The trailer ends in the level and six bytes of time.
+    let half_a_hit = [&whole[..whole.len() - 14], &0.5f64.to_le_bytes(), &whole[whole.len() - 6..]].concat();
+    let damages: [(&dyn Fn(), f64); 6] = [
         (&|| set(&redis, key, b"garbage that is long enough for a header"), 1.0),
         (&|| set(&redis, key, &whole[..whole.len() - 1]), 2.0),
         (&|| set(&redis, key, b""), 3.0),
         (&|| [format!("DEL {key}"), format!("LPUSH {key} x")].iter().for_each(|command| redis.exec(command)), 4.0),
-        (&|| redis.exec(&format!("DEL {key}")), 4.0),
+        (&|| set(&redis, key, &half_a_hit), 5.0),
+        (&|| redis.exec(&format!("DEL {key}")), 5.0),
     ];
     for (bob_left, (damage, counted)) in (0..10).rev().zip(damages) {
         damage();
@@ -79,6 +82,23 @@ async fn no_changed_byte_fails_the_script_or_locks_a_key_out() {
             assert!(checks.at(seed * DAY + 4 * MINUTE).ask("user=ann").await.passed(), "{limit}: {value:x?}");
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_damaged_stamp_does_not_open_a_full_window() {
+    let rules = per_user("unit: minute, requests_per_unit: 2");
+    let rig = Rig::new(On::Redis, &rules).await;
+    rig.at(DAY).ask("user=ann").await;
+    rig.at(DAY + SECOND).ask("user=ann").await;
+    let key = &rig.server().counters()[0];
+    let mut value: Vec<u8> = rig.server().run(&format!("GET {key}"));
+    // The second entry's stamp, moved just past the latest hit, reads as 65 seconds old.
+    let stamp = u16::from_le_bytes([value[6], value[7]]).wrapping_add(1);
+    value[6..8].copy_from_slice(&stamp.to_le_bytes());
+    set(rig.server(), key, &value);
+    let fresh = rig.replica(&rules).await;
+    assert_eq!(fresh.at(DAY + 2 * SECOND).spend(2, "user=ann").await.outcome(), Outcome::Denied);
 }
 
 #[tokio::test]

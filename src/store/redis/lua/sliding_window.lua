@@ -71,7 +71,8 @@ function sliding_window.wait(tally, limit, cost)
   for offset = tally.from, tally.to, limit.entry_size do
     local at, count = entry_at(tally, limit, offset)
     excess = excess - count
-    if excess <= 0 then return at + limit.window - now end
+    -- Only a damaged stamp can be a whole window old here.
+    if excess <= 0 then return max(at + limit.window - now, 1) end
   end
   return limit.window
 end

@@ -18,7 +18,7 @@ local function decode(raw, limit)
   local to = #raw - TRAILER_SIZE
   if to < 0 then return end
   local kind, size, from, expiry_step, level, time = unpack(TRAILER, raw, to + 1)
-  if size ~= to % 256 or not (level >= 0 and level < MAX_LEVEL) then return end
+  if size ~= to % 256 or not (level >= 0 and level < MAX_LEVEL and level % 1 == 0) then return end
   local counter = new_tally(level, time, raw, from, to, expiry_step)
   if kind == MARKED then
     local whole, watched_until, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
