@@ -16,10 +16,6 @@ use crate::model::Role;
 /// Something written in a file.
 type Written<'a, T> = (&'a Sheet, &'a T);
 
-fn place(sheet: &Sheet, line: u32) -> Place {
-    Place { file: sheet.name.clone(), line }
-}
-
 pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
     let problems = sheets.iter().flat_map(|sheet| sheet.problems.iter().cloned()).collect();
     let mut compiler = Compiler { rules: Vec::new(), problems };
@@ -88,7 +84,7 @@ impl Compiler {
     fn domain(&mut self, name: &Arc<str>, documents: &[Written<Document>]) -> Domain {
         let mut policies = documents
             .iter()
-            .filter_map(|(sheet, document)| Some((document.on_store_failure?, place(sheet, document.line))));
+            .filter_map(|(sheet, document)| Some((document.on_store_failure?, sheet.place(document.line))));
         let first = policies.next();
         if let Some((policy, first)) = &first {
             let message = format!("this domain has a different `on_store_failure` at {first}");
@@ -120,7 +116,7 @@ impl Compiler {
         let nodes = alike.values().map(|branches| self.node(domain, parent, branches)).collect();
         index(nodes).unwrap_or_else(|message| {
             let (sheet, first) = branches[0];
-            self.problems.push(Problem { place: place(sheet, first.line), message });
+            self.problems.push(Problem { place: sheet.place(first.line), message });
             Level::default()
         })
     }
@@ -131,7 +127,7 @@ impl Compiler {
         let path = if parent.is_empty() { step } else { format!("{parent},{step}") };
 
         let mut effects =
-            branches.iter().filter_map(|(sheet, branch)| Some((branch.effect.clone()?, place(sheet, branch.line))));
+            branches.iter().filter_map(|(sheet, branch)| Some((branch.effect.clone()?, sheet.place(branch.line))));
         let rule = effects.next().map(|(effect, place)| self.rule(domain, &path, place, effect));
         if let Some(rule) = &rule {
             let repeated =

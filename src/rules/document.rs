@@ -10,7 +10,7 @@ use super::fields::{Fields, Report};
 use super::limits::read_effect;
 use super::patterns::{check_regex, parse_network};
 use super::schema::{AUTHZ, DESCRIPTOR, DOCUMENT, POLICIES};
-use super::{Effect, Problem, Selector, yaml};
+use super::{Effect, Place, Problem, Selector, yaml};
 use crate::model::{Algorithm, FailurePolicy};
 
 /// One file, or whatever stands for one in another source of rules.
@@ -61,6 +61,10 @@ impl Sheet {
     pub fn unreadable(name: &str, message: String) -> Self {
         let problems = vec![Problem::in_file(name, message)];
         Self { name: name.into(), digest: [0; 32], problems, notes: Vec::new(), documents: Vec::new() }
+    }
+
+    pub fn place(&self, line: u32) -> Place {
+        Place { file: self.name.clone(), line }
     }
 
     /// A document that names its domain and stops. envoyproxy/ratelimit loads one, so it is valid.

@@ -59,6 +59,11 @@ impl<'a> Node<'a> {
         if let Value::Map(fields) = &self.value { fields } else { &[] }
     }
 
+    /// A list's items, or a map's values.
+    pub fn children(&self) -> impl Iterator<Item = &Self> {
+        self.items().iter().chain(self.fields().iter().map(|(_, value)| value))
+    }
+
     /// A field that is set to null counts as absent.
     pub fn get(&self, name: &str) -> Option<&Self> {
         let (_, value) = self.fields().iter().find(|(key, _)| key.text() == Some(name))?;

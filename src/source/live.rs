@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::Bundle;
 use crate::model::Algorithm;
-use crate::rules::{self, Place, Problem, Problems, Rules, Sheet};
+use crate::rules::{self, Problem, Problems, Rules, Sheet};
 use crate::telemetry::{Meters, Observer};
 
 pub struct Active {
@@ -213,7 +213,7 @@ fn check_whole(sheets: &[Arc<Sheet>], before: &Rules, after: Rules) -> Result<Ru
             sheet.bare_domains().find(|(_, name)| has_rules(before, name) && !has_rules(&after, name))
         {
             let message = "the file looks cut short: to remove all of a domain's rules, write `descriptors: []`".into();
-            return Err(Problem { place: Place { file: sheet.name.clone(), line }, message }.into());
+            return Err(Problem { place: sheet.place(line), message }.into());
         }
     }
     Ok(after)

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::Counts;
-use crate::model::{Descriptor, Hits, Status};
+use crate::model::{Descriptor, Status};
 use crate::rules::{Match, Selector, printable};
 
 /// Past this many, a rule's further values share the series `(other)`.
@@ -30,7 +30,7 @@ pub struct Detail {
 }
 
 impl Details {
-    pub(super) fn record(&self, found: &Match, descriptor: &Descriptor, status: &Status, hits: Hits, near: f32) {
+    pub(super) fn record(&self, found: &Match, descriptor: &Descriptor, status: &Status, near: f32) {
         let entries = || {
             found.path.iter().zip(&descriptor.entries).map(|(node, entry)| match &node.selector {
                 Selector::Exact(value) => (&node.key, Some(value.as_bytes())),
@@ -59,7 +59,7 @@ impl Details {
             Series { detail: Arc::new(Detail { domain, rule, entries, counts: Counts::default() }), is_idle: false }
         });
         series.is_idle = false;
-        series.detail.counts.record(status, hits, near);
+        series.detail.counts.record(status, descriptor.hits, near);
     }
 
     /// Drops the series that have not been used since the last time.

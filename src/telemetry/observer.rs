@@ -95,7 +95,7 @@ impl Observer {
         let near = self.near_limit.unwrap_or(DEFAULT_NEAR_LIMIT);
         meters.of(found.rule).counts.record(status, descriptor.hits, near);
         if found.has_details() {
-            self.details.record(found, descriptor, status, descriptor.hits, near);
+            self.details.record(found, descriptor, status, near);
         }
     }
 

@@ -34,8 +34,7 @@ pub fn templates<'a>(holder: &'a Node<'a>) -> Vec<Template<'a>> {
         let stage = stage(if has_type(holder, ".RateLimit") { holder } else { node });
         Template { node, holder, domain: holder.get("domain"), stage, shape }
     });
-    let children = holder.items().iter().chain(holder.fields().iter().map(|(_, value)| value));
-    own.chain(children.flat_map(templates)).collect()
+    own.chain(holder.children().flat_map(templates)).collect()
 }
 
 fn actions<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Node<'a>)> {

@@ -49,11 +49,7 @@ fn find<'a>(node: &'a Node<'a>, is_wanted: &impl Fn(&Node) -> bool) -> Vec<&'a N
     if is_wanted(node) {
         return vec![node];
     }
-    node.items()
-        .iter()
-        .chain(node.fields().iter().map(|(_, value)| value))
-        .flat_map(|child| find(child, is_wanted))
-        .collect()
+    node.children().flat_map(|child| find(child, is_wanted)).collect()
 }
 
 impl<'a> Listener<'a> {
