@@ -12,25 +12,39 @@ const FOLDER: &str = "src/proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={FOLDER}");
-    let protos = fs::read_dir(FOLDER)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, std::io::Error>>()?;
-    let mut protos: Vec<_> =
-        protos.into_iter().filter(|path| path.extension().is_some_and(|end| end == "proto")).collect();
+    let protos = fs::read_dir(FOLDER)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>, std::io::Error>>()?;
+    let mut protos: Vec<_> = protos
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|end| end == "proto"))
+        .collect();
     protos.sort();
     let mut set = protox::compile(protos, [FOLDER])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), set.encode_to_vec())?;
+    fs::write(
+        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
+        set.encode_to_vec(),
+    )?;
 
     for file in &mut set.file {
         file.source_code_info = None;
         file.message_type.iter_mut().for_each(strings_to_bytes);
     }
-    prost_build::Config::new().bytes(["."]).include_file("protos.rs").compile_fds(set)?;
+    prost_build::Config::new()
+        .bytes(["."])
+        .include_file("protos.rs")
+        .compile_fds(set)?;
     Ok(())
 }
 
 /// Envoy puts a client's raw bytes in `string` fields. A decoder that insists on UTF-8 would fail
 /// the call, and Envoy would let the request through. Both types are the same on the wire.
 fn strings_to_bytes(message: &mut DescriptorProto) {
-    if message.options.as_ref().is_some_and(|options| options.map_entry()) {
+    if message
+        .options
+        .as_ref()
+        .is_some_and(|options| options.map_entry())
+    {
         if message.field[1].r#type() != Type::String {
             return;
         }
@@ -38,8 +52,9 @@ fn strings_to_bytes(message: &mut DescriptorProto) {
         message.options = None;
     }
     // An HTTP request has many headers and few matter, so server/ext_authz.rs reads it in place.
-    let is_raw =
-        |field: &FieldDescriptorProto| field.r#type() == Type::String || field.type_name().ends_with(".HttpRequest");
+    let is_raw = |field: &FieldDescriptorProto| {
+        field.r#type() == Type::String || field.type_name().ends_with(".HttpRequest")
+    };
     for field in message.field.iter_mut().filter(|field| is_raw(field)) {
         field.set_type(Type::Bytes);
     }

@@ -41,7 +41,8 @@ enum Command {
 }
 
 fn main() -> Result<()> {
-    let (bench_flag, mut args): (Vec<_>, Vec<_>) = std::env::args_os().partition(|arg| arg == "--bench");
+    let (bench_flag, mut args): (Vec<_>, Vec<_>) =
+        std::env::args_os().partition(|arg| arg == "--bench");
     // `cargo test --all-targets` runs this program too, but without the flag.
     if bench_flag.is_empty() {
         eprintln!("The benchmark runs only under `cargo bench`, or with --bench.");

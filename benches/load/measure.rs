@@ -44,14 +44,21 @@ impl Method {
         generator.run(pace, self.warm_up, |_| {})
     }
 
-    pub fn warm_median(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Median> {
+    pub fn warm_median(
+        &self,
+        generator: &mut Generator,
+        pace: Pace,
+        pids: &Pids,
+    ) -> Result<Median> {
         self.warm_up(generator, pace)?;
         self.median_run(generator, pace, pids)
     }
 
     /// The median by rate in a closed loop, and by p99 at a fixed rate.
     pub fn median_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Median> {
-        let mut runs = (0..self.runs).map(|_| self.timed_run(generator, pace, pids)).collect::<Result<Vec<_>>>()?;
+        let mut runs = (0..self.runs)
+            .map(|_| self.timed_run(generator, pace, pids))
+            .collect::<Result<Vec<_>>>()?;
         match pace {
             Pace::ClosedLoop => runs.sort_by(|a, b| a.rate.total_cmp(&b.rate)),
             Pace::PerSecond(_) => runs.sort_by_key(|run| run.tally.latency(0.99)),
@@ -65,18 +72,31 @@ impl Method {
 
     fn timed_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Run> {
         let pids = [pids.service.as_slice(), &pids.redis, &[Pid::this()]];
-        let cpu_times =
-            || pids.map(|pids| pids.iter().filter_map(|&pid| cpu_time(pid)).reduce(Duration::saturating_add));
+        let cpu_times = || {
+            pids.map(|pids| {
+                pids.iter()
+                    .filter_map(|&pid| cpu_time(pid))
+                    .reduce(Duration::saturating_add)
+            })
+        };
         let mut tally = Tally::new();
 
         let (start, before) = (Instant::now(), cpu_times());
         generator.run(pace, self.duration, |answer| tally.record(answer))?;
         let (elapsed, after) = (start.elapsed(), cpu_times());
 
-        ensure!(tally.decisions() > 0, "no call was decided ({} errors)", tally.errors);
+        ensure!(
+            tally.decisions() > 0,
+            "no call was decided ({} errors)",
+            tally.errors
+        );
         let decisions = tally.decisions() as f64;
         let cpu_of = |n: usize| Some((after[n]? - before[n]?).as_secs_f64() * 1e6 / decisions);
-        Ok(Run { rate: decisions / elapsed.as_secs_f64(), cpu: std::array::from_fn(cpu_of), tally })
+        Ok(Run {
+            rate: decisions / elapsed.as_secs_f64(),
+            cpu: std::array::from_fn(cpu_of),
+            tally,
+        })
     }
 }
 
@@ -119,7 +139,8 @@ impl Tally {
             Outcome::Error => self.errors += 1,
         }
         let latency = answer.received - answer.due;
-        self.nanoseconds.saturating_record(latency.as_nanos() as u64);
+        self.nanoseconds
+            .saturating_record(latency.as_nanos() as u64);
     }
 
     pub fn decisions(&self) -> u64 {

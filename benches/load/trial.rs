@@ -27,13 +27,21 @@ pub struct Figures {
 impl Trial {
     /// A closed loop on Redis, under a limit that denies nothing.
     pub fn new(traffic: &Traffic) -> Self {
-        Self { store: StoreKind::Redis, limit: Limit::NEVER_REACHED, traffic: traffic.clone(), pace: Pace::ClosedLoop }
+        Self {
+            store: StoreKind::Redis,
+            limit: Limit::NEVER_REACHED,
+            traffic: traffic.clone(),
+            pace: Pace::ClosedLoop,
+        }
     }
 
     pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
         let store = Store::start(self.store)?;
         let service = Service::start(program, self.limit, &self.traffic, store.url.as_deref())?;
-        let pids = Pids { service: Some(service.process.pid()), redis: store.pids() };
+        let pids = Pids {
+            service: Some(service.process.pid()),
+            redis: store.pids(),
+        };
         let commands = || store.commands_processed();
         let fallbacks = || anyhow::Ok(service.metrics_if_weir()?.map(|metrics| metrics.fallbacks));
 
@@ -60,11 +68,9 @@ impl Trial {
 
         let mut tally = Tally::new();
         let before_any_expires = self.limit.window - Duration::from_secs(10);
-        Generator::new(&service.endpoint, &self.traffic)?.with_each_key_once().run(
-            self.pace,
-            before_any_expires,
-            |answer| tally.record(answer),
-        )?;
+        Generator::new(&service.endpoint, &self.traffic)?
+            .with_each_key_once()
+            .run(self.pace, before_any_expires, |answer| tally.record(answer))?;
         ensure!(tally.allowed > 0, "no call was allowed");
         Ok(redis.used_memory()?.saturating_sub(before) / tally.allowed)
     }

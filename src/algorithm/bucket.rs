@@ -15,7 +15,11 @@ pub struct Bucket {
 
 /// The limit's amount, window and capacity.
 fn terms(limit: &Limit) -> (f64, f64, f64) {
-    (limit.amount.into(), limit.window.millis() as f64, limit.capacity().into())
+    (
+        limit.amount.into(),
+        limit.window.millis() as f64,
+        limit.capacity().into(),
+    )
 }
 
 fn is_leaky(limit: &Limit) -> bool {
@@ -33,12 +37,19 @@ impl Tally for Bucket {
         let drained = now.saturating_sub(self.at) as f64 * f64::from(limit.amount);
         // The limit may have been lowered. Other callers may have more patience than this one.
         let ceiling = ceiling(limit, if is_leaky(limit) { Limit::MAX_DELAY } else { 0 });
-        *self = Self { level: (self.level - drained).clamp(0.0, ceiling), at: now };
+        *self = Self {
+            level: (self.level - drained).clamp(0.0, ceiling),
+            at: now,
+        };
     }
 
     fn wait(&self, limit: &Limit, cost: u64, _: Millis) -> Millis {
         let (amount, window, capacity) = terms(limit);
-        let room = if is_leaky(limit) { 0.0 } else { (capacity - cost as f64) * window };
+        let room = if is_leaky(limit) {
+            0.0
+        } else {
+            (capacity - cost as f64) * window
+        };
         ((self.level - room).max(0.0) / amount).ceil() as Millis
     }
 
@@ -54,7 +65,11 @@ impl Tally for Bucket {
 
     fn remaining(&self, limit: &Limit) -> u64 {
         let (amount, window, capacity) = terms(limit);
-        let room = if is_leaky(limit) { limit.patience() as f64 * amount + window } else { capacity * window };
+        let room = if is_leaky(limit) {
+            limit.patience() as f64 * amount + window
+        } else {
+            capacity * window
+        };
         ((room - self.level) / window).floor().clamp(0.0, capacity) as u64
     }
 

@@ -13,13 +13,18 @@ pub struct Concurrency {
 
 impl Tally for Concurrency {
     fn advance(&mut self, limit: &Limit, now: Millis) {
-        let expired = self.leases.partition_point(|(at, _)| at + limit.window.millis() <= now);
+        let expired = self
+            .leases
+            .partition_point(|(at, _)| at + limit.window.millis() <= now);
         self.leases.drain(..expired);
     }
 
     fn wait(&self, limit: &Limit, cost: u64, now: Millis) -> Millis {
-        let last_in_the_way = (self.leases.len() + cost as usize).checked_sub(limit.amount as usize + 1);
-        last_in_the_way.map_or(0, |index| self.leases[index].0 + limit.window.millis() - now)
+        let last_in_the_way =
+            (self.leases.len() + cost as usize).checked_sub(limit.amount as usize + 1);
+        last_in_the_way.map_or(0, |index| {
+            self.leases[index].0 + limit.window.millis() - now
+        })
     }
 
     fn add(&mut self, _: &Limit, hit: Hit, now: Millis) {
@@ -37,6 +42,8 @@ impl Tally for Concurrency {
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {
-        self.leases.back().map_or(0, |(at, _)| at + limit.window.millis())
+        self.leases
+            .back()
+            .map_or(0, |(at, _)| at + limit.window.millis())
     }
 }

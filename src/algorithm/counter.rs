@@ -6,7 +6,9 @@ use super::concurrency::Concurrency;
 use super::fixed_window::FixedWindow;
 use super::sliding_window::SlidingWindow;
 use super::{Hit, Tally};
-use crate::model::{Action, Algorithm, Charge, Check, Limit, Millis, Penalty, Reading, Standing, Unit};
+use crate::model::{
+    Action, Algorithm, Charge, Check, Limit, Millis, Penalty, Reading, Standing, Unit,
+};
 
 /// How long after a check with cost 0 the response's true cost may still be reported.
 pub const WATCH: Millis = Unit::Hour.millis();
@@ -38,7 +40,9 @@ impl Counter {
         let usage = match algorithm {
             Algorithm::SlidingWindow => AnyTally::Sliding(Default::default()),
             Algorithm::FixedWindow => AnyTally::Fixed(Default::default()),
-            Algorithm::TokenBucket { .. } | Algorithm::LeakyBucket { .. } => AnyTally::Bucket(Default::default()),
+            Algorithm::TokenBucket { .. } | Algorithm::LeakyBucket { .. } => {
+                AnyTally::Bucket(Default::default())
+            }
             Algorithm::Concurrency => AnyTally::Concurrency(Default::default()),
         };
         Self { usage, marks: None }
@@ -46,7 +50,10 @@ impl Counter {
 
     /// Does the check fit? Charges nothing.
     pub fn assess(&mut self, check: &Check, now: Millis) -> Reading {
-        let mut reading = Reading { at: now, ..Reading::default() };
+        let mut reading = Reading {
+            at: now,
+            ..Reading::default()
+        };
         self.tally().advance(&check.limit, now);
         if let Some(cost) = check.demand() {
             reading.wait = self.wait(&check.limit, cost, now);
@@ -65,8 +72,17 @@ impl Counter {
         let hit = |cost, at, lease| Hit { cost, at, lease };
         let passed = admitted && reading.fits();
         match check.action {
-            Action::Spend { cost, always, lease } => {
-                if always || self.marks.as_ref().is_some_and(|marks| marks.watched_until > now) {
+            Action::Spend {
+                cost,
+                always,
+                lease,
+            } => {
+                if always
+                    || self
+                        .marks
+                        .as_ref()
+                        .is_some_and(|marks| marks.watched_until > now)
+                {
                     reading.charge = Charge::Regardless;
                 } else if passed {
                     reading.charge = Charge::IfAdmitted;
@@ -76,8 +92,14 @@ impl Counter {
                 }
             }
             Action::Watch => self.marks.get_or_insert_default().watched_until = now + WATCH,
-            Action::Refund { cost, at } => self.tally().remove(limit, hit(cost, at.unwrap_or(now).min(now), 0), now),
-            Action::Record { cost, age } => self.tally().add(limit, hit(cost, now.saturating_sub(age), 0), now),
+            Action::Refund { cost, at } => {
+                self.tally()
+                    .remove(limit, hit(cost, at.unwrap_or(now).min(now), 0), now)
+            }
+            Action::Record { cost, age } => {
+                self.tally()
+                    .add(limit, hit(cost, now.saturating_sub(age), 0), now)
+            }
             Action::Release { lease } => self.tally().remove(limit, hit(0, now, lease), now),
             Action::Reset => {
                 *self = Self::new(limit.algorithm);
@@ -95,7 +117,11 @@ impl Counter {
             // A charge or a block may just have pushed the retry back.
             reading.wait = self.wait(limit, cost, now);
         }
-        let remaining = if self.block_left(limit, now) > 0 { 0 } else { self.tally().remaining(limit) };
+        let remaining = if self.block_left(limit, now) > 0 {
+            0
+        } else {
+            self.tally().remaining(limit)
+        };
         reading.remaining = remaining as u32;
         if reading.remaining < limit.capacity() {
             reading.reset = self.wait(limit, remaining + 1, now);
@@ -105,8 +131,12 @@ impl Counter {
     /// The moment from which this counter is as good as a new one.
     pub fn expiry(&mut self, limit: &Limit) -> Millis {
         let marks = self.marks.as_ref();
-        let marks =
-            marks.map_or(0, |marks| marks.watched_until.max(marks.blocked_until).max(marks.strikes.expiry(limit)));
+        let marks = marks.map_or(0, |marks| {
+            marks
+                .watched_until
+                .max(marks.blocked_until)
+                .max(marks.strikes.expiry(limit))
+        });
         self.tally().expiry(limit).max(marks)
     }
 
@@ -125,7 +155,9 @@ impl Counter {
 
     /// Shortening or removing a penalty in the rules shortens or lifts its blocks.
     fn block_left(&mut self, limit: &Limit, now: Millis) -> Millis {
-        let (Some(marks), Some(penalty)) = (&mut self.marks, limit.penalty) else { return 0 };
+        let (Some(marks), Some(penalty)) = (&mut self.marks, limit.penalty) else {
+            return 0;
+        };
         marks.blocked_until = marks.blocked_until.min(now + penalty.block);
         marks.blocked_until.saturating_sub(now)
     }
@@ -134,7 +166,15 @@ impl Counter {
         let tolerance = Limit::new(Algorithm::SlidingWindow, penalty.after, limit.window);
         let marks = self.marks.get_or_insert_default();
         marks.strikes.advance(&tolerance, now);
-        marks.strikes.add(&tolerance, Hit { cost: 1, at: now, lease: 0 }, now);
+        marks.strikes.add(
+            &tolerance,
+            Hit {
+                cost: 1,
+                at: now,
+                lease: 0,
+            },
+            now,
+        );
         if marks.strikes.remaining(&tolerance) > 0 {
             return Standing::Over;
         }

@@ -12,12 +12,19 @@ pub struct FixedWindow {
 impl Tally for FixedWindow {
     fn advance(&mut self, limit: &Limit, now: Millis) {
         if self.end <= now {
-            *self = Self { used: 0, end: limit.window.period_end(now) };
+            *self = Self {
+                used: 0,
+                end: limit.window.period_end(now),
+            };
         }
     }
 
     fn wait(&self, limit: &Limit, cost: u64, now: Millis) -> Millis {
-        if cost <= self.remaining(limit) { 0 } else { self.end - now }
+        if cost <= self.remaining(limit) {
+            0
+        } else {
+            self.end - now
+        }
     }
 
     fn add(&mut self, limit: &Limit, hit: Hit, now: Millis) {

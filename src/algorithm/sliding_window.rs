@@ -46,16 +46,27 @@ impl Tally for SlidingWindow {
         // A log grows past its limit when denied calls are charged, so its length counts too.
         let coarse = limit.amount as usize > EXACT || self.log.len() >= EXACT;
         let grain = if coarse { limit.window.grain() } else { 1 };
-        let next = self.log.iter().rposition(|&(at, _)| at <= hit.at).map_or(0, |index| index + 1);
-        let shares_slot = |&index: &usize| self.log.get(index).is_some_and(|(at, _)| at / grain == hit.at / grain);
-        let index = [next.wrapping_sub(1), next].into_iter().find(shares_slot).unwrap_or_else(|| {
-            if self.log.is_empty() {
-                // Most counters never see a second hit.
-                self.log.reserve_exact(1);
-            }
-            self.log.insert(next, (hit.at, 0));
-            next
-        });
+        let next = self
+            .log
+            .iter()
+            .rposition(|&(at, _)| at <= hit.at)
+            .map_or(0, |index| index + 1);
+        let shares_slot = |&index: &usize| {
+            self.log
+                .get(index)
+                .is_some_and(|(at, _)| at / grain == hit.at / grain)
+        };
+        let index = [next.wrapping_sub(1), next]
+            .into_iter()
+            .find(shares_slot)
+            .unwrap_or_else(|| {
+                if self.log.is_empty() {
+                    // Most counters never see a second hit.
+                    self.log.reserve_exact(1);
+                }
+                self.log.insert(next, (hit.at, 0));
+                next
+            });
         let (at, count) = &mut self.log[index];
         let added = hit.cost.min((u32::MAX - *count).into());
         *at = hit.at.max(*at);
@@ -84,6 +95,8 @@ impl Tally for SlidingWindow {
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {
-        self.log.back().map_or(0, |(at, _)| at + limit.window.millis())
+        self.log
+            .back()
+            .map_or(0, |(at, _)| at + limit.window.millis())
     }
 }

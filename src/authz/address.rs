@@ -6,9 +6,17 @@ use super::HttpRequest;
 
 /// The TCP peer or, behind trusted proxies, the rightmost address that they do not vouch for.
 pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> String {
-    let Some(mut client) = parse(request.peer) else { return String::new() };
-    let lines = request.headers.iter().rev().filter(|(name, _)| *name == b"x-forwarded-for");
-    let mut hops = lines.flat_map(|(_, value)| value.rsplit(|byte| *byte == b',')).map(parse);
+    let Some(mut client) = parse(request.peer) else {
+        return String::new();
+    };
+    let lines = request
+        .headers
+        .iter()
+        .rev()
+        .filter(|(name, _)| *name == b"x-forwarded-for");
+    let mut hops = lines
+        .flat_map(|(_, value)| value.rsplit(|byte| *byte == b','))
+        .map(parse);
     while trusted.iter().any(|network| network.contains(&client))
         && let Some(Some(hop)) = hops.next()
     {
@@ -24,5 +32,10 @@ pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> String {
 /// Some load balancers add the port.
 fn parse(text: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(text.trim_ascii()).ok()?;
-    Some(text.parse().or_else(|_| text.parse().map(|address: SocketAddr| address.ip())).ok()?.to_canonical())
+    Some(
+        text.parse()
+            .or_else(|_| text.parse().map(|address: SocketAddr| address.ip()))
+            .ok()?
+            .to_canonical(),
+    )
 }

@@ -35,7 +35,10 @@ pub struct HttpRequest<'a> {
 pub type Pair<'a> = (&'a [u8], &'a [u8]);
 
 fn first<'a>(pairs: &[Pair<'a>], name: &[u8]) -> Option<&'a [u8]> {
-    pairs.iter().find(|(known, _)| *known == name).map(|(_, value)| *value)
+    pairs
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, value)| *value)
 }
 
 pub struct Visit {
@@ -57,12 +60,23 @@ impl<'a> HttpRequest<'a> {
         let (domain, authz) = self.domain(rules)?;
         let (caller, secret_headers) = identity::identify(self, authz);
         let entry = |attribute: &Attribute| {
-            Some(Entry { key: attribute.key.clone(), value: self.value(attribute, &caller, authz)? })
+            Some(Entry {
+                key: attribute.key.clone(),
+                value: self.value(attribute, &caller, authz)?,
+            })
         };
         let descriptors = authz.settings.descriptors.iter().filter_map(|attributes| {
-            Some(Descriptor { entries: attributes.iter().map(entry).collect::<Option<_>>()?, ..Descriptor::default() })
+            Some(Descriptor {
+                entries: attributes.iter().map(entry).collect::<Option<_>>()?,
+                ..Descriptor::default()
+            })
         });
-        Ok(Visit { domain: domain.name.clone(), descriptors: descriptors.collect(), caller, secret_headers })
+        Ok(Visit {
+            domain: domain.name.clone(),
+            descriptors: descriptors.collect(),
+            caller,
+            secret_headers,
+        })
     }
 
     fn domain<'r>(&self, rules: &'r Rules) -> Result<(&'r Domain, &'r Authz), String> {
@@ -71,12 +85,23 @@ impl<'a> HttpRequest<'a> {
             (None, [only]) => only.as_bytes(),
             (None, []) => return Err("no domain has an `authz` block".into()),
             (None, _) => {
-                return Err("several domains have `authz`, and the route has no context extension `domain`".into());
+                return Err(
+                    "several domains have `authz`, and the route has no context extension `domain`"
+                        .into(),
+                );
             }
         };
         let shown = || String::from_utf8_lossy(name);
-        let domain = rules.domain(name).ok_or_else(|| rules.why_no_domain(&shown()))?;
-        Ok((domain, domain.authz.as_ref().ok_or_else(|| format!("the domain {:?} has no `authz` block", shown()))?))
+        let domain = rules
+            .domain(name)
+            .ok_or_else(|| rules.why_no_domain(&shown()))?;
+        Ok((
+            domain,
+            domain
+                .authz
+                .as_ref()
+                .ok_or_else(|| format!("the domain {:?} has no `authz` block", shown()))?,
+        ))
     }
 
     /// `None` leaves the descriptor out. Nothing that a client controls can do that.
@@ -87,13 +112,21 @@ impl<'a> HttpRequest<'a> {
             (Source::Method, _) => Some(Bytes::copy_from_slice(self.method)),
             (Source::Host, _) => Some(path::normal_host(self.host)),
             (Source::Path, _) => Some(path::normal_path(self.path)),
-            (Source::Header, _) => Some(Bytes::copy_from_slice(self.header(&attribute.key).unwrap_or_default())),
-            (Source::Context, _) => first(&self.context, &attribute.key).map(Bytes::copy_from_slice),
+            (Source::Header, _) => Some(Bytes::copy_from_slice(
+                self.header(&attribute.key).unwrap_or_default(),
+            )),
+            (Source::Context, _) => {
+                first(&self.context, &attribute.key).map(Bytes::copy_from_slice)
+            }
             (Source::KeyId, Caller::Known(identity)) => identity.key_id.clone(),
             (Source::Account, Caller::Known(identity)) => Some(identity.account.clone()),
-            (Source::Plan, Caller::Known(identity)) => Some(identity.plan.clone().unwrap_or_default()),
+            (Source::Plan, Caller::Known(identity)) => {
+                Some(identity.plan.clone().unwrap_or_default())
+            }
             // So that leaving out the key is no way round a limit for each account.
-            (Source::Account, Caller::Anonymous) => Some(format!("{ANONYMOUS_NAME}:{}", address()).into()),
+            (Source::Account, Caller::Anonymous) => {
+                Some(format!("{ANONYMOUS_NAME}:{}", address()).into())
+            }
             (Source::Plan, Caller::Anonymous) => Some(ANONYMOUS_NAME.into()),
             (Source::KeyId | Source::Account | Source::Plan, _) => None,
         }

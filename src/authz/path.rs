@@ -3,7 +3,10 @@
 use bytes::Bytes;
 
 pub(super) fn normal_path(target: &[u8]) -> Bytes {
-    let end = target.iter().position(|byte| matches!(byte, b'?' | b'#')).unwrap_or(target.len());
+    let end = target
+        .iter()
+        .position(|byte| matches!(byte, b'?' | b'#'))
+        .unwrap_or(target.len());
     let decoded = std::borrow::Cow::from(percent_encoding::percent_decode(&target[..end]));
     let mut path = Vec::with_capacity(end + 1);
     let mut is_folder = true;
@@ -23,9 +26,15 @@ pub(super) fn normal_path(target: &[u8]) -> Bytes {
 
 /// In lower case, with no port and no final dot.
 pub(super) fn normal_host(host: &[u8]) -> Bytes {
-    let port = host.iter().rposition(|byte| *byte == b':').filter(|_| !host.ends_with(b"]"));
+    let port = host
+        .iter()
+        .rposition(|byte| *byte == b':')
+        .filter(|_| !host.ends_with(b"]"));
     let name = &host[..port.unwrap_or(host.len())];
-    name.strip_suffix(b".").unwrap_or(name).to_ascii_lowercase().into()
+    name.strip_suffix(b".")
+        .unwrap_or(name)
+        .to_ascii_lowercase()
+        .into()
 }
 
 #[cfg(test)]
@@ -47,16 +56,25 @@ mod tests {
         ] {
             assert_eq!(normal_path(path.as_bytes()), "/login", "{path}");
         }
-        for (path, normal) in
-            [("", "/"), ("/?a", "/"), ("/a//b/", "/a/b/"), ("/a/b/..", "/a/"), ("/a%3Fb", "/a?b"), ("/%zz", "/%zz")]
-        {
+        for (path, normal) in [
+            ("", "/"),
+            ("/?a", "/"),
+            ("/a//b/", "/a/b/"),
+            ("/a/b/..", "/a/"),
+            ("/a%3Fb", "/a?b"),
+            ("/%zz", "/%zz"),
+        ] {
             assert_eq!(normal_path(path.as_bytes()), normal, "{path}");
         }
     }
 
     #[test]
     fn each_host_has_one_spelling() {
-        for (host, normal) in [("API.example.com.:443", "api.example.com"), ("[::1]", "[::1]"), ("[::1]:80", "[::1]")] {
+        for (host, normal) in [
+            ("API.example.com.:443", "api.example.com"),
+            ("[::1]", "[::1]"),
+            ("[::1]:80", "[::1]"),
+        ] {
             assert_eq!(normal_host(host.as_bytes()), normal);
         }
     }

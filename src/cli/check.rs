@@ -24,7 +24,12 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     envoy: Vec<PathBuf>,
     /// The header style that Weir will be run with
-    #[arg(long, env = "WEIR_HEADERS", value_name = "STYLE", default_value = "x-ratelimit")]
+    #[arg(
+        long,
+        env = "WEIR_HEADERS",
+        value_name = "STYLE",
+        default_value = "x-ratelimit"
+    )]
     headers: HeaderStyle,
     #[command(flatten)]
     offline: Offline,
@@ -44,13 +49,31 @@ struct Report {
 
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let report = match options.offline.load(options.paths) {
-        Err(problems) => Report { problems: problems.0, ..Report::default() },
+        Err(problems) => Report {
+            problems: problems.0,
+            ..Report::default()
+        },
         Ok(rules) => {
             let problems = envoy::check(&options.envoy, &rules, options.headers);
-            let notes = rules.notes.iter().cloned().chain(long_sliding_windows(&rules)).collect();
-            let (count, domains, version) =
-                (rules.written().count(), rules.domains().len(), Some(rules.version.to_string()));
-            Report { ok: problems.is_empty(), rules: count, domains, version, problems, notes }
+            let notes = rules
+                .notes
+                .iter()
+                .cloned()
+                .chain(long_sliding_windows(&rules))
+                .collect();
+            let (count, domains, version) = (
+                rules.written().count(),
+                rules.domains().len(),
+                Some(rules.version.to_string()),
+            );
+            Report {
+                ok: problems.is_empty(),
+                rules: count,
+                domains,
+                version,
+                problems,
+                notes,
+            }
         }
     };
     options.format.print(&report, in_words, report.ok)
@@ -71,11 +94,23 @@ fn long_sliding_windows(rules: &Rules) -> impl Iterator<Item = Problem> {
 }
 
 fn in_words(report: &Report) -> String {
-    let notes = report.notes.iter().map(|note| format!("{}: note: {}", note.place, note.message));
-    let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let notes = report
+        .notes
+        .iter()
+        .map(|note| format!("{}: note: {}", note.place, note.message));
+    let counted =
+        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let version = report.version.as_ref().filter(|_| report.ok);
     let verdict = version.map(|version| {
-        format!("OK: {} in {}, version {version}", counted(report.rules, "rule"), counted(report.domains, "domain"))
+        format!(
+            "OK: {} in {}, version {version}",
+            counted(report.rules, "rule"),
+            counted(report.domains, "domain")
+        )
     });
-    notes.chain(report.problems.iter().map(Problem::to_string)).chain(verdict).collect::<Vec<_>>().join("\n")
+    notes
+        .chain(report.problems.iter().map(Problem::to_string))
+        .chain(verdict)
+        .collect::<Vec<_>>()
+        .join("\n")
 }

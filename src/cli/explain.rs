@@ -53,8 +53,13 @@ struct RequestOptions {
 
 /// Not for clap, which would quote a mistyped header, key and all.
 fn header(text: &str) -> anyhow::Result<Entry> {
-    let (name, value) = text.split_once(':').context("--header must be written NAME: VALUE")?;
-    Ok(Entry { key: name.trim().to_lowercase().into(), value: value.trim().to_owned().into() })
+    let (name, value) = text
+        .split_once(':')
+        .context("--header must be written NAME: VALUE")?;
+    Ok(Entry {
+        key: name.trim().to_lowercase().into(),
+        value: value.trim().to_owned().into(),
+    })
 }
 
 fn pair(entry: &Entry) -> Pair<'_> {
@@ -71,26 +76,54 @@ pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let rules = options.offline.load(options.rules)?;
     if let Some(descriptor) = options.descriptor {
         let (explanation, _) = rules.explain(&options.domain, &descriptor);
-        return options.format.print(&explanation, output::explanation, true);
+        return options
+            .format
+            .print(&explanation, output::explanation, true);
     }
     let in_words = |request: &ExplainedRequest| {
         let descriptors = request.descriptors.iter().map(output::explanation);
-        [format!("Caller      {}", request.caller)].into_iter().chain(descriptors).collect::<Vec<_>>().join("\n\n")
+        [format!("Caller      {}", request.caller)]
+            .into_iter()
+            .chain(descriptors)
+            .collect::<Vec<_>>()
+            .join("\n\n")
     };
-    options.format.print(&explain_request(&rules, options.domain, options.request)?, in_words, true)
+    options.format.print(
+        &explain_request(&rules, options.domain, options.request)?,
+        in_words,
+        true,
+    )
 }
 
-fn explain_request(rules: &Rules, domain: String, options: RequestOptions) -> anyhow::Result<ExplainedRequest> {
-    let (peer, method, path) =
-        (options.peer.to_string(), options.method.to_uppercase(), options.path.unwrap_or_default());
-    let headers: Vec<_> = options.header.iter().map(|text| header(text)).collect::<Result<_, _>>()?;
-    let context = options.context.iter().flat_map(|context| &context.entries).map(pair);
+fn explain_request(
+    rules: &Rules,
+    domain: String,
+    options: RequestOptions,
+) -> anyhow::Result<ExplainedRequest> {
+    let (peer, method, path) = (
+        options.peer.to_string(),
+        options.method.to_uppercase(),
+        options.path.unwrap_or_default(),
+    );
+    let headers: Vec<_> = options
+        .header
+        .iter()
+        .map(|text| header(text))
+        .collect::<Result<_, _>>()?;
+    let context = options
+        .context
+        .iter()
+        .flat_map(|context| &context.entries)
+        .map(pair);
     let mut request = HttpRequest {
         peer: peer.as_bytes(),
         method: method.as_bytes(),
         path: path.as_bytes(),
         headers: headers.iter().map(pair).collect(),
-        context: [(&b"domain"[..], domain.as_bytes())].into_iter().chain(context).collect(),
+        context: [(&b"domain"[..], domain.as_bytes())]
+            .into_iter()
+            .chain(context)
+            .collect(),
         ..HttpRequest::default()
     };
     request.host = request.header(b"host").unwrap_or_default();
@@ -113,6 +146,10 @@ fn explain_request(rules: &Rules, domain: String, options: RequestOptions) -> an
     };
     Ok(ExplainedRequest {
         caller,
-        descriptors: visit.descriptors.iter().map(|descriptor| rules.explain(&visit.domain, descriptor).0).collect(),
+        descriptors: visit
+            .descriptors
+            .iter()
+            .map(|descriptor| rules.explain(&visit.domain, descriptor).0)
+            .collect(),
     })
 }

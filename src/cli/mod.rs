@@ -77,10 +77,15 @@ enum Command {
 pub fn run() -> ExitCode {
     let mut args: Vec<OsString> = std::env::args_os().collect();
     // Some manifests name envoyproxy/ratelimit's binary in `args`, after the image's entry point.
-    let alias = args.iter().take(2).rposition(|arg| Path::new(arg).ends_with("ratelimit"));
+    let alias = args
+        .iter()
+        .take(2)
+        .rposition(|arg| Path::new(arg).ends_with("ratelimit"));
     let cli = Cli::parse_from(args.drain(alias.unwrap_or(0)..));
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
-        Command::Serve(options) if alias.is_some() => serve::as_ratelimit(*options).and_then(serve::run),
+        Command::Serve(options) if alias.is_some() => {
+            serve::as_ratelimit(*options).and_then(serve::run)
+        }
         Command::Serve(options) => serve::run(*options),
         Command::Init(options) => setup::init(&options),
         Command::Check(options) => check::run(options),
@@ -108,7 +113,12 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
 #[derive(clap::Args, Clone, Copy)]
 struct DefaultAlgorithm {
     /// For limits that name no algorithm. fixed_window resets on the clock, as envoyproxy/ratelimit does
-    #[arg(long, env = "WEIR_DEFAULT_ALGORITHM", value_name = "NAME", default_value = "sliding_window")]
+    #[arg(
+        long,
+        env = "WEIR_DEFAULT_ALGORITHM",
+        value_name = "NAME",
+        default_value = "sliding_window"
+    )]
     default_algorithm: Windowed,
 }
 
@@ -140,8 +150,15 @@ struct Offline {
 
 impl Offline {
     fn load(&self, paths: Vec<PathBuf>) -> Result<Rules, Problems> {
-        if paths.iter().any(|path| path.to_string_lossy().contains("://")) {
-            return Err(Problem::in_file("rules", "this command reads only files, and not etcd or xDS").into());
+        if paths
+            .iter()
+            .any(|path| path.to_string_lossy().contains("://"))
+        {
+            return Err(Problem::in_file(
+                "rules",
+                "this command reads only files, and not etcd or xDS",
+            )
+            .into());
         }
         let mut files = Files::new(paths, self.algorithm.get());
         files.takes_all = self.all_files;

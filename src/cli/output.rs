@@ -32,43 +32,85 @@ impl Format {
         in_words: impl FnOnce(&T) -> String,
         is_good: bool,
     ) -> anyhow::Result<ExitCode> {
-        print(if self.json { serde_json::to_string_pretty(value)? } else { in_words(value) })?;
-        Ok(if is_good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        print(if self.json {
+            serde_json::to_string_pretty(value)?
+        } else {
+            in_words(value)
+        })?;
+        Ok(if is_good {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
     }
 }
 
 pub fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.into_iter().collect::<Vec<_>>()));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.load_style(presets::NOTHING).add_rows(
+        rows.into_iter()
+            .map(|row| row.into_iter().collect::<Vec<_>>()),
+    );
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
 
 pub fn explanation(explanation: &Explanation) -> String {
-    let Explanation { descriptor, matched, summary, rule, limits, .. } = explanation;
+    let Explanation {
+        descriptor,
+        matched,
+        summary,
+        rule,
+        limits,
+        ..
+    } = explanation;
     let mut facts = vec![("Descriptor", descriptor.clone())];
     facts.extend((!matched).then(|| ("No rule", summary.clone())));
     let heading = if *matched { "Rule" } else { "Nearest rule" };
-    facts.extend(rule.as_ref().map(|rule| (heading, format!("{}  ({}:{})", rule.path, rule.file, rule.line))));
+    facts.extend(rule.as_ref().map(|rule| {
+        (
+            heading,
+            format!("{}  ({}:{})", rule.path, rule.file, rule.line),
+        )
+    }));
     facts.extend((*matched && limits.is_empty()).then(|| ("Effect", summary.clone())));
     let facts = table(facts.into_iter().map(|(name, fact)| [name.into(), fact]));
     if limits.is_empty() {
         return facts;
     }
     let columns = if limits[0].remaining.is_some() { 6 } else { 4 };
-    let header = ["LIMIT", "NAME", "ON STORE FAILURE", "COUNTER", "LEFT", "MORE IN"].map(String::from);
+    let header = [
+        "LIMIT",
+        "NAME",
+        "ON STORE FAILURE",
+        "COUNTER",
+        "LEFT",
+        "MORE IN",
+    ]
+    .map(String::from);
     let rows = [header].into_iter().chain(limits.iter().map(row));
-    format!("{facts}\n\n{}", table(rows.map(|row| row.into_iter().take(columns))))
+    format!(
+        "{facts}\n\n{}",
+        table(rows.map(|row| row.into_iter().take(columns)))
+    )
 }
 
 fn row(limit: &LimitSummary) -> [String; 6] {
-    let reset = limit.reset_seconds.filter(|seconds| *seconds > 0).map(std::time::Duration::from_secs);
+    let reset = limit
+        .reset_seconds
+        .filter(|seconds| *seconds > 0)
+        .map(std::time::Duration::from_secs);
     [
         limit.limit.clone(),
         limit.name.clone().unwrap_or_else(|| "-".into()),
         limit.on_store_failure.clone(),
         limit.counter.clone(),
         limit.remaining.unwrap_or_default().to_string(),
-        reset.map_or_else(|| "-".into(), |reset| humantime::format_duration(reset).to_string()),
+        reset.map_or_else(
+            || "-".into(),
+            |reset| humantime::format_duration(reset).to_string(),
+        ),
     ]
 }

@@ -15,7 +15,10 @@ const STARTERS: [(&str, &str); 4] = [
     ("config/api.yaml", include_str!("../../config/api.yaml")),
     ("envoy/envoy.yaml", include_str!("../../envoy/envoy.yaml")),
     ("config/edge.yaml", include_str!("../../config/edge.yaml")),
-    ("envoy/ext_authz.yaml", include_str!("../../envoy/ext_authz.yaml")),
+    (
+        "envoy/ext_authz.yaml",
+        include_str!("../../envoy/ext_authz.yaml"),
+    ),
 ];
 
 #[derive(clap::Args)]
@@ -27,10 +30,17 @@ pub struct InitOptions {
 pub fn init(options: &InitOptions) -> Result<ExitCode> {
     let files = STARTERS.map(|(name, text)| (options.folder.join(name), text));
     for (path, _) in &files {
-        ensure!(path.symlink_metadata().is_err(), "{} exists already, so nothing was written", path.display());
+        ensure!(
+            path.symlink_metadata().is_err(),
+            "{} exists already, so nothing was written",
+            path.display()
+        );
     }
     for (path, text) in &files {
-        let write = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, text));
+        let write = path
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(path, text));
         write.with_context(|| format!("cannot write {}", path.display()))?;
         print(format_args!("Wrote {}", path.display()))?;
     }
@@ -52,14 +62,37 @@ pub struct KeygenOptions {
     format: Format,
 }
 
-pub fn keygen(KeygenOptions { account, plan, id, format }: KeygenOptions) -> Result<ExitCode> {
-    let key = format!("weir_{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
+pub fn keygen(
+    KeygenOptions {
+        account,
+        plan,
+        id,
+        format,
+    }: KeygenOptions,
+) -> Result<ExitCode> {
+    let key = format!(
+        "weir_{}",
+        BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>())
+    );
     let sha256 = hex::encode(Sha256::digest(&key));
-    let fields = [("sha256", Some(&sha256)), ("id", id.as_ref()), ("account", Some(&account)), ("plan", plan.as_ref())];
+    let fields = [
+        ("sha256", Some(&sha256)),
+        ("id", id.as_ref()),
+        ("account", Some(&account)),
+        ("plan", plan.as_ref()),
+    ];
     // A JSON string is a YAML string.
-    let fields: Vec<_> =
-        fields.iter().filter_map(|(name, value)| Some(format!("{name}: {}", json!((*value)?)))).collect();
+    let fields: Vec<_> = fields
+        .iter()
+        .filter_map(|(name, value)| Some(format!("{name}: {}", json!((*value)?))))
+        .collect();
     let line = format!("- {{{}}}", fields.join(", "));
-    let words = format!("The key, which is shown only now:\n  {key}\n\nIts line, for authz.api_keys.keys:\n  {line}");
-    format.print(&json!({"key": key, "sha256": sha256, "yaml": line}), |_| words, true)
+    let words = format!(
+        "The key, which is shown only now:\n  {key}\n\nIts line, for authz.api_keys.keys:\n  {line}"
+    );
+    format.print(
+        &json!({"key": key, "sha256": sha256, "yaml": line}),
+        |_| words,
+        true,
+    )
 }

@@ -11,7 +11,11 @@ const RULE: &str = "(authentication)";
 
 impl Limiter {
     /// `call` brings the timing and origin. There is no visit if no domain's `authz` applies.
-    pub async fn authorize(&self, http: &HttpRequest<'_>, call: Request) -> (Decision, Option<Visit>) {
+    pub async fn authorize(
+        &self,
+        http: &HttpRequest<'_>,
+        call: Request,
+    ) -> (Decision, Option<Visit>) {
         let active = self.shared.rules.active();
         let mut visit = match http.visit(&active.rules) {
             Ok(visit) => visit,
@@ -43,8 +47,13 @@ impl Limiter {
                 });
                 audit.write("decision", fields);
             }
-            decision.refusal =
-                Some(Refusal { verdict, rule: RULE.into(), rules_version, retry_after: 0, shadow: false });
+            decision.refusal = Some(Refusal {
+                verdict,
+                rule: RULE.into(),
+                rules_version,
+                retry_after: 0,
+                shadow: false,
+            });
         }
         (decision, Some(visit))
     }

@@ -27,7 +27,8 @@ struct Debts {
 
 impl Debts {
     fn drop_outdated(&mut self, now: Millis) {
-        self.entries.retain(|(_, at)| now < at.saturating_add(self.limit.memory()));
+        self.entries
+            .retain(|(_, at)| now < at.saturating_add(self.limit.memory()));
     }
 
     /// Returns false if the action needs an entry of its own.
@@ -35,17 +36,27 @@ impl Debts {
         let grain = self.limit.window.grain();
         // A fixed window may end within a grain.
         let period = |at: Millis| {
-            (at / grain, (self.limit.algorithm == Algorithm::FixedWindow).then(|| self.limit.window.period_end(at)))
+            (
+                at / grain,
+                (self.limit.algorithm == Algorithm::FixedWindow)
+                    .then(|| self.limit.window.period_end(at)),
+            )
         };
         // Mixed actions alternate, so the last few are worth a look.
         for (known, known_at) in self.entries.iter_mut().rev().take(4) {
             match (known, action) {
-                (Action::Record { cost, .. }, Action::Record { cost: more, .. }) if period(*known_at) == period(at) => {
+                (Action::Record { cost, .. }, Action::Record { cost: more, .. })
+                    if period(*known_at) == period(at) =>
+                {
                     *cost = (*cost + more).min(MAX_COST);
                 }
-                (Action::Refund { cost, at: None }, Action::Refund { cost: more, at: None })
-                    if *known_at / grain == at / grain =>
-                {
+                (
+                    Action::Refund { cost, at: None },
+                    Action::Refund {
+                        cost: more,
+                        at: None,
+                    },
+                ) if *known_at / grain == at / grain => {
                     *cost = (*cost + more).min(MAX_COST);
                 }
                 (Action::Watch, Action::Watch) | (Action::Peek, Action::Peek) => {}
@@ -75,18 +86,31 @@ impl Backlog {
             // A lease taken in an outage is short, and stays local.
             Action::Spend { .. } if check.limit.algorithm == Algorithm::Concurrency => return,
             Action::Spend { cost, .. } => (Action::Record { cost, age: 0 }, now),
-            Action::Record { cost, age } => (Action::Record { cost, age: 0 }, now.saturating_sub(age)),
+            Action::Record { cost, age } => {
+                (Action::Record { cost, age: 0 }, now.saturating_sub(age))
+            }
             other => (other, now),
         };
         let table = &mut *self.0.lock();
-        table.oldest = if table.entries == 0 { at } else { table.oldest.min(at) };
-        if table.debts.get_mut(&check.key).is_some_and(|debts| debts.merge(action, at)) {
+        table.oldest = if table.entries == 0 {
+            at
+        } else {
+            table.oldest.min(at)
+        };
+        if table
+            .debts
+            .get_mut(&check.key)
+            .is_some_and(|debts| debts.merge(action, at))
+        {
             return;
         }
         if !table.has_room(now) {
             return metrics::counter!("weir_backlog_dropped_total").increment(1);
         }
-        let debts = table.debts.entry(check.key).or_insert_with(|| Debts { limit: check.limit, entries: Few::new() });
+        let debts = table.debts.entry(check.key).or_insert_with(|| Debts {
+            limit: check.limit,
+            entries: Few::new(),
+        });
         debts.entries.push((action, at));
         table.entries += 1;
     }
@@ -94,12 +118,18 @@ impl Backlog {
     /// Empties the backlog into checks whose ages are as of `now`.
     pub fn take_all(&self, now: Millis) -> Vec<Check> {
         let table = std::mem::take(&mut *self.0.lock());
-        table.debts.into_iter().flat_map(|(key, debts)| debts.into_checks(key, now)).collect()
+        table
+            .debts
+            .into_iter()
+            .flat_map(|(key, debts)| debts.into_checks(key, now))
+            .collect()
     }
 
     pub fn take(&self, key: CounterKey, now: Millis) -> Vec<Check> {
         let mut table = self.0.lock();
-        let Some(debts) = table.debts.swap_remove(&key) else { return Vec::new() };
+        let Some(debts) = table.debts.swap_remove(&key) else {
+            return Vec::new();
+        };
         table.entries -= debts.entries.len();
         debts.into_checks(key, now).collect()
     }

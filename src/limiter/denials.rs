@@ -30,13 +30,24 @@ struct Note {
 impl Note {
     fn aged(&self, now: Millis) -> Reading {
         let age = now.saturating_sub(self.learned);
-        let (wait, reset) = (self.reading.wait.saturating_sub(age), self.reading.reset.saturating_sub(age));
-        Reading { wait, reset, charge: Charge::Nothing, created: false, ..self.reading }
+        let (wait, reset) = (
+            self.reading.wait.saturating_sub(age),
+            self.reading.reset.saturating_sub(age),
+        );
+        Reading {
+            wait,
+            reset,
+            charge: Charge::Nothing,
+            created: false,
+            ..self.reading
+        }
     }
 
     fn is_worth_keeping(&self, now: Millis) -> bool {
         let reading = self.aged(now);
-        now < self.fresh_until || !reading.fits() && reading.wait > 0 || reading.remaining == 0 && reading.reset > 0
+        now < self.fresh_until
+            || !reading.fits() && reading.wait > 0
+            || reading.remaining == 0 && reading.reset > 0
     }
 }
 
@@ -50,24 +61,51 @@ impl Denials {
             (now < note.fresh_until && note.check == *check).then(|| note.aged(now))
         };
         let readings: Few<_> = checks.iter().map(recall).collect::<Option<_>>()?;
-        (!admits(checks.iter().zip(&readings).map(|(check, reading)| (check.role, reading.fits())))).then_some(readings)
+        (!admits(
+            checks
+                .iter()
+                .zip(&readings)
+                .map(|(check, reading)| (check.role, reading.fits())),
+        ))
+        .then_some(readings)
     }
 
     /// For an outage: the denial that this check is sure to meet.
     pub fn still_exhausted(&self, check: &Check, now: Millis) -> Option<Reading> {
         let table = self.0.lock();
-        let note = table.notes.get(&check.key).filter(|note| note.check.limit == check.limit)?;
+        let note = table
+            .notes
+            .get(&check.key)
+            .filter(|note| note.check.limit == check.limit)?;
         let reading = note.aged(now);
-        if !reading.fits() && check.demand() >= note.check.demand() && reading.retry_after(&check.limit) > 0 {
+        if !reading.fits()
+            && check.demand() >= note.check.demand()
+            && reading.retry_after(&check.limit) > 0
+        {
             return Some(reading);
         }
-        let standing = if reading.fits() { Standing::Over } else { reading.standing };
-        let reading = Reading { standing, wait: reading.reset, ..reading };
+        let standing = if reading.fits() {
+            Standing::Over
+        } else {
+            reading.standing
+        };
+        let reading = Reading {
+            standing,
+            wait: reading.reset,
+            ..reading
+        };
         (reading.remaining == 0 && reading.retry_after(&check.limit) > 0).then_some(reading)
     }
 
     /// Redis read the counter at some moment between `asked` and `now`.
-    pub fn learn(&self, check: &Check, reading: &Reading, admitted: bool, asked: Millis, now: Millis) {
+    pub fn learn(
+        &self,
+        check: &Check,
+        reading: &Reading,
+        admitted: bool,
+        asked: Millis,
+        now: Millis,
+    ) {
         // A slot may be released at any moment.
         if check.limit.algorithm == Algorithm::Concurrency {
             return;
@@ -83,7 +121,12 @@ impl Denials {
             Standing::Fits if check.demand() > Some(reading.remaining.into()) => 0,
             Standing::Fits => RECHECK,
         };
-        let note = Note { check: *check, reading: *reading, learned: now, fresh_until: asked + fresh_for };
+        let note = Note {
+            check: *check,
+            reading: *reading,
+            learned: now,
+            fresh_until: asked + fresh_for,
+        };
         let mut table = self.0.lock();
         if let Some(known) = table.notes.get_mut(&check.key) {
             *known = note;

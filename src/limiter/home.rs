@@ -65,13 +65,18 @@ impl Ledger {
     pub fn lag(&self) -> Millis {
         let writing = Some(self.writing_since.load(Relaxed)).filter(|since| *since > 0);
         let oldest = self.backlog.oldest().into_iter().chain(writing).min();
-        oldest.map_or(0, |oldest| self.redis.settings.clock.now().saturating_sub(oldest))
+        oldest.map_or(0, |oldest| {
+            self.redis.settings.clock.now().saturating_sub(oldest)
+        })
     }
 }
 
 impl Home {
     pub(super) fn new(ledger: &Arc<Ledger>) -> Self {
-        Self { ledger: ledger.clone(), store: RedisStore::new(ledger.redis.clone()) }
+        Self {
+            ledger: ledger.clone(),
+            store: RedisStore::new(ledger.redis.clone()),
+        }
     }
 }
 
@@ -88,5 +93,7 @@ impl Limiter {
 pub(super) fn home_index(homes: &[Home], limit: &Limit) -> usize {
     let serving = |purpose| homes.iter().position(|home| home.ledger.purpose == purpose);
     let global = limit.eventual.then(|| serving(Purpose::Global)).flatten();
-    global.or_else(|| serving(Purpose::PerSecond).filter(|_| limit.window == Unit::Second.into())).unwrap_or(0)
+    global
+        .or_else(|| serving(Purpose::PerSecond).filter(|_| limit.window == Unit::Second.into()))
+        .unwrap_or(0)
 }

@@ -13,15 +13,29 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Limiter {
     /// With an action, does it to each of the descriptor's counters. `None` if Redis does not answer.
-    pub async fn inspect(&self, domain: &str, descriptor: &Descriptor, action: Option<Action>) -> Option<Explanation> {
-        let (mut explanation, checks) = self.shared.rules.active().rules.explain(domain, descriptor);
-        let Some(action) = action else { return Some(explanation) };
+    pub async fn inspect(
+        &self,
+        domain: &str,
+        descriptor: &Descriptor,
+        action: Option<Action>,
+    ) -> Option<Explanation> {
+        let (mut explanation, checks) =
+            self.shared.rules.active().rules.explain(domain, descriptor);
+        let Some(action) = action else {
+            return Some(explanation);
+        };
         for (check, limit) in checks.into_iter().zip(&mut explanation.limits) {
             let reading = self.act(Check { action, ..check }).await?;
-            (limit.remaining, limit.reset_seconds) = (Some(reading.remaining), Some(whole_seconds(reading.reset)));
+            (limit.remaining, limit.reset_seconds) =
+                (Some(reading.remaining), Some(whole_seconds(reading.reset)));
         }
         if action == Action::Reset && explanation.matched {
-            let Explanation { domain, descriptor, rule, .. } = &explanation;
+            let Explanation {
+                domain,
+                descriptor,
+                rule,
+                ..
+            } = &explanation;
             tracing::info!(domain, descriptor, "usage reset");
             self.shared.observer.event(
                 "reset",
@@ -39,8 +53,15 @@ impl Limiter {
         }
         let home = self.home_of(&check.limit);
         let now = shared.settings.clock.now();
-        shared.clone().deliver(home.clone(), home.ledger.backlog.take(check.key, now)).await;
-        let reading = home.store.decide(&[check], &Wait::until(Instant::now() + PATIENCE)).await[0].ok()?;
+        shared
+            .clone()
+            .deliver(home.clone(), home.ledger.backlog.take(check.key, now))
+            .await;
+        let reading = home
+            .store
+            .decide(&[check], &Wait::until(Instant::now() + PATIENCE))
+            .await[0]
+            .ok()?;
         shared.allowances.learn(&check, Some(&reading), now);
         if check.action == Action::Reset {
             shared.denials.forget(check.key);

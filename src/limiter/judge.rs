@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use super::count::Count;
 use super::plan::{Part, Plan};
 use crate::model::{
-    Action, Algorithm, Charge, Check, Decision, Few, Lease, Millis, Outcome, Refusal, Role, Standing, Status, Usage,
-    Verdict,
+    Action, Algorithm, Charge, Check, Decision, Few, Lease, Millis, Outcome, Refusal, Role,
+    Standing, Status, Usage, Verdict,
 };
 use crate::rules::Rules;
 
@@ -27,27 +27,58 @@ struct Finding<'a> {
 /// The decision, and how long to hold it.
 pub(super) fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
     let admitted = plan.is_admitted(counts);
-    let findings =
-        plan.parts.iter().map(|part| Finding { part, check: &plan.checks[part.check], count: &counts[part.check] });
+    let findings = plan.parts.iter().map(|part| Finding {
+        part,
+        check: &plan.checks[part.check],
+        count: &counts[part.check],
+    });
     let findings: Few<_> = findings.collect();
-    let mut decision = Decision { statuses: statuses(plan, &findings), ..Decision::default() };
-    let counting = || findings.iter().filter(|finding| finding.part.role != Role::Shadow);
+    let mut decision = Decision {
+        statuses: statuses(plan, &findings),
+        ..Decision::default()
+    };
+    let counting = || {
+        findings
+            .iter()
+            .filter(|finding| finding.part.role != Role::Shadow)
+    };
 
     let mut hold = 0;
     if admitted {
-        let passed = || counting().filter(|finding| finding.count.fits() && finding.check.demand().is_some());
-        decision.headline = passed().min_by_key(|finding| finding.tightness()).and_then(Finding::usage);
+        let passed = || {
+            counting().filter(|finding| finding.count.fits() && finding.check.demand().is_some())
+        };
+        decision.headline = passed()
+            .min_by_key(|finding| finding.tightness())
+            .and_then(Finding::usage);
         decision.lease = lease(plan, counts);
-        decision.refusal = refusal(plan, findings.iter().filter(|finding| finding.part.role == Role::Shadow), true).0;
-        hold = passed().filter_map(|finding| finding.count.reading()).map(|reading| reading.wait).max().unwrap_or(0);
+        decision.refusal = refusal(
+            plan,
+            findings
+                .iter()
+                .filter(|finding| finding.part.role == Role::Shadow),
+            true,
+        )
+        .0;
+        hold = passed()
+            .filter_map(|finding| finding.count.reading())
+            .map(|reading| reading.wait)
+            .max()
+            .unwrap_or(0);
     } else {
         // Of quotas that are all over, the call needs only the first to come back.
-        let quota =
-            counting().filter(|finding| finding.part.role == Role::Quota).min_by_key(|finding| finding.severity());
+        let quota = counting()
+            .filter(|finding| finding.part.role == Role::Quota)
+            .min_by_key(|finding| finding.severity());
         let enforced = counting().filter(|finding| finding.part.role == Role::Enforced);
         (decision.refusal, decision.headline) = refusal(plan, enforced.chain(quota), false);
     }
-    for (item, _) in plan.items.iter().zip(&decision.statuses).filter(|(_, status)| !status.outcome.denies()) {
+    for (item, _) in plan
+        .items
+        .iter()
+        .zip(&decision.statuses)
+        .filter(|(_, status)| !status.outcome.denies())
+    {
         merge(&mut decision.metadata, &item.found.rule.effect.metadata);
     }
     (decision, Duration::from_millis(hold))
@@ -56,8 +87,13 @@ pub(super) fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
 /// The answer to a call that is past Weir's limits of size. An error would let it through.
 pub fn too_large(rules: &Rules, descriptors: usize) -> Decision {
     let rules_version = rules.version.clone();
-    let refusal =
-        Refusal { verdict: Verdict::TooLarge, rule: "(size)".into(), rules_version, retry_after: 1000, shadow: false };
+    let refusal = Refusal {
+        verdict: Verdict::TooLarge,
+        rule: "(size)".into(),
+        rules_version,
+        retry_after: 1000,
+        shadow: false,
+    };
     Decision {
         statuses: vec![Outcome::Denied.into(); descriptors].into(),
         refusal: Some(refusal),
@@ -79,9 +115,16 @@ fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
         for finding in limits {
             status.outcome = status.outcome.max(finding.outcome());
             status.charged = status.charged.max(finding.charged());
-            status.new_counters += u8::from(finding.count.reading().is_some_and(|reading| reading.created));
+            status.new_counters += u8::from(
+                finding
+                    .count
+                    .reading()
+                    .is_some_and(|reading| reading.created),
+            );
         }
-        let shown = limits.iter().min_by_key(|finding| (finding.part.role == Role::Shadow, finding.tightness()));
+        let shown = limits
+            .iter()
+            .min_by_key(|finding| (finding.part.role == Role::Shadow, finding.tightness()));
         status.usage = shown.and_then(Finding::usage);
     }
     statuses
@@ -94,28 +137,65 @@ fn refusal<'a>(
     shadow: bool,
 ) -> (Option<Refusal>, Option<Usage>) {
     let rules_version = || plan.rules.version.clone();
-    if let Some(item) = plan.items.iter().find(|item| item.reject.is_some_and(|role| shadow == (role == Role::Shadow)))
-    {
+    if let Some(item) = plan.items.iter().find(|item| {
+        item.reject
+            .is_some_and(|role| shadow == (role == Role::Shadow))
+    }) {
         let (verdict, rule) = (Verdict::Unauthenticated, item.found.rule.label.clone());
-        return (Some(Refusal { verdict, rule, rules_version: rules_version(), retry_after: 0, shadow }), None);
+        return (
+            Some(Refusal {
+                verdict,
+                rule,
+                rules_version: rules_version(),
+                retry_after: 0,
+                shadow,
+            }),
+            None,
+        );
     }
     let findings: Few<_> = findings.collect();
-    let Some(gravest) = findings.iter().max_by_key(|finding| finding.severity()) else { return (None, None) };
-    let Some(verdict) = gravest.verdict() else { return (None, None) };
-    let longest =
-        findings.iter().max_by_key(|finding| (finding.retry_after(), !finding.count.fits())).unwrap_or(gravest);
-    let rule = gravest.part.name.unwrap_or(&plan.items[gravest.part.item].found.rule.label).clone();
-    let refusal = Refusal { verdict, rule, rules_version: rules_version(), retry_after: longest.retry_after(), shadow };
-    (Some(refusal), longest.usage().filter(|_| verdict != Verdict::Unavailable))
+    let Some(gravest) = findings.iter().max_by_key(|finding| finding.severity()) else {
+        return (None, None);
+    };
+    let Some(verdict) = gravest.verdict() else {
+        return (None, None);
+    };
+    let longest = findings
+        .iter()
+        .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()))
+        .unwrap_or(gravest);
+    let rule = gravest
+        .part
+        .name
+        .unwrap_or(&plan.items[gravest.part.item].found.rule.label)
+        .clone();
+    let refusal = Refusal {
+        verdict,
+        rule,
+        rules_version: rules_version(),
+        retry_after: longest.retry_after(),
+        shadow,
+    };
+    (
+        Some(refusal),
+        longest.usage().filter(|_| verdict != Verdict::Unavailable),
+    )
 }
 
 fn lease(plan: &Plan, counts: &[Count]) -> Option<Lease> {
     let mut lease = None;
     for (check, count) in plan.checks.iter().zip(counts) {
-        if let (Algorithm::Concurrency, Action::Spend { lease: id, .. }) = (check.limit.algorithm, check.action)
+        if let (Algorithm::Concurrency, Action::Spend { lease: id, .. }) =
+            (check.limit.algorithm, check.action)
             && count.fits()
         {
-            lease.get_or_insert(Lease { id, counters: Vec::new() }).counters.push((check.key, check.limit.window));
+            lease
+                .get_or_insert(Lease {
+                    id,
+                    counters: Vec::new(),
+                })
+                .counters
+                .push((check.key, check.limit.window));
         }
     }
     lease
@@ -146,7 +226,15 @@ impl Finding<'_> {
     }
 
     fn charged(&self) -> u64 {
-        if self.count.reading().is_some_and(|reading| reading.charge != Charge::Nothing) { self.part.cost } else { 0 }
+        if self
+            .count
+            .reading()
+            .is_some_and(|reading| reading.charge != Charge::Nothing)
+        {
+            self.part.cost
+        } else {
+            0
+        }
     }
 
     fn verdict(&self) -> Option<Verdict> {
@@ -156,7 +244,9 @@ impl Finding<'_> {
             None => Some(Verdict::Unavailable),
             Some(Standing::Blocked) => Some(Verdict::Blocked),
             // A limit of 0 is a plain "no".
-            Some(_) if capacity > 0 && self.check.demand() > Some(capacity) => Some(Verdict::TooLarge),
+            Some(_) if capacity > 0 && self.check.demand() > Some(capacity) => {
+                Some(Verdict::TooLarge)
+            }
             Some(_) => Some(Verdict::OverLimit),
         }
     }
@@ -183,17 +273,28 @@ impl Finding<'_> {
 
     /// Least for the limit that is most in the client's way.
     fn tightness(&self) -> (Reverse<Millis>, u32, Reverse<Millis>) {
-        let (remaining, reset) =
-            self.count.reading().map_or((u32::MAX, 0), |reading| (reading.remaining, reading.reset));
+        let (remaining, reset) = self
+            .count
+            .reading()
+            .map_or((u32::MAX, 0), |reading| (reading.remaining, reading.reset));
         (Reverse(self.retry_after()), remaining, Reverse(reset))
     }
 
     fn usage(&self) -> Option<Usage> {
         let reading = self.count.reading()?;
         let reset = match self.retry_after() {
-            0 => reading.reset.saturating_sub(if reading.remaining == 0 { self.check.limit.patience() } else { 0 }),
+            0 => reading.reset.saturating_sub(if reading.remaining == 0 {
+                self.check.limit.patience()
+            } else {
+                0
+            }),
             wait => wait,
         };
-        Some(Usage { limit: self.part.limit, name: self.part.name.cloned(), remaining: reading.remaining, reset })
+        Some(Usage {
+            limit: self.part.limit,
+            name: self.part.name.cloned(),
+            remaining: reading.remaining,
+            reset,
+        })
     }
 }

@@ -41,7 +41,12 @@ impl Limiter {
     pub fn new(shared: Arc<Shared>) -> Arc<Self> {
         let homes = shared.ledgers.iter().map(Home::new).collect();
         let duration = metrics::histogram!("weir_call_duration_seconds");
-        Arc::new(Self { shared, homes, errands: TaskTracker::new(), duration })
+        Arc::new(Self {
+            shared,
+            homes,
+            errands: TaskTracker::new(),
+            duration,
+        })
     }
 
     /// Always answers, and within the request's budget.
@@ -57,21 +62,36 @@ impl Limiter {
         let budget = request.budget().unwrap_or(Duration::MAX);
         let _place = plan.bound_delay(budget, held);
 
-        let counts = self.count(&plan, request.received + budget.min(settings.store_timeout)).await;
+        let counts = self
+            .count(&plan, request.received + budget.min(settings.store_timeout))
+            .await;
         let (decision, hold) = judge::judge(&plan, &counts);
         self.record(active, request, &plan, &decision);
 
         if !hold.is_zero() {
-            Box::pin(tokio::time::sleep(hold.min(budget.saturating_sub(request.received.elapsed())))).await;
+            Box::pin(tokio::time::sleep(
+                hold.min(budget.saturating_sub(request.received.elapsed())),
+            ))
+            .await;
         }
         decision
     }
 
     fn record(&self, active: &Active, request: &Request, plan: &Plan, decision: &Decision) {
-        let all = plan.items.iter().zip(&request.descriptors).zip(&decision.statuses);
+        let all = plan
+            .items
+            .iter()
+            .zip(&request.descriptors)
+            .zip(&decision.statuses);
         let asked = all.filter(|((item, _), _)| !item.returns_lease);
-        let observed = asked.map(|((item, descriptor), status)| Observed { descriptor, found: &item.found, status });
-        self.shared.observer.record(&active.meters, request, decision, observed);
+        let observed = asked.map(|((item, descriptor), status)| Observed {
+            descriptor,
+            found: &item.found,
+            status,
+        });
+        self.shared
+            .observer
+            .record(&active.meters, request, decision, observed);
         self.duration.record(request.received.elapsed());
     }
 

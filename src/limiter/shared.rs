@@ -51,7 +51,10 @@ impl Shared {
             rules,
             observer,
             memory: MemoryStore::new(settings.max_counters, settings.clock.clone()),
-            ledgers: redis.into_iter().map(|(purpose, redis)| Arc::new(Ledger::new(purpose, redis))).collect(),
+            ledgers: redis
+                .into_iter()
+                .map(|(purpose, redis)| Arc::new(Ledger::new(purpose, redis)))
+                .collect(),
             denials: Denials::default(),
             allowances: Allowances::new(settings.max_counters),
             replica_id: rand::random(),

@@ -66,7 +66,12 @@ impl Role {
 impl Check {
     /// A check that stands outside any decision.
     pub fn upkeep(key: CounterKey, limit: Limit, action: Action) -> Self {
-        Self { key, limit, action, role: Role::Shadow }
+        Self {
+            key,
+            limit,
+            action,
+            role: Role::Shadow,
+        }
     }
 
     /// The room that this check needs, or `None` where it asks for none.
@@ -80,10 +85,15 @@ impl Check {
 
     /// The check that takes back what this one charged.
     pub fn undo(&self, reading: &Reading) -> Option<Self> {
-        let Action::Spend { cost, lease, .. } = self.action else { return None };
+        let Action::Spend { cost, lease, .. } = self.action else {
+            return None;
+        };
         let action = match self.limit.algorithm {
             Algorithm::Concurrency => Action::Release { lease },
-            _ => Action::Refund { cost, at: Some(reading.at) },
+            _ => Action::Refund {
+                cost,
+                at: Some(reading.at),
+            },
         };
         (reading.charge == Charge::IfAdmitted).then(|| Self::upkeep(self.key, self.limit, action))
     }

@@ -21,12 +21,18 @@ pub enum Clock {
 
 impl Clock {
     pub fn system() -> Self {
-        Self::System { epoch: Self::wall(), started: Instant::now() }
+        Self::System {
+            epoch: Self::wall(),
+            started: Instant::now(),
+        }
     }
 
     /// The time that clients compare with their own clocks. It may jump, so nothing is counted by it.
     pub fn wall() -> Millis {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as Millis
+        SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_millis() as Millis
     }
 
     pub fn now(&self) -> Millis {

@@ -35,7 +35,12 @@ pub struct Status {
 
 impl From<Outcome> for Status {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, usage: None, charged: 0, new_counters: 0 }
+        Self {
+            outcome,
+            usage: None,
+            charged: 0,
+            new_counters: 0,
+        }
     }
 }
 

@@ -14,7 +14,9 @@ pub struct CounterKey(pub [u8; 16]);
 impl CounterKey {
     pub fn to_text(self) -> [u8; 22] {
         let mut text = [0; 22];
-        BASE64_URL_SAFE_NO_PAD.encode_slice(self.0, &mut text).expect("16 bytes make 22 characters");
+        BASE64_URL_SAFE_NO_PAD
+            .encode_slice(self.0, &mut text)
+            .expect("16 bytes make 22 characters");
         text
     }
 }

@@ -37,16 +37,26 @@ impl Lease {
 
     /// The lease that a descriptor gives back, if it is `lease=<token>`.
     pub fn returned_by(descriptor: &Descriptor) -> Option<Self> {
-        let [entry] = &descriptor.entries[..] else { return None };
+        let [entry] = &descriptor.entries[..] else {
+            return None;
+        };
         if entry.key != Self::NAME {
             return None;
         }
-        let bytes = BASE64_URL_SAFE_NO_PAD.decode(entry.value.strip_prefix(PREFIX.as_bytes())?).ok()?;
+        let bytes = BASE64_URL_SAFE_NO_PAD
+            .decode(entry.value.strip_prefix(PREFIX.as_bytes())?)
+            .ok()?;
         let (mut id, counters) = bytes.split_at_checked(NUMBER_BYTES)?;
         let counters = counters.chunks(COUNTER_BYTES).map(|counter| {
             let (key, mut window) = counter.split_first_chunk()?;
-            Some((CounterKey(*key), Window::from_millis(window.try_get_uint(NUMBER_BYTES).ok()?)?))
+            Some((
+                CounterKey(*key),
+                Window::from_millis(window.try_get_uint(NUMBER_BYTES).ok()?)?,
+            ))
         });
-        Some(Self { id: id.get_uint(NUMBER_BYTES), counters: counters.collect::<Option<_>>()? })
+        Some(Self {
+            id: id.get_uint(NUMBER_BYTES),
+            counters: counters.collect::<Option<_>>()?,
+        })
     }
 }

@@ -20,7 +20,13 @@ impl Limit {
     pub const MAX_DELAY: Millis = Unit::Minute.millis();
 
     pub fn new(algorithm: Algorithm, amount: u32, window: Window) -> Self {
-        Self { algorithm, amount, window, penalty: None, eventual: false }
+        Self {
+            algorithm,
+            amount,
+            window,
+            penalty: None,
+            eventual: false,
+        }
     }
 
     /// The largest cost that can ever fit.
@@ -33,7 +39,9 @@ impl Limit {
 
     /// How long a hit can go on counting. A bucket may take several windows to drain.
     pub fn memory(&self) -> Millis {
-        self.window.millis().saturating_mul(self.capacity().div_ceil(self.amount.max(1)).max(1).into())
+        self.window
+            .millis()
+            .saturating_mul(self.capacity().div_ceil(self.amount.max(1)).max(1).into())
     }
 
     /// How long a call may be held for its turn, rather than be denied.
@@ -57,7 +65,12 @@ impl Limit {
 
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { amount, window, algorithm, .. } = self;
+        let Self {
+            amount,
+            window,
+            algorithm,
+            ..
+        } = self;
         match algorithm {
             Algorithm::Concurrency => write!(f, "{amount} in flight, lease {window}")?,
             _ => write!(f, "{amount} per {window}")?,
@@ -72,7 +85,9 @@ impl fmt::Display for Limit {
             write!(f, ", eventual")?;
         }
         match self.penalty {
-            Some(Penalty { after, block }) => write!(f, ", blocked {} after {after} denials", span(block)),
+            Some(Penalty { after, block }) => {
+                write!(f, ", blocked {} after {after} denials", span(block))
+            }
             None => Ok(()),
         }
     }

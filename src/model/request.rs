@@ -27,7 +27,12 @@ impl Origin {
     /// A client may have chosen these, so a long one counts as absent.
     pub fn read<'a>(header: impl Fn(&str) -> Option<&'a [u8]>) -> Box<Self> {
         let text = |name| {
-            String::from_utf8_lossy(header(name).filter(|value| value.len() <= 512).unwrap_or_default()).into_owned()
+            String::from_utf8_lossy(
+                header(name)
+                    .filter(|value| value.len() <= 512)
+                    .unwrap_or_default(),
+            )
+            .into_owned()
         };
         Box::new(Self {
             request_id: text("x-request-id"),
@@ -41,16 +46,26 @@ impl Request {
     pub const MAX_DESCRIPTORS: usize = 1024;
 
     pub fn new(domain: impl Into<Bytes>, descriptors: Vec<Descriptor>) -> Self {
-        Self { domain: domain.into(), descriptors, received: Instant::now(), timeout: None, origin: None }
+        Self {
+            domain: domain.into(),
+            descriptors,
+            received: Instant::now(),
+            timeout: None,
+            origin: None,
+        }
     }
 
     pub fn id(&self) -> Option<&str> {
-        self.origin.as_ref().map(|origin| origin.request_id.as_str()).filter(|id| !id.is_empty())
+        self.origin
+            .as_ref()
+            .map(|origin| origin.request_id.as_str())
+            .filter(|id| !id.is_empty())
     }
 
     /// The part of the timeout that Weir may use. The rest is for the two trips and a busy machine.
     pub fn budget(&self) -> Option<Duration> {
-        self.timeout.map(|timeout| timeout - (timeout * 2 / 5).min(Duration::from_millis(25)))
+        self.timeout
+            .map(|timeout| timeout - (timeout * 2 / 5).min(Duration::from_millis(25)))
     }
 }
 
@@ -98,10 +113,18 @@ impl std::str::FromStr for Descriptor {
             }
         }
         let entries = parts.into_iter().map(|(key, value)| match value {
-            Some(value) => Ok(Entry { key: key.trim().to_owned().into(), value: value.into() }),
-            None => Err(format!("{key:?} has no value: write key=value,key=value, and a comma in a value as \\,")),
+            Some(value) => Ok(Entry {
+                key: key.trim().to_owned().into(),
+                value: value.into(),
+            }),
+            None => Err(format!(
+                "{key:?} has no value: write key=value,key=value, and a comma in a value as \\,"
+            )),
         });
-        Ok(Self { entries: entries.collect::<Result<_, _>>()?, ..Self::default() })
+        Ok(Self {
+            entries: entries.collect::<Result<_, _>>()?,
+            ..Self::default()
+        })
     }
 }
 
@@ -112,8 +135,17 @@ mod tests {
     #[test]
     fn a_descriptor_is_read_from_text() {
         let descriptor: Descriptor = r"path=/a\,b?x=1, user=".parse().unwrap();
-        let entries: Vec<_> = descriptor.entries.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
+        let entries: Vec<_> = descriptor
+            .entries
+            .iter()
+            .map(|entry| (&entry.key[..], &entry.value[..]))
+            .collect();
         assert_eq!(entries, [(&b"path"[..], &b"/a,b?x=1"[..]), (b"user", b"")]);
-        assert!("user".parse::<Descriptor>().unwrap_err().contains("has no value"));
+        assert!(
+            "user"
+                .parse::<Descriptor>()
+                .unwrap_err()
+                .contains("has no value")
+        );
     }
 }

@@ -54,7 +54,9 @@ impl Window {
     pub const LONGEST: Millis = 366 * Unit::Day.millis();
 
     pub fn from_millis(millis: Millis) -> Option<Self> {
-        (1..=Self::LONGEST).contains(&millis).then_some(Self { millis, months: 0 })
+        (1..=Self::LONGEST)
+            .contains(&millis)
+            .then_some(Self { millis, months: 0 })
     }
 
     pub fn millis(self) -> Millis {
@@ -76,10 +78,15 @@ impl Window {
     /// The end of the fixed period that holds `at`, on the clock or the UTC calendar.
     pub fn period_end(self, at: Millis) -> Millis {
         if self.months > 0 {
-            return calendar_period_end(self.months, at).expect("the clock is before the year 9999");
+            return calendar_period_end(self.months, at)
+                .expect("the clock is before the year 9999");
         }
         // The epoch was a Thursday, and weeks start on Monday.
-        let shift = if self.millis == Unit::Week.millis() { 3 * Unit::Day.millis() } else { 0 };
+        let shift = if self.millis == Unit::Week.millis() {
+            3 * Unit::Day.millis()
+        } else {
+            0
+        };
         at + self.millis - (at + shift) % self.millis
     }
 
@@ -96,13 +103,19 @@ impl From<Unit> for Window {
             Unit::Year => 12,
             _ => 0,
         };
-        Self { millis: unit.millis(), months }
+        Self {
+            millis: unit.millis(),
+            months,
+        }
     }
 }
 
 impl fmt::Display for Window {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match Unit::NAMED.iter().find(|(_, unit)| Self::from(*unit) == *self) {
+        match Unit::NAMED
+            .iter()
+            .find(|(_, unit)| Self::from(*unit) == *self)
+        {
             Some((name, _)) => f.write_str(name),
             None => span(self.millis).fmt(f),
         }
@@ -114,8 +127,14 @@ pub(super) fn span(millis: Millis) -> impl fmt::Display {
 }
 
 fn calendar_period_end(months: u8, at: Millis) -> Result<Millis, jiff::Error> {
-    let today = Offset::UTC.to_datetime(Timestamp::from_millisecond(at as i64)?).date();
-    let start = if months == 1 { today.first_of_month() } else { today.first_of_year() };
+    let today = Offset::UTC
+        .to_datetime(Timestamp::from_millisecond(at as i64)?)
+        .date();
+    let start = if months == 1 {
+        today.first_of_month()
+    } else {
+        today.first_of_year()
+    };
     let end = start.checked_add(i64::from(months).months())?;
     Ok(Offset::UTC.to_timestamp(end.into())?.as_millisecond() as Millis)
 }

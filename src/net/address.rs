@@ -44,8 +44,13 @@ impl std::str::FromStr for Address {
         if text.contains("://") {
             return Err(hint.into());
         }
-        let addresses = text.to_socket_addrs().map_err(|error| format!("{error}: {hint}"))?;
-        addresses.min_by_key(SocketAddr::is_ipv6).map(Self::Tcp).ok_or_else(|| hint.into())
+        let addresses = text
+            .to_socket_addrs()
+            .map_err(|error| format!("{error}: {hint}"))?;
+        addresses
+            .min_by_key(SocketAddr::is_ipv6)
+            .map(Self::Tcp)
+            .ok_or_else(|| hint.into())
     }
 }
 

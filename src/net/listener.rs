@@ -44,7 +44,11 @@ impl Listener {
             }
             Address::Unix(path) => (Bound::Unix(bind_unix(path)?), address.clone()),
         };
-        Ok(Self { socket, address, places: Arc::new(Semaphore::new(max_connections)) })
+        Ok(Self {
+            socket,
+            address,
+            places: Arc::new(Semaphore::new(max_connections)),
+        })
     }
 
     /// With the true port, where 0 was asked for.
@@ -53,7 +57,12 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> Accepted {
-        let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let place = self
+            .places
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("the semaphore is never closed");
         loop {
             match self.accept_socket().await {
                 Ok(socket) => return Accepted { socket, place },

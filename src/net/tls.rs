@@ -33,21 +33,31 @@ pub struct Identity {
 impl Identity {
     fn load(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         let key = PrivateKeyDer::from_pem_file(&self.key);
-        Ok((certificates(&self.cert)?, key.with_context(|| format!("cannot read a key from {}", self.key.display()))?))
+        Ok((
+            certificates(&self.cert)?,
+            key.with_context(|| format!("cannot read a key from {}", self.key.display()))?,
+        ))
     }
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let certificates = read.with_context(|| format!("cannot read certificates from {}", path.display()))?;
-    ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
+    let certificates =
+        read.with_context(|| format!("cannot read certificates from {}", path.display()))?;
+    ensure!(
+        !certificates.is_empty(),
+        "{} holds no PEM certificate",
+        path.display()
+    );
     Ok(certificates)
 }
 
 fn roots(path: &Path) -> Result<Arc<RootCertStore>> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(path)? {
-        roots.add(certificate).with_context(|| format!("bad CA certificate in {}", path.display()))?;
+        roots
+            .add(certificate)
+            .with_context(|| format!("bad CA certificate in {}", path.display()))?;
     }
     Ok(Arc::new(roots))
 }
@@ -62,7 +72,10 @@ pub struct TlsFiles {
 
 impl TlsFiles {
     pub fn load(&self) -> Result<ClientConfig> {
-        let roots = self.ca.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
+        let roots = self
+            .ca
+            .as_deref()
+            .map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
         let builder = ClientConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
@@ -76,7 +89,11 @@ impl TlsFiles {
         let mut config = self.load()?;
         config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
         let name = ServerName::try_from(host)?.to_owned();
-        Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
+        Ok(Box::new(
+            TlsConnector::from(Arc::new(config))
+                .connect(name, stream)
+                .await?,
+        ))
     }
 }
 
@@ -91,17 +108,32 @@ pub struct ServerTls {
 }
 
 impl ServerTls {
-    pub fn new(identity: Identity, client_ca: Option<PathBuf>, client_name: Option<String>) -> Result<Self> {
+    pub fn new(
+        identity: Identity,
+        client_ca: Option<PathBuf>,
+        client_name: Option<String>,
+    ) -> Result<Self> {
         let client_name = client_name.map(ServerName::try_from).transpose()?;
         let config = ArcSwap::from_pointee(server_config(&identity, client_ca.as_deref())?);
-        Ok(Self { identity, client_ca, client_name, config })
+        Ok(Self {
+            identity,
+            client_ca,
+            client_name,
+            config,
+        })
     }
 
     pub async fn accept(&self, stream: Stream) -> Result<Stream> {
-        let stream = TlsAcceptor::from(self.config.load_full()).accept(stream).await?;
+        let stream = TlsAcceptor::from(self.config.load_full())
+            .accept(stream)
+            .await?;
         if let Some(name) = &self.client_name {
-            let certificate =
-                stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no client certificate")?;
+            let certificate = stream
+                .get_ref()
+                .1
+                .peer_certificates()
+                .and_then(<[_]>::first)
+                .context("no client certificate")?;
             rustls::client::verify_server_name(&certificate.try_into()?, name)?;
         }
         Ok(Box::new(stream))
@@ -124,7 +156,10 @@ impl ServerTls {
                         tracing::info!("TLS certificates reloaded");
                     }
                     Err(error) => {
-                        tracing::error!(error = format!("{error:#}"), "keeping the last good TLS certificates")
+                        tracing::error!(
+                            error = format!("{error:#}"),
+                            "keeping the last good TLS certificates"
+                        )
                     }
                 }
             }
@@ -132,20 +167,28 @@ impl ServerTls {
     }
 
     fn contents(&self) -> Vec<Option<Vec<u8>>> {
-        let paths = [&self.identity.cert, &self.identity.key].into_iter().chain(&self.client_ca);
+        let paths = [&self.identity.cert, &self.identity.key]
+            .into_iter()
+            .chain(&self.client_ca);
         paths.map(|path| std::fs::read(path).ok()).collect()
     }
 }
 
 fn server_config(identity: &Identity, client_ca: Option<&Path>) -> Result<ServerConfig> {
     let verifier = match client_ca {
-        Some(path) => WebPkiClientVerifier::builder_with_provider(roots(path)?, crypto()).build()?,
+        Some(path) => {
+            WebPkiClientVerifier::builder_with_provider(roots(path)?, crypto()).build()?
+        }
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let (chain, key) = identity.load()?;
-    let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
-    let config = builder.with_client_cert_verifier(verifier).with_single_cert(chain, key);
-    let mut config = config.with_context(|| format!("{} does not fit its key", identity.cert.display()))?;
+    let builder =
+        ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+    let config = builder
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key);
+    let mut config =
+        config.with_context(|| format!("{} does not fit its key", identity.cert.display()))?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
 }

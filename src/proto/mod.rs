@@ -23,5 +23,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub fn message(name: &str) -> MessageDescriptor {
     static POOL: LazyLock<DescriptorPool> =
         LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("build.rs wrote them"));
-    POOL.get_message_by_name(name).expect("a proto of this folder declares it")
+    POOL.get_message_by_name(name)
+        .expect("a proto of this folder declares it")
 }

@@ -74,13 +74,18 @@ pub(super) struct AuthzPart {
 }
 
 fn uses(attributes: &[Attribute], source: Source) -> bool {
-    attributes.iter().any(|attribute| attribute.source == source)
+    attributes
+        .iter()
+        .any(|attribute| attribute.source == source)
 }
 
 impl AuthzSettings {
     pub fn shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
-        let shape = |attribute: &Attribute| EntryShape::any(String::from_utf8_lossy(&attribute.key));
-        self.descriptors.iter().map(move |attributes| attributes.iter().map(shape).collect())
+        let shape =
+            |attribute: &Attribute| EntryShape::any(String::from_utf8_lossy(&attribute.key));
+        self.descriptors
+            .iter()
+            .map(move |attributes| attributes.iter().map(shape).collect())
     }
 
     /// Those of an anonymous caller's descriptors that tell one address from another.
@@ -90,8 +95,12 @@ impl AuthzSettings {
                 && (uses(attributes, Source::RemoteAddress) || uses(attributes, Source::Account))
         };
         let shape = |attribute: &Attribute| {
-            let value = matches!(attribute.source, Source::Plan | Source::Account).then(|| ANONYMOUS_NAME.into());
-            EntryShape { value, ..EntryShape::any(String::from_utf8_lossy(&attribute.key)) }
+            let value = matches!(attribute.source, Source::Plan | Source::Account)
+                .then(|| ANONYMOUS_NAME.into());
+            EntryShape {
+                value,
+                ..EntryShape::any(String::from_utf8_lossy(&attribute.key))
+            }
         };
         self.descriptors
             .iter()
@@ -102,14 +111,29 @@ impl AuthzSettings {
     /// What cannot work, given the domain's rules.
     pub(super) fn check(&self, domain: &Domain) -> Vec<Problem> {
         let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
-        let message =
-            format!("`concurrency` cannot work with `authz` (at {}), which has no call to release a slot", self.place);
-        let problem = |rule: &Rule| Problem { place: rule.place.clone(), message: message.clone() };
-        let mut problems: Vec<_> = reached.filter(|rule| rule.holds_slots()).map(problem).collect();
-        let mut for_anonymous = self.anonymous_shapes().flat_map(|shape| domain.reach(&shape));
-        if self.allow_anonymous && !for_anonymous.any(|rule| !rule.effect.limits.is_empty() || rule.effect.unlimited) {
+        let message = format!(
+            "`concurrency` cannot work with `authz` (at {}), which has no call to release a slot",
+            self.place
+        );
+        let problem = |rule: &Rule| Problem {
+            place: rule.place.clone(),
+            message: message.clone(),
+        };
+        let mut problems: Vec<_> = reached
+            .filter(|rule| rule.holds_slots())
+            .map(problem)
+            .collect();
+        let mut for_anonymous = self
+            .anonymous_shapes()
+            .flat_map(|shape| domain.reach(&shape));
+        if self.allow_anonymous
+            && !for_anonymous.any(|rule| !rule.effect.limits.is_empty() || rule.effect.unlimited)
+        {
             let message = "no rule limits anonymous callers by address: add `[remote_address]` to `descriptors`, and a rule for it".into();
-            problems.push(Problem { place: self.place.clone(), message });
+            problems.push(Problem {
+                place: self.place.clone(),
+                message,
+            });
         }
         problems
     }
@@ -125,11 +149,26 @@ impl AuthzPart {
             .collect();
         let header = api_keys.and_then(|api_keys| api_keys.text("header"));
         let only_keys = api_keys.is_some() && header.is_none() && fields.node.fields().len() == 1;
-        Self { settings: if only_keys { None } else { read_settings(fields, header).map(Arc::new) }, keys }
+        Self {
+            settings: if only_keys {
+                None
+            } else {
+                read_settings(fields, header).map(Arc::new)
+            },
+            keys,
+        }
     }
 
-    pub fn join<'a>(parts: impl Iterator<Item = &'a Self> + Clone, problems: &mut Vec<Problem>) -> Option<Authz> {
-        let mut complain = |place: &Place, message: String| problems.push(Problem { place: place.clone(), message });
+    pub fn join<'a>(
+        parts: impl Iterator<Item = &'a Self> + Clone,
+        problems: &mut Vec<Problem>,
+    ) -> Option<Authz> {
+        let mut complain = |place: &Place, message: String| {
+            problems.push(Problem {
+                place: place.clone(),
+                message,
+            })
+        };
         let mut keys = HashMap::default();
         for (place, hash, identity) in parts.clone().flat_map(|part| &part.keys) {
             if keys.insert(*hash, identity.clone()).is_some() {
@@ -139,13 +178,19 @@ impl AuthzPart {
         let mut all_settings = parts.clone().filter_map(|part| part.settings.as_ref());
         let Some(settings) = all_settings.next() else {
             let (place, ..) = parts.clone().flat_map(|part| &part.keys).next()?;
-            complain(place, "this domain has keys, but its `authz` has no `descriptors`".into());
+            complain(
+                place,
+                "this domain has keys, but its `authz` has no `descriptors`".into(),
+            );
             return None;
         };
         for other in all_settings {
             complain(
                 &other.place,
-                format!("this domain's `authz` is set at {}: others may only add keys", settings.place),
+                format!(
+                    "this domain's `authz` is set at {}: others may only add keys",
+                    settings.place
+                ),
             );
         }
         if settings
@@ -155,23 +200,37 @@ impl AuthzPart {
         {
             let mut owners = HashMap::default();
             for (place, _, identity) in parts.clone().flat_map(|part| &part.keys) {
-                if owners.insert(&identity.key_id, &identity.account).is_some_and(|other| *other != identity.account) {
+                if owners
+                    .insert(&identity.key_id, &identity.account)
+                    .is_some_and(|other| *other != identity.account)
+                {
                     complain(place, "another account has a key with this `id`, and they would share a counter: use [account, key_id]".into());
                 }
             }
         }
-        Some(Authz { settings: settings.clone(), keys })
+        Some(Authz {
+            settings: settings.clone(),
+            keys,
+        })
     }
 }
 
 fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
-    let (digits, account) = (fields.need("sha256", Fields::text), fields.need("account", Fields::text));
+    let (digits, account) = (
+        fields.need("sha256", Fields::text),
+        fields.need("account", Fields::text),
+    );
     let (digits, mut hash) = (digits?.trim(), [0; 32]);
     if hex::decode_to_slice(digits, &mut hash).is_err() {
         // It may be the key itself, so it is not quoted.
-        return fields.problem("sha256", "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line");
+        return fields.problem(
+            "sha256",
+            "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line",
+        );
     }
-    let id = fields.text("id").map_or_else(|| hex::encode(&hash[..6]), String::from);
+    let id = fields
+        .text("id")
+        .map_or_else(|| hex::encode(&hash[..6]), String::from);
     let (account, plan) = (account?, fields.text("plan"));
     // In one allocation, since among many keys each is a cache miss.
     let mut texts = Bytes::from([&id, account, plan.unwrap_or_default()].concat());
@@ -180,7 +239,11 @@ fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
         account: texts.split_to(account.len()),
         plan: plan.map(|_| texts),
     };
-    Some((fields.report.place(fields.node.line), hash, Arc::new(identity)))
+    Some((
+        fields.report.place(fields.node.line),
+        hash,
+        Arc::new(identity),
+    ))
 }
 
 fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings> {
@@ -198,23 +261,43 @@ fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings>
         .or_else(|| fields.problem("api_keys", "`header` is not a header's name"));
     let descriptors = read_descriptors(fields, fields.need("descriptors", Fields::get)?)?;
     let place = fields.report.place(fields.node.line);
-    Some(AuthzSettings { place, key_header: key_header?, jwt, allow_anonymous, trusted_proxies, descriptors })
+    Some(AuthzSettings {
+        place,
+        key_header: key_header?,
+        jwt,
+        allow_anonymous,
+        trusted_proxies,
+        descriptors,
+    })
 }
 
 fn header_name(text: &str) -> Option<Bytes> {
-    http::HeaderName::try_from(text.trim()).ok().map(|name| name.as_str().to_owned().into())
+    http::HeaderName::try_from(text.trim())
+        .ok()
+        .map(|name| name.as_str().to_owned().into())
 }
 
 fn read_descriptors(fields: &Fields, node: &Node) -> Option<Vec<Vec<Attribute>>> {
-    if !matches!(node.value, Value::List(_)) || node.items().iter().any(|descriptor| descriptor.items().is_empty()) {
+    if !matches!(node.value, Value::List(_))
+        || node
+            .items()
+            .iter()
+            .any(|descriptor| descriptor.items().is_empty())
+    {
         return fields.problem(
             "descriptors",
             "`descriptors` must be a list of lists, such as [[remote_address], [plan, account]]",
         );
     }
-    let read =
-        |node: &Node| read_attribute(node).map_or_else(|message| fields.report.problem(node.line, message), Some);
-    Some(node.items().iter().map(|descriptor| descriptor.items().iter().filter_map(read).collect()).collect())
+    let read = |node: &Node| {
+        read_attribute(node).map_or_else(|message| fields.report.problem(node.line, message), Some)
+    };
+    Some(
+        node.items()
+            .iter()
+            .map(|descriptor| descriptor.items().iter().filter_map(read).collect())
+            .collect(),
+    )
 }
 
 /// `header:name` and `header: name` are one space apart, and YAML reads the second as a map.
@@ -229,13 +312,22 @@ fn read_attribute(node: &Node) -> Result<Attribute, String> {
             key: header_name(name).ok_or_else(|| format!("{name:?} is not a header's name"))?,
             source: Source::Header,
         }),
-        (Some(("context", name)), _) => Ok(Attribute { key: name.trim().to_owned().into(), source: Source::Context }),
-        (_, Some(&(name, source))) => Ok(Attribute { key: name.into(), source }),
+        (Some(("context", name)), _) => Ok(Attribute {
+            key: name.trim().to_owned().into(),
+            source: Source::Context,
+        }),
+        (_, Some(&(name, source))) => Ok(Attribute {
+            key: name.into(),
+            source,
+        }),
         _ => {
             let names = ATTRIBUTES.map(|(name, _)| name);
             Err(match nearest(text, names) {
                 Some(meant) => format!("unknown entry {text:?}: did you mean `{meant}`?"),
-                None => format!("unknown entry {text:?}: choose from {}, header:NAME, context:NAME", names.join(", ")),
+                None => format!(
+                    "unknown entry {text:?}: choose from {}, header:NAME, context:NAME",
+                    names.join(", ")
+                ),
             })
         }
     }

@@ -17,47 +17,88 @@ use crate::model::Role;
 type Written<'a, T> = (&'a Sheet, &'a T);
 
 pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
-    let problems = sheets.iter().flat_map(|sheet| sheet.problems.iter().cloned()).collect();
-    let mut compiler = Compiler { rules: Vec::new(), problems };
+    let problems = sheets
+        .iter()
+        .flat_map(|sheet| sheet.problems.iter().cloned())
+        .collect();
+    let mut compiler = Compiler {
+        rules: Vec::new(),
+        problems,
+    };
     let unknown_domain = compiler.stand_in(&"(unknown)".into(), "(unmatched)");
 
     let mut documents: IndexMap<_, Vec<Written<Document>>> = IndexMap::new();
     for sheet in sheets {
         for document in &sheet.documents {
-            documents.entry(&document.domain).or_default().push((sheet, document));
+            documents
+                .entry(&document.domain)
+                .or_default()
+                .push((sheet, document));
         }
     }
-    let domains = documents.iter().map(|(name, documents)| (name.as_bytes().into(), compiler.domain(name, documents)));
+    let domains = documents
+        .iter()
+        .map(|(name, documents)| (name.as_bytes().into(), compiler.domain(name, documents)));
     let domains: HashMap<_, Domain> = domains.collect();
-    let authz_domains =
-        domains.values().filter(|domain| domain.authz.is_some()).map(|domain| domain.name.clone()).collect();
+    let authz_domains = domains
+        .values()
+        .filter(|domain| domain.authz.is_some())
+        .map(|domain| domain.name.clone())
+        .collect();
     if !compiler.problems.is_empty() {
         return Err(Problems::sorted(compiler.problems));
     }
 
-    let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| digest.chain_update(sheet.digest));
+    let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| {
+        digest.chain_update(sheet.digest)
+    });
     let notes = Problems::sorted(
-        sheets.iter().flat_map(|sheet| sheet.notes.iter().cloned()).chain(replacing_nothing(&compiler.rules)).collect(),
+        sheets
+            .iter()
+            .flat_map(|sheet| sheet.notes.iter().cloned())
+            .chain(replacing_nothing(&compiler.rules))
+            .collect(),
     )
     .0;
     let version = hex::encode(&digest.finalize()[..6]).into();
     documents.sort_unstable_keys();
-    let domains_digest =
-        documents.keys().fold(Sha256::new(), |digest, name| digest.chain_update(Sha256::digest(&***name))).finalize().0;
-    Ok(Rules { version, domains_digest, all: compiler.rules, notes, authz_domains, domains, unknown_domain })
+    let domains_digest = documents
+        .keys()
+        .fold(Sha256::new(), |digest, name| {
+            digest.chain_update(Sha256::digest(&***name))
+        })
+        .finalize()
+        .0;
+    Ok(Rules {
+        version,
+        domains_digest,
+        all: compiler.rules,
+        notes,
+        authz_domains,
+        domains,
+        unknown_domain,
+    })
 }
 
 fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
-    let named = rules
-        .iter()
-        .flat_map(|rule| rule.effect.limits.iter().filter_map(|limit| Some((&rule.domain, limit.name.as_ref()?))));
+    let named = rules.iter().flat_map(|rule| {
+        rule.effect
+            .limits
+            .iter()
+            .filter_map(|limit| Some((&rule.domain, limit.name.as_ref()?)))
+    });
     let named: foldhash::HashSet<_> = named.collect();
-    let replacing = rules.iter().flat_map(|rule| rule.effect.replaces.iter().map(move |name| (rule, name)));
+    let replacing = rules
+        .iter()
+        .flat_map(|rule| rule.effect.replaces.iter().map(move |name| (rule, name)));
     let note = |(rule, name): (&Arc<Rule>, _)| Problem {
         place: rule.place.clone(),
         message: format!("`replaces` names {name:?}, but no limit has that name"),
     };
-    replacing.filter(|(rule, name)| !named.contains(&(&rule.domain, name))).map(note).collect()
+    replacing
+        .filter(|(rule, name)| !named.contains(&(&rule.domain, name)))
+        .map(note)
+        .collect()
 }
 
 struct Compiler {
@@ -66,13 +107,38 @@ struct Compiler {
 }
 
 impl Compiler {
-    fn rule(&mut self, domain: &Arc<str>, path: &str, place: Place, effect: Arc<Effect>) -> Arc<Rule> {
+    fn rule(
+        &mut self,
+        domain: &Arc<str>,
+        path: &str,
+        place: Place,
+        effect: Arc<Effect>,
+    ) -> Arc<Rule> {
         let path: Arc<str> = path.into();
         // Shadow limits come last, and trying one must not rename the rule's metrics.
-        let is_alone = effect.limits.iter().skip(1).all(|limit| limit.role == Role::Shadow);
-        let name = effect.limits.first().filter(|_| is_alone).and_then(|limit| limit.name.clone());
-        let (id, domain, label) = (self.rules.len(), domain.clone(), name.unwrap_or_else(|| path.clone()));
-        let rule = Arc::new(Rule { id, domain, path, label, place, effect });
+        let is_alone = effect
+            .limits
+            .iter()
+            .skip(1)
+            .all(|limit| limit.role == Role::Shadow);
+        let name = effect
+            .limits
+            .first()
+            .filter(|_| is_alone)
+            .and_then(|limit| limit.name.clone());
+        let (id, domain, label) = (
+            self.rules.len(),
+            domain.clone(),
+            name.unwrap_or_else(|| path.clone()),
+        );
+        let rule = Arc::new(Rule {
+            id,
+            domain,
+            path,
+            label,
+            place,
+            effect,
+        });
         self.rules.push(rule.clone());
         rule
     }
@@ -82,19 +148,28 @@ impl Compiler {
     }
 
     fn domain(&mut self, name: &Arc<str>, documents: &[Written<Document>]) -> Domain {
-        let mut policies = documents
-            .iter()
-            .filter_map(|(sheet, document)| Some((document.on_store_failure?, sheet.place(document.line))));
+        let mut policies = documents.iter().filter_map(|(sheet, document)| {
+            Some((document.on_store_failure?, sheet.place(document.line)))
+        });
         let first = policies.next();
         if let Some((policy, first)) = &first {
             let message = format!("this domain has a different `on_store_failure` at {first}");
             let others = policies.filter(|(other, _)| other != policy);
-            self.problems.extend(others.map(|(_, place)| Problem { place, message: message.clone() }));
+            self.problems.extend(others.map(|(_, place)| Problem {
+                place,
+                message: message.clone(),
+            }));
         }
-        let branches = documents
+        let branches = documents.iter().flat_map(|&(sheet, document)| {
+            document
+                .descriptors
+                .iter()
+                .flatten()
+                .map(move |branch| (sheet, branch))
+        });
+        let authz = documents
             .iter()
-            .flat_map(|&(sheet, document)| document.descriptors.iter().flatten().map(move |branch| (sheet, branch)));
-        let authz = documents.iter().filter_map(|(_, document)| document.authz.as_deref());
+            .filter_map(|(_, document)| document.authz.as_deref());
         let domain = Domain {
             authz: AuthzPart::join(authz, &mut self.problems),
             name: name.clone(),
@@ -103,20 +178,35 @@ impl Compiler {
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),
         };
-        self.problems.extend(domain.authz.iter().flat_map(|authz| authz.settings.check(&domain)));
+        self.problems.extend(
+            domain
+                .authz
+                .iter()
+                .flat_map(|authz| authz.settings.check(&domain)),
+        );
         domain
     }
 
     /// Branches with the same key and selector, from different documents, become one node.
     fn level(&mut self, domain: &Arc<str>, parent: &str, branches: Vec<Written<Branch>>) -> Level {
-        let mut alike: IndexMap<_, smallvec::SmallVec<[_; 1]>, foldhash::fast::RandomState> = IndexMap::default();
+        let mut alike: IndexMap<_, smallvec::SmallVec<[_; 1]>, foldhash::fast::RandomState> =
+            IndexMap::default();
         for &(sheet, branch) in &branches {
-            alike.entry((&branch.key, &branch.selector)).or_default().push((sheet, branch));
+            alike
+                .entry((&branch.key, &branch.selector))
+                .or_default()
+                .push((sheet, branch));
         }
-        let nodes = alike.values().map(|branches| self.node(domain, parent, branches)).collect();
+        let nodes = alike
+            .values()
+            .map(|branches| self.node(domain, parent, branches))
+            .collect();
         index(nodes).unwrap_or_else(|message| {
             let (sheet, first) = branches[0];
-            self.problems.push(Problem { place: sheet.place(first.line), message });
+            self.problems.push(Problem {
+                place: sheet.place(first.line),
+                message,
+            });
             Level::default()
         })
     }
@@ -124,25 +214,36 @@ impl Compiler {
     fn node(&mut self, domain: &Arc<str>, parent: &str, branches: &[Written<Branch>]) -> Node {
         let Branch { key, selector, .. } = branches[0].1;
         let step = printable(format!("{key}{selector}").as_bytes());
-        let path = if parent.is_empty() { step } else { format!("{parent},{step}") };
+        let path = if parent.is_empty() {
+            step
+        } else {
+            format!("{parent},{step}")
+        };
 
-        let mut effects =
-            branches.iter().filter_map(|(sheet, branch)| Some((branch.effect.clone()?, sheet.place(branch.line))));
-        let rule = effects.next().map(|(effect, place)| self.rule(domain, &path, place, effect));
+        let mut effects = branches
+            .iter()
+            .filter_map(|(sheet, branch)| Some((branch.effect.clone()?, sheet.place(branch.line))));
+        let rule = effects
+            .next()
+            .map(|(effect, place)| self.rule(domain, &path, place, effect));
         if let Some(rule) = &rule {
-            let repeated =
-                |(_, place)| Problem { place, message: format!("`{path}` already has a rule, at {}", rule.place) };
+            let repeated = |(_, place)| Problem {
+                place,
+                message: format!("`{path}` already has a rule, at {}", rule.place),
+            };
             self.problems.extend(effects.map(repeated));
         }
 
-        let children =
-            branches.iter().flat_map(|&(sheet, branch)| branch.children.iter().map(move |child| (sheet, child)));
+        let children = branches
+            .iter()
+            .flat_map(|&(sheet, branch)| branch.children.iter().map(move |child| (sheet, child)));
         let children: Vec<_> = children.collect();
         let any = |flag: fn(&Branch) -> bool| branches.iter().any(|(_, branch)| flag(branch));
         Node {
             key: key.clone(),
             selector: selector.clone(),
-            shared: any(|branch| branch.share_threshold).then(|| Sha256::digest(selector.to_string())[..].into()),
+            shared: any(|branch| branch.share_threshold)
+                .then(|| Sha256::digest(selector.to_string())[..].into()),
             log_value: any(|branch| branch.log_value),
             value_to_metric: any(|branch| branch.value_to_metric),
             rule,
@@ -159,7 +260,10 @@ fn index(nodes: Box<[Node]>) -> Result<Level, String> {
         // A glob's own text is an exact value too, as it is in envoyproxy/ratelimit.
         if let Selector::Exact(value) | Selector::Glob(value) = selector {
             values.exact.insert(value.as_bytes().into(), index);
-            key_globs.extend(key.contains('*').then(|| (patterns::glob(&format!("{key}_{value}")), index)));
+            key_globs.extend(
+                key.contains('*')
+                    .then(|| (patterns::glob(&format!("{key}_{value}")), index)),
+            );
         }
         match selector {
             Selector::Exact(_) => {}
@@ -173,11 +277,23 @@ fn index(nodes: Box<[Node]>) -> Result<Level, String> {
                     patterns.push((patterns::regex(regex)?, index));
                 }
             }
-            Selector::Cidr(networks) => networks.iter().for_each(|network| values.networks.insert(*network, index)),
+            Selector::Cidr(networks) => networks
+                .iter()
+                .for_each(|network| values.networks.insert(*network, index)),
         }
     }
     let keys = keys.into_iter().map(|(key, (values, patterns))| {
-        Ok((key.as_bytes().into(), Values { patterns: PatternSet::new(patterns)?, ..values }))
+        Ok((
+            key.as_bytes().into(),
+            Values {
+                patterns: PatternSet::new(patterns)?,
+                ..values
+            },
+        ))
     });
-    Ok(Level { keys: keys.collect::<Result<_, String>>()?, key_globs: PatternSet::new(key_globs)?, nodes })
+    Ok(Level {
+        keys: keys.collect::<Result<_, String>>()?,
+        key_globs: PatternSet::new(key_globs)?,
+        nodes,
+    })
 }

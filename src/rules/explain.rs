@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::schema::POLICIES;
-use super::{Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable};
+use super::{
+    Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable,
+};
 use crate::model::{Action, Check, Descriptor, Entry, Role};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,18 +82,35 @@ impl Rules {
             key: entry.key.clone().into(),
             value: entry.value.clone().unwrap_or_default().into(),
         };
-        let (explanation, _) =
-            self.explain(domain, &Descriptor { entries: shape.iter().map(entry).collect(), ..Descriptor::default() });
-        let entries = shape.iter().map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
+        let (explanation, _) = self.explain(
+            domain,
+            &Descriptor {
+                entries: shape.iter().map(entry).collect(),
+                ..Descriptor::default()
+            },
+        );
+        let entries = shape
+            .iter()
+            .map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
         let shown = printable(entries.collect::<Vec<_>>().join(",").as_bytes());
-        let near =
-            explanation.rule.map(|rule| format!(": the nearest is `{}` ({}:{})", rule.path, rule.file, rule.line));
-        format!("the descriptor `{shown}` matches no rule{}", near.unwrap_or_default())
+        let near = explanation.rule.map(|rule| {
+            format!(
+                ": the nearest is `{}` ({}:{})",
+                rule.path, rule.file, rule.line
+            )
+        });
+        format!(
+            "the descriptor `{shown}` matches no rule{}",
+            near.unwrap_or_default()
+        )
     }
 
     pub fn why_no_domain(&self, name: &str) -> String {
         let names: Vec<_> = self.domains().iter().map(|domain| &*domain.name).collect();
-        format!("the rules have no domain {name:?}: {}", suggest(name, names))
+        format!(
+            "the rules have no domain {name:?}: {}",
+            suggest(name, names)
+        )
     }
 }
 
@@ -113,7 +132,11 @@ impl RuleLimit {
             self.charge_always.then(|| ", charged always".into()),
             (self.role != Role::Enforced).then(|| format!(" ({})", self.role.name())),
         ];
-        format!("{}{}", self.limit, extras.into_iter().flatten().collect::<String>())
+        format!(
+            "{}{}",
+            self.limit,
+            extras.into_iter().flatten().collect::<String>()
+        )
     }
 }
 
@@ -123,38 +146,75 @@ fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary 
         name: limit.name.as_deref().map(String::from),
         limit: limit.describe(),
         mode: limit.role.name().into(),
-        on_store_failure: POLICIES.iter().filter(|(_, known)| *known == policy).map(|(name, _)| *name).collect(),
+        on_store_failure: POLICIES
+            .iter()
+            .filter(|(_, known)| *known == policy)
+            .map(|(name, _)| *name)
+            .collect(),
         counter: check.key.to_string(),
         remaining: None,
         reset_seconds: None,
     }
 }
 
-fn why_no_rule<'r>(domain: &'r Domain, found: &Match<'r>, descriptor: &Descriptor) -> (String, Option<&'r Rule>) {
+fn why_no_rule<'r>(
+    domain: &'r Domain,
+    found: &Match<'r>,
+    descriptor: &Descriptor,
+) -> (String, Option<&'r Rule>) {
     let (depth, last) = (found.path.len(), found.path.last().copied());
     let level = last.map_or(Some(&domain.root), |node| node.children.as_deref());
     let (reason, near) = match (descriptor.entries.get(depth), level) {
         (Some(entry), Some(level)) => why_no_node(entry, level),
-        (Some(_), None) => (format!("the rule ends after {depth} of {} entries", descriptor.entries.len()), last),
+        (Some(_), None) => (
+            format!(
+                "the rule ends after {depth} of {} entries",
+                descriptor.entries.len()
+            ),
+            last,
+        ),
         (None, level) => {
-            let keys = level.into_iter().flat_map(|level| &level.nodes).map(|node| &*node.key);
-            (format!("the descriptor ends, but the rules go on: {}", suggest("", keys.collect())), last)
+            let keys = level
+                .into_iter()
+                .flat_map(|level| &level.nodes)
+                .map(|node| &*node.key);
+            (
+                format!(
+                    "the descriptor ends, but the rules go on: {}",
+                    suggest("", keys.collect())
+                ),
+                last,
+            )
         }
     };
     let rest = descriptor.entries.get(depth + 1..).unwrap_or_default();
-    (format!("matching stopped at level {}: {reason}", depth + 1), near.and_then(|node| closest_rule(node, rest)))
+    (
+        format!("matching stopped at level {}: {reason}", depth + 1),
+        near.and_then(|node| closest_rule(node, rest)),
+    )
 }
 
 fn why_no_node<'r>(entry: &Entry, level: &'r Level) -> (String, Option<&'r Node>) {
-    let (key, value) = (String::from_utf8_lossy(&entry.key), String::from_utf8_lossy(&entry.value));
+    let (key, value) = (
+        String::from_utf8_lossy(&entry.key),
+        String::from_utf8_lossy(&entry.value),
+    );
     let with_key: Vec<_> = level.nodes.iter().filter(|node| *node.key == key).collect();
     if with_key.is_empty() {
         let keys: Vec<_> = level.nodes.iter().map(|node| &*node.key).collect();
         let meant = nearest(&key, keys.iter().copied()).and_then(|meant| {
-            let entry = Entry { key: meant.to_owned().into(), value: entry.value.clone() };
-            level.find(&entry).or_else(|| level.nodes.iter().find(|node| &*node.key == meant))
+            let entry = Entry {
+                key: meant.to_owned().into(),
+                value: entry.value.clone(),
+            };
+            level
+                .find(&entry)
+                .or_else(|| level.nodes.iter().find(|node| &*node.key == meant))
         });
-        return (format!("no rule has the key {key:?}: {}", suggest(&key, keys)), meant.or(level.nodes.first()));
+        return (
+            format!("no rule has the key {key:?}: {}", suggest(&key, keys)),
+            meant.or(level.nodes.first()),
+        );
     }
     let spelling = |node: &Node| match &node.selector {
         Selector::Exact(value) | Selector::Glob(value) => value.to_string(),
@@ -162,17 +222,29 @@ fn why_no_node<'r>(entry: &Entry, level: &'r Level) -> (String, Option<&'r Node>
     };
     let values: Vec<_> = with_key.iter().map(|node| spelling(node)).collect();
     let meant = nearest(&value, values.iter().map(String::as_str));
-    let near = values.iter().position(|value| Some(value.as_str()) == meant).unwrap_or(0);
+    let near = values
+        .iter()
+        .position(|value| Some(value.as_str()) == meant)
+        .unwrap_or(0);
     let hint = suggest(&value, values.iter().map(String::as_str).collect());
-    (format!("no rule for {key:?} takes this value: {hint}"), Some(with_key[near]))
+    (
+        format!("no rule for {key:?} takes this value: {hint}"),
+        Some(with_key[near]),
+    )
 }
 
 /// Follows the remaining entries as far as they match, and then the first branch.
 fn closest_rule<'r>(node: &'r Node, rest: &[Entry]) -> Option<&'r Rule> {
     let children = node.children.as_deref();
-    match rest.split_first().and_then(|(entry, rest)| Some((children?.find(entry)?, rest))) {
+    match rest
+        .split_first()
+        .and_then(|(entry, rest)| Some((children?.find(entry)?, rest)))
+    {
         Some((child, rest)) => closest_rule(child, rest),
-        None => node.rule.as_deref().or_else(|| closest_rule(children?.nodes.first()?, &[])),
+        None => node
+            .rule
+            .as_deref()
+            .or_else(|| closest_rule(children?.nodes.first()?, &[])),
     }
 }
 
@@ -183,9 +255,17 @@ fn suggest(typed: &str, mut names: Vec<&str>) -> String {
     }
     names.sort_unstable();
     names.dedup();
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
+    let shown: Vec<_> = names
+        .iter()
+        .take(SHOWN)
+        .map(|name| format!("{name:?}"))
+        .collect();
     match names.len() {
         0 => "there are none".into(),
-        count => format!("expected {}{}", shown.join(", "), if count > SHOWN { ", …" } else { "" }),
+        count => format!(
+            "expected {}{}",
+            shown.join(", "),
+            if count > SHOWN { ", …" } else { "" }
+        ),
     }
 }

@@ -19,22 +19,38 @@ pub(super) struct Report {
 
 impl Report {
     pub fn new(file: &str, default_algorithm: Algorithm) -> Self {
-        Self { file: file.into(), default_algorithm, problems: RefCell::default(), notes: RefCell::default() }
+        Self {
+            file: file.into(),
+            default_algorithm,
+            problems: RefCell::default(),
+            notes: RefCell::default(),
+        }
     }
 
     pub fn place(&self, line: u32) -> Place {
-        Place { file: self.file.clone(), line }
+        Place {
+            file: self.file.clone(),
+            line,
+        }
     }
 
     pub fn problem<T>(&self, line: u32, message: impl Into<String>) -> Option<T> {
-        self.problems.borrow_mut().push(Problem { place: self.place(line), message: message.into() });
+        self.problems.borrow_mut().push(Problem {
+            place: self.place(line),
+            message: message.into(),
+        });
         None
     }
 
     pub fn fields<'a>(&'a self, node: &'a Node<'a>, shape: &'static Shape) -> Option<Fields<'a>> {
         if !matches!(node.value, Value::Map(_)) {
-            return self
-                .problem(node.line, format!("this {} needs fields, as in `{}: …`", shape.name, shape.fields[0].name));
+            return self.problem(
+                node.line,
+                format!(
+                    "this {} needs fields, as in `{}: …`",
+                    shape.name, shape.fields[0].name
+                ),
+            );
         }
         for (key, _) in node.fields() {
             let name = key.text().unwrap_or_default();
@@ -43,7 +59,11 @@ impl Report {
                 self.problem::<()>(key.line, unknown_field(name, shape));
             }
         }
-        Some(Fields { report: self, node, shape })
+        Some(Fields {
+            report: self,
+            node,
+            shape,
+        })
     }
 }
 
@@ -52,12 +72,19 @@ fn unknown_field(name: &str, shape: &Shape) -> String {
         return "a key is listed by its `sha256`, never itself: `weir keygen` makes both".into();
     }
     if let Some(home) = SHAPES.iter().find(|other| other.has(name)) {
-        return format!("`{name}` belongs in the {}, not in the {}: check its indentation", home.name, shape.name);
+        return format!(
+            "`{name}` belongs in the {}, not in the {}: check its indentation",
+            home.name, shape.name
+        );
     }
     let names = shape.fields.iter().map(|field| field.name);
     match nearest(name, names.clone()) {
         Some(meant) => format!("unknown field {name:?}: did you mean `{meant}`?"),
-        None => format!("unknown field {name:?}: the {} has {}", shape.name, names.collect::<Vec<_>>().join(", ")),
+        None => format!(
+            "unknown field {name:?}: the {} has {}",
+            shape.name,
+            names.collect::<Vec<_>>().join(", ")
+        ),
     }
 }
 
@@ -67,10 +94,14 @@ pub fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Opt
     let typed = start(typed);
     // Jaro-Winkler is poor at short words, such as `por` for `pro`.
     let score = |name: String| {
-        strsim::jaro_winkler(&typed, &name) + f64::from(typed.len() > 2 && strsim::osa_distance(&typed, &name) == 1)
+        strsim::jaro_winkler(&typed, &name)
+            + f64::from(typed.len() > 2 && strsim::osa_distance(&typed, &name) == 1)
     };
     let scored = names.into_iter().map(|name| (score(start(name)), name));
-    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(a.1))).map(|(_, name)| name)
+    scored
+        .filter(|(score, _)| *score > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(a.1)))
+        .map(|(_, name)| name)
 }
 
 #[derive(Clone, Copy)]
@@ -92,12 +123,19 @@ impl<'a> Fields<'a> {
 
     /// It is written, but with nothing after it.
     pub fn is_blank(&self, name: &str) -> bool {
-        self.node.fields().iter().any(|(key, value)| key.text() == Some(name) && value.is_null())
+        self.node
+            .fields()
+            .iter()
+            .any(|(key, value)| key.text() == Some(name) && value.is_null())
     }
 
     /// The field's line or, if it is absent, the map's.
     fn line(&self, name: &str) -> u32 {
-        let field = self.node.fields().iter().find(|(key, _)| key.text() == Some(name));
+        let field = self
+            .node
+            .fields()
+            .iter()
+            .find(|(key, _)| key.text() == Some(name));
         field.map_or(self.node.line, |(key, _)| key.line)
     }
 
@@ -110,32 +148,45 @@ impl<'a> Fields<'a> {
     }
 
     pub fn note(&self, name: &str, message: impl Into<String>) {
-        let note = Problem { place: self.report.place(self.line(name)), message: message.into() };
+        let note = Problem {
+            place: self.report.place(self.line(name)),
+            message: message.into(),
+        };
         self.report.notes.borrow_mut().push(note);
     }
 
     /// Reads a field that must be there.
     pub fn need<T>(&self, name: &str, read: impl FnOnce(&Self, &str) -> Option<T>) -> Option<T> {
         if self.get(name).is_none_or(|node| node.text() == Some("")) {
-            return self.problem(name, format!("this {} is missing `{name}`", self.shape.name));
+            return self.problem(
+                name,
+                format!("this {} is missing `{name}`", self.shape.name),
+            );
         }
         read(self, name)
     }
 
     /// An empty text counts as absent.
     pub fn text(&self, name: &str) -> Option<&'a str> {
-        self.text_of(name, self.get(name)?).filter(|text| !text.is_empty())
+        self.text_of(name, self.get(name)?)
+            .filter(|text| !text.is_empty())
     }
 
     fn text_of(&self, name: &str, node: &'a Node<'a>) -> Option<&'a str> {
         let hint = "put it in quotes if it starts with `[` or `{`";
-        node.text().or_else(|| self.report.problem(node.line, format!("`{name}` must be one value: {hint}")))
+        node.text().or_else(|| {
+            self.report
+                .problem(node.line, format!("`{name}` must be one value: {hint}"))
+        })
     }
 
     /// One text or a list of them, each read by `parse`.
     pub fn each<T>(&self, name: &str, parse: impl Fn(&'a str) -> Result<T, String>) -> Vec<T> {
         let nodes = match self.get(name) {
-            Some(Node { value: Value::List(items), .. }) => &items[..],
+            Some(Node {
+                value: Value::List(items),
+                ..
+            }) => &items[..],
             one => one.map_or(&[][..], std::slice::from_ref),
         };
         let read = |node: &'a Node<'a>| match parse(self.text_of(name, node)?) {
@@ -146,24 +197,41 @@ impl<'a> Fields<'a> {
     }
 
     pub fn flag(&self, name: &str) -> bool {
-        let Some(text) = self.text(name) else { return false };
+        let Some(text) = self.text(name) else {
+            return false;
+        };
         let flag = self.get(name).and_then(Node::flag);
-        flag.or_else(|| self.problem(name, format!("`{name}` must be true or false, not {text:?}"))).unwrap_or(false)
+        flag.or_else(|| {
+            self.problem(
+                name,
+                format!("`{name}` must be true or false, not {text:?}"),
+            )
+        })
+        .unwrap_or(false)
     }
 
     pub fn count(&self, name: &str) -> Option<u32> {
         let text = self.text(name)?;
         let digits = text.trim().replace('_', "");
         // `1e+06` is how Helm writes a million, but `1.000` may be one or a thousand.
-        let ambiguous = digits.split_once('.').is_some_and(|(_, decimals)| decimals == "000");
+        let ambiguous = digits
+            .split_once('.')
+            .is_some_and(|(_, decimals)| decimals == "000");
         let count = match digits.strip_prefix("0x") {
             Some(hex) => u32::from_str_radix(hex, 16).ok(),
-            None => digits.parse().ok().filter(|&n: &f64| n == f64::from(n as u32) && !ambiguous).map(|n| n as u32),
+            None => digits
+                .parse()
+                .ok()
+                .filter(|&n: &f64| n == f64::from(n as u32) && !ambiguous)
+                .map(|n| n as u32),
         };
         count.or_else(|| {
             self.problem(
                 name,
-                format!("`{name}` must be a whole number from 0 to {}, in digits alone, not {text:?}", u32::MAX),
+                format!(
+                    "`{name}` must be a whole number from 0 to {}, in digits alone, not {text:?}",
+                    u32::MAX
+                ),
             )
         })
     }
@@ -178,17 +246,24 @@ impl<'a> Fields<'a> {
     pub fn duration(&self, name: &str) -> Option<Millis> {
         let text = self.text(name)?.trim();
         if text.ends_with('M') {
-            return self.problem(name, format!("`{name}: {text}` may be minutes or months: write `m` or `d`"));
+            return self.problem(
+                name,
+                format!("`{name}: {text}` may be minutes or months: write `m` or `d`"),
+            );
         }
         match humantime::parse_duration(&text.to_lowercase()) {
             Ok(span) if span.as_millis() > Window::LONGEST.into() => {
                 self.problem(name, format!("`{name}` must be at most 366 days"))
             }
-            Ok(span) if span.subsec_nanos().is_multiple_of(1_000_000) => Some(span.as_millis() as Millis),
+            Ok(span) if span.subsec_nanos().is_multiple_of(1_000_000) => {
+                Some(span.as_millis() as Millis)
+            }
             Ok(_) => self.problem(name, format!("`{name}` must be whole milliseconds")),
             Err(_) => self.problem(
                 name,
-                format!("`{name}` must be a number with a unit, such as 500ms, 30s or 2h, not {text:?}"),
+                format!(
+                    "`{name}` must be a number with a unit, such as 500ms, 30s or 2h, not {text:?}"
+                ),
             ),
         }
     }
@@ -202,8 +277,9 @@ impl<'a> Fields<'a> {
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&'static str, T)]) -> Option<T> {
         let text = self.text(name)?;
         let word = text.trim().to_lowercase().replace(['-', ' '], "_");
-        if let Some((_, choice)) =
-            choices.iter().find(|(name, _)| *name == word || word.strip_suffix('s') == Some(name))
+        if let Some((_, choice)) = choices
+            .iter()
+            .find(|(name, _)| *name == word || word.strip_suffix('s') == Some(name))
         {
             return Some(*choice);
         }
@@ -222,9 +298,17 @@ impl<'a> Fields<'a> {
     pub fn many(&self, name: &str, shape: &'static Shape) -> impl Iterator<Item = Self> + use<'a> {
         let node = self.get(name);
         if node.is_some_and(|node| !matches!(node.value, Value::List(_))) {
-            self.refuse(name, format!("`{name}` must be a list: start each {} with `- `", shape.name));
+            self.refuse(
+                name,
+                format!(
+                    "`{name}` must be a list: start each {} with `- `",
+                    shape.name
+                ),
+            );
         }
         let report = self.report;
-        node.into_iter().flat_map(Node::items).filter_map(move |item| report.fields(item, shape))
+        node.into_iter()
+            .flat_map(Node::items)
+            .filter_map(move |item| report.fields(item, shape))
     }
 }

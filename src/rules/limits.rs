@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::fields::Fields;
-use super::schema::{ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED};
+use super::schema::{
+    ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED,
+};
 use super::{Effect, RuleLimit};
 use crate::model::{Algorithm, Limit, Penalty, Role, Unit, Window};
 
@@ -21,7 +23,10 @@ const OWN_FIELDS: [(&str, &str); 4] = [
 
 /// `None` if the descriptor has neither a limit nor `reject`.
 pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
-    let limits = descriptor.one("rate_limit", &LIMIT).into_iter().chain(descriptor.many("rate_limits", &LIMIT));
+    let limits = descriptor
+        .one("rate_limit", &LIMIT)
+        .into_iter()
+        .chain(descriptor.many("rate_limits", &LIMIT));
     let limits: Vec<_> = limits.collect();
     let own_role = role(&[descriptor]);
     let reject = descriptor.choice("reject", &REJECTIONS).map(|()| own_role);
@@ -29,28 +34,43 @@ pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
         descriptor.refuse("rate_limits", "use `rate_limit` or `rate_limits`, not both");
     }
     if limits.len() > MAX_LIMITS {
-        return descriptor.problem("rate_limits", format!("a descriptor may have at most {MAX_LIMITS} limits"));
+        return descriptor.problem(
+            "rate_limits",
+            format!("a descriptor may have at most {MAX_LIMITS} limits"),
+        );
     }
     match (limits.is_empty(), reject) {
         (true, None) => return None,
-        (false, Some(_)) => {
-            descriptor.refuse("reject", "`reject` refuses every call, so a limit beside it has no effect")
-        }
+        (false, Some(_)) => descriptor.refuse(
+            "reject",
+            "`reject` refuses every call, so a limit beside it has no effect",
+        ),
         _ => {}
     }
 
-    let (unlimited, counted): (Vec<_>, Vec<_>) = limits.iter().partition(|limit| limit.flag("unlimited"));
+    let (unlimited, counted): (Vec<_>, Vec<_>) =
+        limits.iter().partition(|limit| limit.flag("unlimited"));
     for limit in &unlimited {
         check_unlimited(limit, limits.len());
     }
-    let replaces = limits.iter().flat_map(|limit| read_replaces(limit, &limits));
+    let replaces = limits
+        .iter()
+        .flat_map(|limit| read_replaces(limit, &limits));
     Some(Effect {
-        limits: number_twins(counted.iter().filter_map(|limit| read_limit(limit, descriptor)).collect()),
+        limits: number_twins(
+            counted
+                .iter()
+                .filter_map(|limit| read_limit(limit, descriptor))
+                .collect(),
+        ),
         unlimited: !unlimited.is_empty(),
         reject,
         replaces: replaces.collect(),
         metadata: Default::default(),
-        detailed_metric: limits.iter().chain([descriptor]).any(|fields| fields.flag("detailed_metric")),
+        detailed_metric: limits
+            .iter()
+            .chain([descriptor])
+            .any(|fields| fields.flag("detailed_metric")),
     })
 }
 
@@ -65,15 +85,24 @@ fn role(holders: &[&Fields]) -> Role {
 
 /// Envoy copies a limit's name into a header unchecked.
 fn safe_name(name: &str) -> Arc<str> {
-    name.replace(|character: char| character.is_control() || matches!(character, '"' | '\\'), "_").into()
+    name.replace(
+        |character: char| character.is_control() || matches!(character, '"' | '\\'),
+        "_",
+    )
+    .into()
 }
 
 fn read_replaces(limit: &Fields, siblings: &[Fields]) -> Vec<Arc<str>> {
     let read = |replaced: Fields| {
         let name = replaced.need("name", Fields::text)?;
-        if siblings.iter().any(|sibling| sibling.text("name") == Some(name)) {
-            return replaced
-                .problem("name", format!("{name:?} is this rule's own limit, and a rule cannot replace itself"));
+        if siblings
+            .iter()
+            .any(|sibling| sibling.text("name") == Some(name))
+        {
+            return replaced.problem(
+                "name",
+                format!("{name:?} is this rule's own limit, and a rule cannot replace itself"),
+            );
         }
         Some(safe_name(name))
     };
@@ -82,17 +111,38 @@ fn read_replaces(limit: &Fields, siblings: &[Fields]) -> Vec<Arc<str>> {
 
 fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
     if limits_in_rule > 1 {
-        limit.refuse("unlimited", "`unlimited` contradicts the other limits in this list");
+        limit.refuse(
+            "unlimited",
+            "`unlimited` contradicts the other limits in this list",
+        );
     }
-    if limit.count("requests_per_unit").is_some_and(|amount| amount > 0) {
-        limit.note("requests_per_unit", "`requests_per_unit` has no effect beside `unlimited`");
+    if limit
+        .count("requests_per_unit")
+        .is_some_and(|amount| amount > 0)
+    {
+        limit.note(
+            "requests_per_unit",
+            "`requests_per_unit` has no effect beside `unlimited`",
+        );
     }
     // Generated files write out an unset unit.
-    let has_unit = limit.text("unit").is_some_and(|unit| !unit.eq_ignore_ascii_case("unknown"));
-    let counting = ["window", "algorithm", "cost", "charge", "penalty", "consistency"]
-        .into_iter()
-        .chain(OWN_FIELDS.map(|(name, _)| name));
-    for name in counting.filter(|name| limit.has(name)).chain(has_unit.then_some("unit")) {
+    let has_unit = limit
+        .text("unit")
+        .is_some_and(|unit| !unit.eq_ignore_ascii_case("unknown"));
+    let counting = [
+        "window",
+        "algorithm",
+        "cost",
+        "charge",
+        "penalty",
+        "consistency",
+    ]
+    .into_iter()
+    .chain(OWN_FIELDS.map(|(name, _)| name));
+    for name in counting
+        .filter(|name| limit.has(name))
+        .chain(has_unit.then_some("unit"))
+    {
         limit.refuse(name, format!("`{name}` contradicts `unlimited`"));
     }
 }
@@ -102,8 +152,10 @@ fn number_twins(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
     limits.sort_by_key(|limit| limit.role == Role::Shadow);
     let identity = |limit: &RuleLimit| (limit.limit.algorithm.code(), limit.limit.window);
     for index in 0..limits.len() {
-        limits[index].twin =
-            limits[..index].iter().filter(|other| identity(other) == identity(&limits[index])).count() as u8;
+        limits[index].twin = limits[..index]
+            .iter()
+            .filter(|other| identity(other) == identity(&limits[index]))
+            .count() as u8;
     }
     limits.into()
 }
@@ -115,27 +167,56 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
     let charge_always = fields.choice("charge", &CHARGES).unwrap_or(false);
     let on_store_failure = fields.choice("on_store_failure", &POLICIES);
     let penalty = fields.one("penalty", &PENALTY).and_then(|penalty| {
-        let (after, block) = (penalty.need("after", Fields::positive), penalty.need("block", Fields::window));
-        Some(Penalty { after: after?, block: block?.millis() })
+        let (after, block) = (
+            penalty.need("after", Fields::positive),
+            penalty.need("block", Fields::window),
+        );
+        Some(Penalty {
+            after: after?,
+            block: block?.millis(),
+        })
     });
     let limit = match read_algorithm(fields)? {
         Algorithm::Concurrency => read_concurrency(fields)?,
         algorithm => read_rate(fields, algorithm)?,
     };
-    let eventual = fields.choice("consistency", &CONSISTENCIES).unwrap_or(false);
-    if eventual && matches!(limit.algorithm, Algorithm::LeakyBucket { .. } | Algorithm::Concurrency) {
-        fields.refuse("consistency", "`eventual` is for sliding windows, fixed windows and token buckets");
+    let eventual = fields
+        .choice("consistency", &CONSISTENCIES)
+        .unwrap_or(false);
+    if eventual
+        && matches!(
+            limit.algorithm,
+            Algorithm::LeakyBucket { .. } | Algorithm::Concurrency
+        )
+    {
+        fields.refuse(
+            "consistency",
+            "`eventual` is for sliding windows, fixed windows and token buckets",
+        );
     }
     if eventual && fields.has("penalty") {
-        fields.refuse("penalty", "`penalty` needs Redis to see each denial, so it cannot be `eventual`");
+        fields.refuse(
+            "penalty",
+            "`penalty` needs Redis to see each denial, so it cannot be `eventual`",
+        );
     }
     if cost > 1 && cost > limit.capacity() {
-        fields.note("cost", format!("a cost of {cost} never fits in {}, so every call is denied", limit.capacity()));
+        fields.note(
+            "cost",
+            format!(
+                "a cost of {cost} never fits in {}, so every call is denied",
+                limit.capacity()
+            ),
+        );
     }
     let has_own_algorithm = fields.has("algorithm");
     Some(RuleLimit {
         has_own_algorithm,
-        limit: Limit { penalty, eventual, ..limit },
+        limit: Limit {
+            penalty,
+            eventual,
+            ..limit
+        },
         name,
         cost,
         charge_always,
@@ -150,8 +231,9 @@ fn read_algorithm(fields: &Fields) -> Option<Algorithm> {
         Some(_) => fields.choice("algorithm", &ALGORITHMS)?,
         None => fields.report.default_algorithm,
     };
-    let mut foreign =
-        OWN_FIELDS.iter().filter(|&&(name, owner)| fields.has(name) && !ALGORITHMS.contains(&(owner, algorithm)));
+    let mut foreign = OWN_FIELDS
+        .iter()
+        .filter(|&&(name, owner)| fields.has(name) && !ALGORITHMS.contains(&(owner, algorithm)));
     match foreign.next() {
         Some((name, owner)) => fields.problem(name, format!("`{name}` needs `algorithm: {owner}`")),
         None => Some(algorithm),
@@ -170,9 +252,13 @@ fn read_rate(fields: &Fields, mut algorithm: Algorithm) -> Option<Limit> {
     match &mut algorithm {
         Algorithm::TokenBucket { burst } => {
             *burst = fields.positive("burst").unwrap_or(amount);
-            if u128::from(*burst) * u128::from(window.millis()) > u128::from(amount) * u128::from(10 * Window::LONGEST)
+            if u128::from(*burst) * u128::from(window.millis())
+                > u128::from(amount) * u128::from(10 * Window::LONGEST)
             {
-                return fields.problem("burst", "at this rate `burst` would take more than ten years to refill");
+                return fields.problem(
+                    "burst",
+                    "at this rate `burst` would take more than ten years to refill",
+                );
             }
         }
         Algorithm::LeakyBucket { max_delay } => {
@@ -187,7 +273,14 @@ fn read_rate(fields: &Fields, mut algorithm: Algorithm) -> Option<Limit> {
 }
 
 fn read_concurrency(fields: &Fields) -> Option<Limit> {
-    for name in ["requests_per_unit", "unit", "window", "cost", "charge", "penalty"] {
+    for name in [
+        "requests_per_unit",
+        "unit",
+        "window",
+        "cost",
+        "charge",
+        "penalty",
+    ] {
         if fields.has(name) {
             fields.refuse(
                 name,
@@ -198,6 +291,9 @@ fn read_concurrency(fields: &Fields) -> Option<Limit> {
     let lease = fields.window("lease").unwrap_or(Unit::Minute.into());
     match fields.need("max_in_flight", Fields::count)? {
         amount @ ..=MAX_IN_FLIGHT => Some(Limit::new(Algorithm::Concurrency, amount, lease)),
-        _ => fields.problem("max_in_flight", format!("`max_in_flight` must be at most {MAX_IN_FLIGHT}")),
+        _ => fields.problem(
+            "max_in_flight",
+            format!("`max_in_flight` must be at most {MAX_IN_FLIGHT}"),
+        ),
     }
 }

@@ -87,23 +87,45 @@ impl Rules {
 
     /// The rules that files spell out, without the stand-ins.
     pub fn written(&self) -> impl Iterator<Item = &Rule> {
-        self.all.iter().map(Arc::as_ref).filter(|rule| rule.is_written())
+        self.all
+            .iter()
+            .map(Arc::as_ref)
+            .filter(|rule| rule.is_written())
     }
 
     pub fn find<'r>(&'r self, domain: Option<&'r Domain>, descriptor: &Descriptor) -> Match<'r> {
         let mut path = Few::new();
-        let Some(domain) = domain else { return Match { rule: &self.unknown_domain, matched: false, path } };
+        let Some(domain) = domain else {
+            return Match {
+                rule: &self.unknown_domain,
+                matched: false,
+                path,
+            };
+        };
         if descriptor.limit.is_some() && !descriptor.entries.is_empty() {
-            return Match { rule: &domain.overridden, matched: true, path };
+            return Match {
+                rule: &domain.overridden,
+                matched: true,
+                path,
+            };
         }
         let mut level = Some(&domain.root);
         for entry in &descriptor.entries {
-            let Some(node) = level.and_then(|level| level.find(entry)) else { break };
+            let Some(node) = level.and_then(|level| level.find(entry)) else {
+                break;
+            };
             path.push(node);
             level = node.children.as_deref();
         }
-        let rule = path.last().and_then(|node| node.rule.as_deref()).filter(|_| path.len() == descriptor.entries.len());
-        Match { rule: rule.unwrap_or(&domain.unmatched), matched: rule.is_some(), path }
+        let rule = path
+            .last()
+            .and_then(|node| node.rule.as_deref())
+            .filter(|_| path.len() == descriptor.entries.len());
+        Match {
+            rule: rule.unwrap_or(&domain.unmatched),
+            matched: rule.is_some(),
+            path,
+        }
     }
 }
 
@@ -115,7 +137,10 @@ impl Level {
         let patterned = || {
             let pattern = values.and_then(|values| values.patterns.as_ref()?.find(value));
             let network = values.and_then(|values| values.networks.find(value));
-            let key_glob = self.key_globs.as_ref().and_then(|globs| globs.find(&[key, &b"_"[..], value].concat()));
+            let key_glob = self
+                .key_globs
+                .as_ref()
+                .and_then(|globs| globs.find(&[key, &b"_"[..], value].concat()));
             [pattern, network, key_glob].into_iter().flatten().min()
         };
         Some(&self.nodes[exact.or_else(patterned).or_else(|| values?.any)?])
@@ -126,7 +151,9 @@ impl Node {
     /// As envoyproxy/ratelimit names it in stats.
     pub fn dotted_name(&self, parent: &str) -> String {
         match &self.selector {
-            Selector::Exact(value) | Selector::Glob(value) => format!("{parent}.{}_{value}", self.key),
+            Selector::Exact(value) | Selector::Glob(value) => {
+                format!("{parent}.{}_{value}", self.key)
+            }
             other => format!("{parent}.{}{other}", self.key),
         }
     }
@@ -139,16 +166,24 @@ impl Node {
 impl Match<'_> {
     /// The rules ask for a metric series for its values.
     pub fn has_details(&self) -> bool {
-        self.matched && (self.rule.effect.detailed_metric || self.path.iter().any(|node| node.value_to_metric))
+        self.matched
+            && (self.rule.effect.detailed_metric
+                || self.path.iter().any(|node| node.value_to_metric))
     }
 
     pub fn digest(&self, domain: &[u8], descriptor: &Descriptor) -> DescriptorDigest {
         let mut digest = DescriptorDigest::new(domain);
         for (index, Entry { key, value }) in descriptor.entries.iter().enumerate() {
             match self.path.get(index) {
-                Some(Node { shared: Some(shared), .. }) => digest.push(key, shared),
+                Some(Node {
+                    shared: Some(shared),
+                    ..
+                }) => digest.push(key, shared),
                 // One address has several spellings.
-                Some(Node { selector: Selector::Cidr(_), .. }) if let Some(network) = network_in(value) => {
+                Some(Node {
+                    selector: Selector::Cidr(_),
+                    ..
+                }) if let Some(network) = network_in(value) => {
                     digest.push(key, network.to_string().as_bytes());
                 }
                 _ => digest.push(key, value),
@@ -160,14 +195,23 @@ impl Match<'_> {
     /// The descriptor for logs and pages. A value shows only if the rules spell it out or opt in.
     pub fn display(&self, descriptor: &Descriptor) -> String {
         const SHOWN_ENTRIES: usize = 16;
-        let entries = descriptor.entries.iter().take(SHOWN_ENTRIES).enumerate().map(|(index, entry)| {
-            let is_public = self.path.get(index).is_some_and(|node| {
-                let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
-                node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
+        let entries = descriptor
+            .entries
+            .iter()
+            .take(SHOWN_ENTRIES)
+            .enumerate()
+            .map(|(index, entry)| {
+                let is_public = self.path.get(index).is_some_and(|node| {
+                    let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
+                    node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
+                });
+                let value = if is_public {
+                    printable(&entry.value)
+                } else {
+                    format!("#{}", fingerprint(&entry.value))
+                };
+                format!("{}={value}", printable(&entry.key))
             });
-            let value = if is_public { printable(&entry.value) } else { format!("#{}", fingerprint(&entry.value)) };
-            format!("{}={value}", printable(&entry.key))
-        });
         entries.collect::<Vec<_>>().join(",")
     }
 }
@@ -182,5 +226,9 @@ pub fn printable(text: &[u8]) -> String {
             _ => shown.extend(character.escape_debug()),
         }
     }
-    if text.len() > SHOWN_BYTES { format!("{shown}…#{}", fingerprint(text)) } else { shown }
+    if text.len() > SHOWN_BYTES {
+        format!("{shown}…#{}", fingerprint(text))
+    } else {
+        shown
+    }
 }

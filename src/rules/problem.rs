@@ -28,7 +28,13 @@ pub struct Problem {
 
 impl Problem {
     pub fn in_file(file: &str, message: impl ToString) -> Self {
-        Self { place: Place { file: file.into(), line: 0 }, message: message.to_string() }
+        Self {
+            place: Place {
+                file: file.into(),
+                line: 0,
+            },
+            message: message.to_string(),
+        }
     }
 }
 
@@ -61,7 +67,12 @@ impl From<Problem> for Problems {
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let lines: Vec<_> = self.0.iter().take(Self::SHOWN).map(Problem::to_string).collect();
+        let lines: Vec<_> = self
+            .0
+            .iter()
+            .take(Self::SHOWN)
+            .map(Problem::to_string)
+            .collect();
         f.write_str(&lines.join("\n"))?;
         match self.0.len().saturating_sub(Self::SHOWN) {
             0 => Ok(()),

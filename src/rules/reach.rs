@@ -17,12 +17,22 @@ pub struct EntryShape {
 
 impl EntryShape {
     pub fn any(key: impl Into<String>) -> Self {
-        Self { key: key.into(), value: None, optional: false }
+        Self {
+            key: key.into(),
+            value: None,
+            optional: false,
+        }
     }
 
     fn choices<'r>(&self, level: &'r Level) -> Vec<&'r Node> {
-        let entry = Entry { key: Bytes::from(self.key.clone()), value: self.value.clone().unwrap_or_default().into() };
-        let others = level.nodes.iter().filter(|node| self.value.is_none() && *node.key == self.key);
+        let entry = Entry {
+            key: Bytes::from(self.key.clone()),
+            value: self.value.clone().unwrap_or_default().into(),
+        };
+        let others = level
+            .nodes
+            .iter()
+            .filter(|node| self.value.is_none() && *node.key == self.key);
         level.find(&entry).into_iter().chain(others).collect()
     }
 }
@@ -32,14 +42,22 @@ impl Domain {
         // `None` is the root.
         let mut reached: Vec<Option<&Node>> = vec![None];
         for entry in shape {
-            let levels =
-                reached.iter().filter_map(|node| node.map_or(Some(&self.root), |node| node.children.as_deref()));
-            let next: Vec<_> = levels.flat_map(|level| entry.choices(level)).map(Some).collect();
+            let levels = reached
+                .iter()
+                .filter_map(|node| node.map_or(Some(&self.root), |node| node.children.as_deref()));
+            let next: Vec<_> = levels
+                .flat_map(|level| entry.choices(level))
+                .map(Some)
+                .collect();
             reached.retain(|_| entry.optional);
             reached.extend(next);
             reached.sort_by_key(|node| node.map(std::ptr::from_ref));
             reached.dedup_by_key(|node| node.map(std::ptr::from_ref));
         }
-        reached.into_iter().flatten().filter_map(|node| node.rule.as_deref()).collect()
+        reached
+            .into_iter()
+            .flatten()
+            .filter_map(|node| node.rule.as_deref())
+            .collect()
     }
 }

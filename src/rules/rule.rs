@@ -28,7 +28,10 @@ impl Rule {
     }
 
     pub fn holds_slots(&self) -> bool {
-        self.effect.limits.iter().any(|written| written.limit.algorithm == Algorithm::Concurrency)
+        self.effect
+            .limits
+            .iter()
+            .any(|written| written.limit.algorithm == Algorithm::Concurrency)
     }
 }
 
@@ -92,7 +95,15 @@ impl fmt::Display for Selector {
             Self::Exact(value) | Self::Glob(value) => write!(f, "={value}"),
             Self::Regex(patterns) => write!(f, "~{}", patterns.join("|")),
             Self::Cidr(networks) => {
-                write!(f, "@{}", networks.iter().map(IpNet::to_string).collect::<Vec<_>>().join("|"))
+                write!(
+                    f,
+                    "@{}",
+                    networks
+                        .iter()
+                        .map(IpNet::to_string)
+                        .collect::<Vec<_>>()
+                        .join("|")
+                )
             }
         }
     }

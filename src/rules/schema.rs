@@ -33,8 +33,11 @@ const fn field(name: &'static str, kind: Kind, help: &'static str) -> Field {
     Field { name, kind, help }
 }
 
-pub(super) const POLICIES: [(&str, FailurePolicy); 3] =
-    [("local", FailurePolicy::Local), ("allow", FailurePolicy::Allow), ("deny", FailurePolicy::Deny)];
+pub(super) const POLICIES: [(&str, FailurePolicy); 3] = [
+    ("local", FailurePolicy::Local),
+    ("allow", FailurePolicy::Allow),
+    ("deny", FailurePolicy::Deny),
+];
 pub(super) const ALGORITHMS: [(&str, Algorithm); 5] = [
     ("sliding_window", Algorithm::SlidingWindow),
     ("fixed_window", Algorithm::FixedWindow),
@@ -62,11 +65,22 @@ pub(super) fn names<T>(choices: &[(&'static str, T)]) -> Vec<&'static str> {
 
 use Kind::*;
 
-const ON_STORE_FAILURE: Field =
-    field("on_store_failure", Choice(|| names(&POLICIES)), "What to do while Redis does not answer. Default: local.");
+const ON_STORE_FAILURE: Field = field(
+    "on_store_failure",
+    Choice(|| names(&POLICIES)),
+    "What to do while Redis does not answer. Default: local.",
+);
 const SHADOW_MODE: Field = field("shadow_mode", Flag, "Count and report, but never deny.");
-const QUOTA_MODE: Field = field("quota_mode", Flag, "Deny only when every quota_mode limit of the call is over.");
-const DETAILED_METRIC: Field = field("detailed_metric", Flag, "One metric series for each whole descriptor.");
+const QUOTA_MODE: Field = field(
+    "quota_mode",
+    Flag,
+    "Deny only when every quota_mode limit of the call is over.",
+);
+const DETAILED_METRIC: Field = field(
+    "detailed_metric",
+    Flag,
+    "One metric series for each whole descriptor.",
+);
 
 #[rustfmt::skip]
 pub(super) static DOCUMENT: Shape = Shape { name: "document", fields: &[
@@ -126,8 +140,10 @@ pub(super) static PENALTY: Shape = Shape { name: "penalty", fields: &[
     field("block", Duration, "How long the block lasts."),
 ]};
 
-pub(super) static REPLACED: Shape =
-    Shape { name: "replaced limit", fields: &[field("name", Text, "The limit's name.")] };
+pub(super) static REPLACED: Shape = Shape {
+    name: "replaced limit",
+    fields: &[field("name", Text, "The limit's name.")],
+};
 
 #[rustfmt::skip]
 pub(super) static AUTHZ: Shape = Shape { name: "authz block", fields: &[
@@ -159,12 +175,24 @@ pub(super) static JWT: Shape = Shape { name: "jwt block", fields: &[
     field("payload_in_metadata", Text, "As set in jwt_authn. Default: jwt."),
 ]};
 
-pub(super) static SHAPES: [&Shape; 9] =
-    [&DOCUMENT, &DESCRIPTOR, &LIMIT, &PENALTY, &REPLACED, &AUTHZ, &API_KEYS, &API_KEY, &JWT];
+pub(super) static SHAPES: [&Shape; 9] = [
+    &DOCUMENT,
+    &DESCRIPTOR,
+    &LIMIT,
+    &PENALTY,
+    &REPLACED,
+    &AUTHZ,
+    &API_KEYS,
+    &API_KEY,
+    &JWT,
+];
 
 /// The JSON Schema of one rule document.
 pub fn json_schema() -> Value {
-    let definitions: Map<_, _> = SHAPES.iter().map(|shape| (shape.id(), shape.json_schema())).collect();
+    let definitions: Map<_, _> = SHAPES
+        .iter()
+        .map(|shape| (shape.id(), shape.json_schema()))
+        .collect();
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Weir rules",
@@ -187,7 +215,11 @@ impl Shape {
     }
 
     fn json_schema(&self) -> Value {
-        let properties: Map<_, _> = self.fields.iter().map(|field| (field.name.into(), field.json_schema())).collect();
+        let properties: Map<_, _> = self
+            .fields
+            .iter()
+            .map(|field| (field.name.into(), field.json_schema()))
+            .collect();
         json!({"type": "object", "properties": properties, "patternProperties": {"^x-": {}}, "additionalProperties": false})
     }
 }
@@ -200,11 +232,17 @@ impl Field {
             Texts => json!({"anyOf": [text, {"type": "array", "items": text}]}),
             Flag => json!({"type": "boolean"}),
             Count => json!({"type": "integer", "minimum": 0, "maximum": u32::MAX}),
-            Duration => json!({"anyOf": [{"type": "string", "pattern": "^[0-9]"}, {"const": 0}], "examples": ["30s"]}),
-            Choice(names) => json!({"anyOf": [{"enum": names()}, {"pattern": any_case(&names()), "type": "string"}]}),
+            Duration => {
+                json!({"anyOf": [{"type": "string", "pattern": "^[0-9]"}, {"const": 0}], "examples": ["30s"]})
+            }
+            Choice(names) => {
+                json!({"anyOf": [{"enum": names()}, {"pattern": any_case(&names()), "type": "string"}]})
+            }
             One(shape) => shape.reference(),
             Many(shape) => json!({"type": "array", "items": shape.reference()}),
-            Attributes => json!({"type": "array", "items": {"type": "array", "items": {"type": ["string", "object"]}}}),
+            Attributes => {
+                json!({"type": "array", "items": {"type": "array", "items": {"type": ["string", "object"]}}})
+            }
             Anything => json!({"type": "object"}),
         };
         json!({"description": self.help, "anyOf": [value, {"type": "null"}]})
@@ -214,6 +252,9 @@ impl Field {
 /// JSON Schema has no flag to ignore case.
 fn any_case(names: &[&str]) -> String {
     let either = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
-    let names: Vec<String> = names.iter().map(|name| name.chars().map(either).collect()).collect();
+    let names: Vec<String> = names
+        .iter()
+        .map(|name| name.chars().map(either).collect())
+        .collect();
     format!("^({})[sS]?$", names.join("|"))
 }

@@ -38,7 +38,10 @@ pub struct Error {
 }
 
 fn fail<T>(line: u32, message: impl Into<String>) -> Result<T, Error> {
-    Err(Error { line, message: message.into() })
+    Err(Error {
+        line,
+        message: message.into(),
+    })
 }
 
 impl<'a> Node<'a> {
@@ -51,22 +54,35 @@ impl<'a> Node<'a> {
 
     /// A list's items. Anything else has none.
     pub fn items(&self) -> &[Self] {
-        if let Value::List(items) = &self.value { items } else { &[] }
+        if let Value::List(items) = &self.value {
+            items
+        } else {
+            &[]
+        }
     }
 
     /// A map's names and values. Anything else has none.
     pub fn fields(&self) -> &[(Self, Self)] {
-        if let Value::Map(fields) = &self.value { fields } else { &[] }
+        if let Value::Map(fields) = &self.value {
+            fields
+        } else {
+            &[]
+        }
     }
 
     /// A list's items, or a map's values.
     pub fn children(&self) -> impl Iterator<Item = &Self> {
-        self.items().iter().chain(self.fields().iter().map(|(_, value)| value))
+        self.items()
+            .iter()
+            .chain(self.fields().iter().map(|(_, value)| value))
     }
 
     /// A field that is set to null counts as absent.
     pub fn get(&self, name: &str) -> Option<&Self> {
-        let (_, value) = self.fields().iter().find(|(key, _)| key.text() == Some(name))?;
+        let (_, value) = self
+            .fields()
+            .iter()
+            .find(|(key, _)| key.text() == Some(name))?;
         (!value.is_null()).then_some(value)
     }
 
@@ -92,9 +108,10 @@ impl<'a> Node<'a> {
                 _ => text.as_ref().into(),
             },
             Value::List(items) => items.iter().map(Self::to_json).collect(),
-            Value::Map(fields) => {
-                fields.iter().map(|(key, value)| (key.text().unwrap_or("null"), value.to_json())).collect()
-            }
+            Value::Map(fields) => fields
+                .iter()
+                .map(|(key, value)| (key.text().unwrap_or("null"), value.to_json()))
+                .collect(),
         }
     }
 }
@@ -102,20 +119,30 @@ impl<'a> Node<'a> {
 /// Stops one byte past the limit, which is enough for `decode` to refuse the file.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(MAX_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
 /// A file's text. UTF-8, unless a byte order mark says otherwise.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
     if bytes.len() > MAX_BYTES {
-        return fail(0, format!("the file is larger than {} MiB", MAX_BYTES >> 20));
+        return fail(
+            0,
+            format!("the file is larger than {} MiB", MAX_BYTES >> 20),
+        );
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     // The parser takes a NUL for the end of the file, and would drop the rest in silence.
-    let bad = text.find('\0').or_else(|| malformed.then(|| text.find(char::REPLACEMENT_CHARACTER))?);
+    let bad = text
+        .find('\0')
+        .or_else(|| malformed.then(|| text.find(char::REPLACEMENT_CHARACTER))?);
     match bad {
-        Some(at) => fail(text[..at].split('\n').count() as u32, "this is not UTF-8 text: save the file as UTF-8"),
+        Some(at) => fail(
+            text[..at].split('\n').count() as u32,
+            "this is not UTF-8 text: save the file as UTF-8",
+        ),
         None => Ok(text),
     }
 }
@@ -124,9 +151,15 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
 pub fn parse(text: &str) -> Result<Vec<Node<'_>>, Error> {
     read_documents(text).map_err(|mut error| {
         // Web pages put these in, and they look like spaces.
-        if let Some(line) = text.lines().take(error.line as usize).position(|line| line.contains('\u{A0}')) {
-            error.message +=
-                &format!(" (line {} has a no-break space, which YAML does not take for a space)", line + 1);
+        if let Some(line) = text
+            .lines()
+            .take(error.line as usize)
+            .position(|line| line.contains('\u{A0}'))
+        {
+            error.message += &format!(
+                " (line {} has a no-break space, which YAML does not take for a space)",
+                line + 1
+            );
         }
         error
     })
@@ -143,7 +176,9 @@ fn read_documents(text: &str) -> Result<Vec<Node<'_>>, Error> {
     loop {
         match reader.event()?.0 {
             Event::StreamEnd => return Ok(documents),
-            Event::DocumentStart(_) => documents.extend(reader.node(0)?.filter(|node| !node.is_null())),
+            Event::DocumentStart(_) => {
+                documents.extend(reader.node(0)?.filter(|node| !node.is_null()))
+            }
             _ => {}
         }
     }
@@ -168,7 +203,10 @@ impl<'a> Reader<'a> {
                 } else {
                     ""
                 };
-                fail(error.marker().line() as u32, format!("this is not valid YAML: {}{hint}", error.info()))
+                fail(
+                    error.marker().line() as u32,
+                    format!("this is not valid YAML: {}{hint}", error.info()),
+                )
             }
         }
     }
@@ -183,7 +221,9 @@ impl<'a> Reader<'a> {
         let values_before = self.values;
         self.values += 1;
         let (value, height, anchor) = match event {
-            Event::Scalar(text, _, _, Some(tag)) if text.is_empty() && !tag.is_yaml_core_schema() => {
+            Event::Scalar(text, _, _, Some(tag))
+                if text.is_empty() && !tag.is_yaml_core_schema() =>
+            {
                 return fail(line, "put a value that starts with `!` in quotes");
             }
             Event::Scalar(text, style, anchor, _) => {
@@ -200,20 +240,34 @@ impl<'a> Reader<'a> {
             }
             Event::Alias(anchor) => {
                 let node = self.expand(anchor, line)?;
-                return if depth + node.height > MAX_DEPTH { too_deep() } else { Ok(Some(node)) };
+                return if depth + node.height > MAX_DEPTH {
+                    too_deep()
+                } else {
+                    Ok(Some(node))
+                };
             }
             _ => return Ok(None),
         };
-        let node = Node { line, height, value };
+        let node = Node {
+            line,
+            height,
+            value,
+        };
         if anchor != 0 {
-            self.anchors.insert(anchor, (node.clone(), self.values - values_before));
+            self.anchors
+                .insert(anchor, (node.clone(), self.values - values_before));
         }
         Ok(Some(node))
     }
 
     fn children(&mut self, depth: u32) -> Result<(Vec<Node<'a>>, u32), Error> {
-        let children: Vec<_> = std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Result<_, _>>()?;
-        let height = children.iter().map(|child| child.height + 1).max().unwrap_or(0);
+        let children: Vec<_> =
+            std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Result<_, _>>()?;
+        let height = children
+            .iter()
+            .map(|child| child.height + 1)
+            .max()
+            .unwrap_or(0);
         Ok((children, height))
     }
 
@@ -225,11 +279,16 @@ impl<'a> Reader<'a> {
         let Some(allowance) = self.allowance.checked_sub(*values) else {
             return fail(
                 line,
-                format!("aliases expand to too much: over {ALIAS_ALLOWANCE} values, plus 2 for each byte"),
+                format!(
+                    "aliases expand to too much: over {ALIAS_ALLOWANCE} values, plus 2 for each byte"
+                ),
             );
         };
         self.allowance = allowance;
-        Ok(Node { line, ..node.clone() })
+        Ok(Node {
+            line,
+            ..node.clone()
+        })
     }
 }
 
@@ -244,23 +303,38 @@ fn scalar(text: Cow<'_, str>, style: ScalarStyle) -> Value<'_> {
 /// Pairs up keys and values, and applies `<<`: a map's own fields win, then the first merged.
 fn map(items: Vec<Node<'_>>) -> Result<Value<'_>, Error> {
     let is_merge = |key: &Node| matches!(&key.value, Value::Plain(name) if name == "<<");
-    let mut names = HashSet::with_capacity_and_hasher(items.len() / 2, foldhash::fast::RandomState::default());
+    let mut names =
+        HashSet::with_capacity_and_hasher(items.len() / 2, foldhash::fast::RandomState::default());
     let mut fields = Vec::with_capacity(items.len() / 2);
     let pairs = items.as_chunks().0;
     for [key, value] in pairs.iter().filter(|[key, _]| !is_merge(key)) {
         if !names.insert(key.text()) {
             return fail(
                 key.line,
-                format!("{:?} is set twice: is a `-` or a `---` missing?", key.text().unwrap_or("")),
+                format!(
+                    "{:?} is set twice: is a `-` or a `---` missing?",
+                    key.text().unwrap_or("")
+                ),
             );
         }
         fields.push((key.clone(), value.clone()));
     }
     for [_, merged] in pairs.iter().filter(|[key, _]| is_merge(key)) {
-        let sources = if let Value::List(items) = &merged.value { items } else { std::slice::from_ref(merged) };
+        let sources = if let Value::List(items) = &merged.value {
+            items
+        } else {
+            std::slice::from_ref(merged)
+        };
         for source in sources {
-            let Value::Map(inherited) = &source.value else { return fail(source.line, "`<<` can only merge maps") };
-            fields.extend(inherited.iter().filter(|(key, _)| names.insert(key.text())).cloned());
+            let Value::Map(inherited) = &source.value else {
+                return fail(source.line, "`<<` can only merge maps");
+            };
+            fields.extend(
+                inherited
+                    .iter()
+                    .filter(|(key, _)| names.insert(key.text()))
+                    .cloned(),
+            );
         }
     }
     Ok(Value::Map(fields.into()))

@@ -33,16 +33,27 @@ pub struct AnswerStyle {
 
 impl AnswerStyle {
     pub(super) fn body(&self, refusal: &Refusal) -> Bytes {
-        if self.has_body { body(refusal) } else { Bytes::new() }
+        if self.has_body {
+            body(refusal)
+        } else {
+            Bytes::new()
+        }
     }
 }
 
 pub(super) fn header(name: &'static str, value: impl Into<Bytes>) -> HeaderValue {
-    HeaderValue { key: Bytes::from_static(name.as_bytes()), value: value.into(), raw_value: Bytes::new() }
+    HeaderValue {
+        key: Bytes::from_static(name.as_bytes()),
+        value: value.into(),
+        raw_value: Bytes::new(),
+    }
 }
 
 fn number(name: &'static str, value: impl itoa::Integer) -> HeaderValue {
-    header(name, Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()))
+    header(
+        name,
+        Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()),
+    )
 }
 
 fn retry_seconds(refusal: &Refusal) -> u64 {
@@ -53,7 +64,11 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderVal
     let mut headers = Vec::with_capacity(5);
     match (&decision.headline, style.headers) {
         (Some(usage), _) if let Some(names) = &style.header_names => {
-            let values = [usage.limit.capacity().into(), usage.remaining.into(), whole_seconds(usage.reset)];
+            let values = [
+                usage.limit.capacity().into(),
+                usage.remaining.into(),
+                whole_seconds(usage.reset),
+            ];
             let named = |(name, value): (&http::HeaderName, u64)| HeaderValue {
                 key: name.to_string().into(),
                 ..number("", value)
@@ -63,7 +78,10 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderVal
         (Some(usage), HeaderStyle::XRatelimit) => headers.extend([
             number("x-ratelimit-limit", usage.limit.capacity()),
             number("x-ratelimit-remaining", usage.remaining),
-            number("x-ratelimit-reset", whole_seconds(Clock::wall() + usage.reset)),
+            number(
+                "x-ratelimit-reset",
+                whole_seconds(Clock::wall() + usage.reset),
+            ),
         ]),
         (Some(usage), HeaderStyle::Ietf) => headers.extend(ietf(usage)),
         (None, _) | (_, HeaderStyle::None) => {}
@@ -73,20 +91,40 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderVal
         if refusal.verdict != Verdict::Unauthenticated {
             headers.push(number("retry-after", retry_seconds(refusal)));
         }
-        headers.extend(style.has_body.then(|| header("content-type", "application/json")));
+        headers.extend(
+            style
+                .has_body
+                .then(|| header("content-type", "application/json")),
+        );
     }
     headers
 }
 
-fn ietf(Usage { limit, name, remaining, reset }: &Usage) -> [HeaderValue; 2] {
-    let name = name.as_deref().unwrap_or("default").replace(|character: char| !character.is_ascii(), "_");
+fn ietf(
+    Usage {
+        limit,
+        name,
+        remaining,
+        reset,
+    }: &Usage,
+) -> [HeaderValue; 2] {
+    let name = name
+        .as_deref()
+        .unwrap_or("default")
+        .replace(|character: char| !character.is_ascii(), "_");
     let span = match limit.algorithm {
         Algorithm::Concurrency => r#"qu="concurrent-requests""#.to_owned(),
         _ => format!("w={}", whole_seconds(limit.window.millis())),
     };
     [
-        header("ratelimit-policy", format!(r#""{name}";q={};{span}"#, limit.amount)),
-        header("ratelimit", format!(r#""{name}";r={remaining};t={}"#, whole_seconds(*reset))),
+        header(
+            "ratelimit-policy",
+            format!(r#""{name}";q={};{span}"#, limit.amount),
+        ),
+        header(
+            "ratelimit",
+            format!(r#""{name}";r={remaining};t={}"#, whole_seconds(*reset)),
+        ),
     ]
 }
 
@@ -108,15 +146,29 @@ fn body(refusal: &Refusal) -> Bytes {
 pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
     let mut metadata = Struct::default();
     let mut set = |name: &str, kind: Kind| metadata.fields.insert(name.to_owned(), kind.into());
-    if let Some(Refusal { verdict, rule, rules_version, shadow, .. }) = &decision.refusal {
+    if let Some(Refusal {
+        verdict,
+        rule,
+        rules_version,
+        shadow,
+        ..
+    }) = &decision.refusal
+    {
         // Envoy's mappers look at `verdict` in every local reply, and a shadow rule must not turn a 404 into a 401.
         let would_be_mapped = *shadow && *verdict >= Verdict::Unavailable;
         set(
             "verdict",
-            Kind::StringValue(format!("{}{}", if would_be_mapped { "shadow_" } else { "" }, verdict.name())),
+            Kind::StringValue(format!(
+                "{}{}",
+                if would_be_mapped { "shadow_" } else { "" },
+                verdict.name()
+            )),
         );
         set("rule", Kind::StringValue(rule.to_string()));
-        set("rules_version", Kind::StringValue(rules_version.to_string()));
+        set(
+            "rules_version",
+            Kind::StringValue(rules_version.to_string()),
+        );
         if *shadow {
             set("shadow", Kind::BoolValue(true));
         }
@@ -131,7 +183,12 @@ pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
 }
 
 pub(super) fn to_struct(map: &serde_json::Map<String, Value>) -> Struct {
-    Struct { fields: map.iter().map(|(name, value)| (name.clone(), to_value(value))).collect() }
+    Struct {
+        fields: map
+            .iter()
+            .map(|(name, value)| (name.clone(), to_value(value)))
+            .collect(),
+    }
 }
 
 fn to_value(value: &Value) -> prost_types::Value {
@@ -140,7 +197,9 @@ fn to_value(value: &Value) -> prost_types::Value {
         Value::Bool(flag) => Kind::BoolValue(*flag),
         Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
         Value::String(text) => Kind::StringValue(text.clone()),
-        Value::Array(items) => Kind::ListValue(ListValue { values: items.iter().map(to_value).collect() }),
+        Value::Array(items) => Kind::ListValue(ListValue {
+            values: items.iter().map(to_value).collect(),
+        }),
         Value::Object(map) => Kind::StructValue(to_struct(map)),
     })
 }

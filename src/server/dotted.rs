@@ -20,25 +20,46 @@ pub struct Dotted {
 impl Dotted {
     pub fn stats(&self) -> DottedStats {
         let active = self.shared.rules.active();
-        DottedStats::new(&active.rules, &active.meters, &self.shared.observer.details, &self.prometheus)
+        DottedStats::new(
+            &active.rules,
+            &active.meters,
+            &self.shared.observer.details,
+            &self.prometheus,
+        )
     }
 
     pub fn metrics_router(self, path: &str) -> Router {
-        Router::new().route(path, get(async move || self.stats().render(&self.prometheus)))
+        Router::new().route(
+            path,
+            get(async move || self.stats().render(&self.prometheus)),
+        )
     }
 
     pub fn debug_router(self) -> Router {
         let shared = self.shared.clone();
         let rules = async move || {
             let mut page = String::new();
-            shared.rules.active().rules.domains().iter().for_each(|domain| dump(&mut page, &domain.name, &domain.root));
+            shared
+                .rules
+                .active()
+                .rules
+                .domains()
+                .iter()
+                .for_each(|domain| dump(&mut page, &domain.name, &domain.root));
             page
         };
         let stats = async move || {
-            self.stats().counters.iter().map(|(name, value)| format!("{name}: {value}\n")).collect::<String>()
+            self.stats()
+                .counters
+                .iter()
+                .map(|(name, value)| format!("{name}: {value}\n"))
+                .collect::<String>()
         };
         Router::new()
-            .route("/", get(async || "/rlconfig: the rules in force\n/stats: the counters\n"))
+            .route(
+                "/",
+                get(async || "/rlconfig: the rules in force\n/stats: the counters\n"),
+            )
             .route("/rlconfig", get(rules))
             .route("/stats", get(stats))
     }
@@ -48,7 +69,10 @@ fn dump(page: &mut String, parent: &str, level: &Level) {
     for node in &level.nodes {
         let name = node.dotted_name(parent);
         for rule in node.rule.iter().flat_map(|rule| &rule.effect.limits) {
-            let (unit, amount) = (rule.limit.window.to_string().to_uppercase(), rule.limit.amount);
+            let (unit, amount) = (
+                rule.limit.window.to_string().to_uppercase(),
+                rule.limit.amount,
+            );
             let (shadow, quota) = (rule.role == Role::Shadow, rule.role == Role::Quota);
             let _ = writeln!(
                 page,
@@ -56,8 +80,13 @@ fn dump(page: &mut String, parent: &str, level: &Level) {
             );
         }
         if node.rule.as_ref().is_some_and(|rule| rule.effect.unlimited) {
-            let _ = writeln!(page, "{name}: unit=UNKNOWN requests_per_unit=0, shadow_mode: false, quota_mode: false");
+            let _ = writeln!(
+                page,
+                "{name}: unit=UNKNOWN requests_per_unit=0, shadow_mode: false, quota_mode: false"
+            );
         }
-        node.children.iter().for_each(|children| dump(page, &name, children));
+        node.children
+            .iter()
+            .for_each(|children| dump(page, &name, children));
     }
 }

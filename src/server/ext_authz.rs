@@ -22,16 +22,32 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 /// The error is for a message that Envoy cannot have sent.
 pub fn request(message: &CheckRequest) -> Result<HttpRequest<'_>, &'static str> {
-    let attributes = message.attributes.as_ref().ok_or("the request has no attributes")?;
-    let peer = attributes.source.as_ref().and_then(|peer| peer.address.as_ref()?.socket_address.as_ref());
+    let attributes = message
+        .attributes
+        .as_ref()
+        .ok_or("the request has no attributes")?;
+    let peer = attributes
+        .source
+        .as_ref()
+        .and_then(|peer| peer.address.as_ref()?.socket_address.as_ref());
     let mut request = HttpRequest {
         peer: peer.map_or(&[], |peer| &peer.address),
         headers: Vec::with_capacity(32),
-        context: attributes.context_extensions.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect(),
-        metadata: attributes.metadata_context.as_ref().map(|metadata| &metadata.filter_metadata),
+        context: attributes
+            .context_extensions
+            .iter()
+            .map(|entry| (&entry.key[..], &entry.value[..]))
+            .collect(),
+        metadata: attributes
+            .metadata_context
+            .as_ref()
+            .map(|metadata| &metadata.filter_metadata),
         ..HttpRequest::default()
     };
-    let http = attributes.request.as_ref().map_or(&[][..], |request| &request.http);
+    let http = attributes
+        .request
+        .as_ref()
+        .map_or(&[][..], |request| &request.http);
     read_http(http, &mut request).ok_or("the HTTP request is malformed")?;
     Ok(request)
 }
@@ -45,7 +61,9 @@ fn read_http<'a>(http: &'a [u8], request: &mut HttpRequest<'a>) -> Option<()> {
             4 => request.path = text,
             5 => request.host = text,
             // This is where they are with `encode_raw_headers`.
-            13 => each_text(text, |_, header| read_header(header).map(|header| request.headers.push(header)))?,
+            13 => each_text(text, |_, header| {
+                read_header(header).map(|header| request.headers.push(header))
+            })?,
             _ => {}
         }
         Some(())
@@ -55,21 +73,30 @@ fn read_http<'a>(http: &'a [u8], request: &mut HttpRequest<'a>) -> Option<()> {
 fn read_header(header: &[u8]) -> Option<Pair<'_>> {
     let mut pair = Pair::default();
     each_text(header, |number, text| {
-        *if number == 1 { &mut pair.0 } else { &mut pair.1 } = text;
+        *if number == 1 {
+            &mut pair.0
+        } else {
+            &mut pair.1
+        } = text;
         Some(())
     })?;
     Some(pair)
 }
 
 /// Visits a message's length-delimited fields, without copying them.
-fn each_text<'a>(mut message: &'a [u8], mut visit: impl FnMut(u32, &'a [u8]) -> Option<()>) -> Option<()> {
+fn each_text<'a>(
+    mut message: &'a [u8],
+    mut visit: impl FnMut(u32, &'a [u8]) -> Option<()>,
+) -> Option<()> {
     while !message.is_empty() {
         match decode_key(&mut message).ok()? {
             (number, WireType::LengthDelimited) => {
                 let length = decode_varint(&mut message).ok()? as usize;
                 visit(number, message.split_off(..length)?)?;
             }
-            (number, other) => skip_field(other, number, &mut message, DecodeContext::default()).ok()?,
+            (number, other) => {
+                skip_field(other, number, &mut message, DecodeContext::default()).ok()?
+            }
         }
     }
     Some(())
@@ -90,19 +117,34 @@ pub fn response(decision: &Decision, visit: Option<Visit>, style: &AnswerStyle) 
             deny(status, headers, style.body(refusal))
         }
     };
-    CheckResponse { dynamic_metadata: answer::dynamic_metadata(decision), ..response }
+    CheckResponse {
+        dynamic_metadata: answer::dynamic_metadata(decision),
+        ..response
+    }
 }
 
 fn overwriting(headers: impl IntoIterator<Item = HeaderValue>) -> Vec<HeaderValueOption> {
     let append_action = HeaderAppendAction::OverwriteIfExistsOrAdd.into();
-    headers.into_iter().map(|header| HeaderValueOption { header: Some(header), append_action }).collect()
+    headers
+        .into_iter()
+        .map(|header| HeaderValueOption {
+            header: Some(header),
+            append_action,
+        })
+        .collect()
 }
 
 fn allow(visit: Visit, for_client: Vec<HeaderValue>) -> CheckResponse {
-    let identity = if let Caller::Known(identity) = &visit.caller { Some(identity) } else { None };
+    let identity = if let Caller::Known(identity) = &visit.caller {
+        Some(identity)
+    } else {
+        None
+    };
     let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), visit.secret_headers);
-    let (account, plan) =
-        (identity.map(|identity| &identity.account), identity.and_then(|identity| identity.plan.as_ref()));
+    let (account, plan) = (
+        identity.map(|identity| &identity.account),
+        identity.and_then(|identity| identity.plan.as_ref()),
+    );
     for (name, value) in [("x-weir-account", account), ("x-weir-plan", plan)] {
         match value {
             Some(value) => for_upstream.push(header(name, escape(value))),
@@ -129,9 +171,16 @@ fn escape(value: &Bytes) -> Bytes {
 }
 
 fn deny(code: i32, headers: Vec<HeaderValue>, body: Bytes) -> CheckResponse {
-    let denied = DeniedHttpResponse { status: Some(HttpStatus { code }), headers: overwriting(headers), body };
+    let denied = DeniedHttpResponse {
+        status: Some(HttpStatus { code }),
+        headers: overwriting(headers),
+        body,
+    };
     // This code alone decides.
-    let status = Status { code: tonic::Code::PermissionDenied.into(), message: Bytes::new() };
+    let status = Status {
+        code: tonic::Code::PermissionDenied.into(),
+        message: Bytes::new(),
+    };
     CheckResponse {
         status: Some(status),
         http_response: Some(HttpResponse::DeniedResponse(denied)),

@@ -39,7 +39,10 @@ impl Grpc {
         if let Err(error) = self.carry(stream).await {
             static ERRORS: Throttle = Throttle::new();
             if ERRORS.is_due() {
-                tracing::info!(error = format!("{error:#}"), "a gRPC connection ended badly");
+                tracing::info!(
+                    error = format!("{error:#}"),
+                    "a gRPC connection ended badly"
+                );
             }
         }
     }
@@ -80,21 +83,50 @@ impl Grpc {
         let (this, headers) = (self.clone(), call.headers());
         let (received, timeout) = (Instant::now(), unary::timeout(headers));
         let wants_origin = self.limiter.shared.observer.wants_origin();
-        let origin = wants_origin.then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
-        let request = Request { domain: Bytes::new(), descriptors: Vec::new(), received, timeout, origin };
+        let origin = wants_origin
+            .then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
+        let request = Request {
+            domain: Bytes::new(),
+            descriptors: Vec::new(),
+            received,
+            timeout,
+            origin,
+        };
         // Boxed, or spawning would copy these large futures several times.
         match call.uri().path() {
-            rls::PATH => tokio::spawn(Box::pin(this.rate_limit(call.into_body(), request, respond))),
-            ext_authz::PATH => tokio::spawn(Box::pin(this.authorize(call.into_body(), request, respond))),
-            _ => tokio::spawn(async move { this.standard.serve(call, respond, &this.draining).await }),
+            rls::PATH => tokio::spawn(Box::pin(this.rate_limit(
+                call.into_body(),
+                request,
+                respond,
+            ))),
+            ext_authz::PATH => {
+                tokio::spawn(Box::pin(this.authorize(call.into_body(), request, respond)))
+            }
+            _ => tokio::spawn(
+                async move { this.standard.serve(call, respond, &this.draining).await },
+            ),
         };
     }
 
-    async fn rate_limit(self: Arc<Self>, body: RecvStream, mut request: Request, respond: SendResponse<Bytes>) {
-        let response = match unary::read(body).await.map(|message| rls::read(message, &mut request)) {
-            Ok(Ok(())) => rls::response(Some(&request), &self.limiter.decide(&request).await, &self.style),
+    async fn rate_limit(
+        self: Arc<Self>,
+        body: RecvStream,
+        mut request: Request,
+        respond: SendResponse<Bytes>,
+    ) {
+        let response = match unary::read(body)
+            .await
+            .map(|message| rls::read(message, &mut request))
+        {
+            Ok(Ok(())) => rls::response(
+                Some(&request),
+                &self.limiter.decide(&request).await,
+                &self.style,
+            ),
             Ok(Err(reason)) => return unary::fail(respond, Status::invalid_argument(reason)),
-            Err(Unread::TooLarge) => rls::response(None, &self.limiter.refuse_as_too_large(), &self.style),
+            Err(Unread::TooLarge) => {
+                rls::response(None, &self.limiter.refuse_as_too_large(), &self.style)
+            }
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
@@ -102,15 +134,25 @@ impl Grpc {
         let _ = unary::reply(respond, &response);
     }
 
-    async fn authorize(self: Arc<Self>, body: RecvStream, mut request: Request, respond: SendResponse<Bytes>) {
+    async fn authorize(
+        self: Arc<Self>,
+        body: RecvStream,
+        mut request: Request,
+        respond: SendResponse<Bytes>,
+    ) {
         let (decision, visit) = match unary::read(body).await {
             Ok(message) => {
                 let http = match ext_authz::request(&message) {
                     Ok(http) => http,
                     Err(reason) => return unary::fail(respond, Status::invalid_argument(reason)),
                 };
-                if let Some(origin) = request.origin.as_mut().filter(|origin| origin.request_id.is_empty()) {
-                    origin.request_id = Origin::read(|name| http.header(name.as_bytes())).request_id;
+                if let Some(origin) = request
+                    .origin
+                    .as_mut()
+                    .filter(|origin| origin.request_id.is_empty())
+                {
+                    origin.request_id =
+                        Origin::read(|name| http.header(name.as_bytes())).request_id;
                 }
                 self.limiter.authorize(&http, request).await
             }

@@ -48,14 +48,23 @@ impl Http {
 pub async fn serve_http(listener: Listener, router: Router, draining: CancellationToken) {
     let connections = TaskTracker::new();
     while let Some(accepted) = draining.run_until_cancelled(listener.accept()).await {
-        let Ok((stream, place)) = accepted.attach() else { continue };
+        let Ok((stream, place)) = accepted.attach() else {
+            continue;
+        };
         let (service, draining) = (TowerToHyperService::new(router.clone()), draining.clone());
         connections.spawn(async move {
             let mut builder = hyper::server::conn::http1::Builder::new();
             // Longer than a scrape interval, so that Prometheus keeps its connection.
-            builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(120));
-            let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-            if draining.run_until_cancelled(&mut connection).await.is_none() {
+            builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(Duration::from_secs(120));
+            let mut connection =
+                std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+            if draining
+                .run_until_cancelled(&mut connection)
+                .await
+                .is_none()
+            {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
@@ -86,33 +95,66 @@ async fn ready(State(http): State<Arc<Http>>) -> (StatusCode, &'static str) {
 }
 
 async fn metrics(State(http): State<Arc<Http>>) -> impl IntoResponse {
-    let page = tokio::task::spawn_blocking(move || http.prometheus.render(|| publish(&http.limiter))).await;
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
+    let page =
+        tokio::task::spawn_blocking(move || http.prometheus.render(|| publish(&http.limiter)))
+            .await;
+    (
+        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR),
+    )
 }
 
 fn publish(limiter: &Limiter) {
     let (shared, active) = (&limiter.shared, limiter.shared.rules.active());
     active.meters.publish();
     let version = [("version", active.rules.version.to_string())];
-    Prometheus::gauge("weir_rules_info", "1, labelled with the version of the rules in force.", &version, 1.0);
+    Prometheus::gauge(
+        "weir_rules_info",
+        "1, labelled with the version of the rules in force.",
+        &version,
+        1.0,
+    );
     shared.observer.details.publish();
-    let most = |measure: fn(&Ledger) -> f64| limiter.homes().map(|home| measure(&home.ledger)).fold(0.0, f64::max);
-    let is_up = !limiter.homes().any(|home| home.store.redis().health.is_down());
+    let most = |measure: fn(&Ledger) -> f64| {
+        limiter
+            .homes()
+            .map(|home| measure(&home.ledger))
+            .fold(0.0, f64::max)
+    };
+    let is_up = !limiter
+        .homes()
+        .any(|home| home.store.redis().health.is_down());
     let gauges = [
         (
             "weir_rules_stale",
             "1 while the latest change to the rules stands refused.",
             shared.rules.error().is_some().into(),
         ),
-        ("weir_store_up", "1 while every Redis server answers, or there is none.", is_up.into()),
-        ("weir_replicas", "Replicas that share each limit.", most(|ledger| ledger.replicas().into()).max(1.0)),
+        (
+            "weir_store_up",
+            "1 while every Redis server answers, or there is none.",
+            is_up.into(),
+        ),
+        (
+            "weir_replicas",
+            "Replicas that share each limit.",
+            most(|ledger| ledger.replicas().into()).max(1.0),
+        ),
         (
             "weir_backlog_entries",
             "Groups of hits that Redis is yet to be told of.",
             most(|ledger| ledger.backlog_entries() as f64),
         ),
-        ("weir_sync_lag_seconds", "The age of the oldest such hit.", most(|ledger| ledger.lag() as f64 / 1000.0)),
-        ("weir_memory_counters", "Counters held in this process.", shared.counters_in_memory() as f64),
+        (
+            "weir_sync_lag_seconds",
+            "The age of the oldest such hit.",
+            most(|ledger| ledger.lag() as f64 / 1000.0),
+        ),
+        (
+            "weir_memory_counters",
+            "Counters held in this process.",
+            shared.counters_in_memory() as f64,
+        ),
     ];
     for (name, help, value) in gauges {
         Prometheus::gauge(name, help, &[], value);
@@ -120,23 +162,32 @@ fn publish(limiter: &Limiter) {
 }
 
 async fn decide(State(http): State<Arc<Http>>, headers: HeaderMap, body: Bytes) -> Response {
-    let origin = Some(Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
+    let origin = Some(Origin::read(|name| {
+        headers.get(name).map(http::HeaderValue::as_bytes)
+    }));
     let request = match parse(&body) {
         Ok(request) => Request { origin, ..request },
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
     let decision = http.limiter.decide(&request).await;
     let answer = rls::response(Some(&request), &decision, &http.style);
-    let mut message = DynamicMessage::new(proto::message("envoy.service.ratelimit.v3.RateLimitResponse"));
+    let mut message = DynamicMessage::new(proto::message(
+        "envoy.service.ratelimit.v3.RateLimitResponse",
+    ));
     if let Err(error) = message.transcode_from(&answer) {
         return error_response(StatusCode::INTERNAL_SERVER_ERROR, error);
     }
-    let status = if decision.denial().is_some() { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
+    let status = if decision.denial().is_some() {
+        StatusCode::TOO_MANY_REQUESTS
+    } else {
+        StatusCode::OK
+    };
     let mut response = json_response(status, &message);
     for header in answer.response_headers_to_add {
-        if let (Ok(name), Ok(value)) =
-            (http::HeaderName::from_bytes(&header.key), http::HeaderValue::from_maybe_shared(header.value))
-        {
+        if let (Ok(name), Ok(value)) = (
+            http::HeaderName::from_bytes(&header.key),
+            http::HeaderValue::from_maybe_shared(header.value),
+        ) {
             response.headers_mut().insert(name, value);
         }
     }
@@ -145,8 +196,10 @@ async fn decide(State(http): State<Arc<Http>>, headers: HeaderMap, body: Bytes) 
 
 fn parse(body: &[u8]) -> anyhow::Result<Request> {
     let mut json = serde_json::Deserializer::from_slice(body);
-    let message =
-        DynamicMessage::deserialize(proto::message("envoy.service.ratelimit.v3.RateLimitRequest"), &mut json)?;
+    let message = DynamicMessage::deserialize(
+        proto::message("envoy.service.ratelimit.v3.RateLimitRequest"),
+        &mut json,
+    )?;
     json.end()?;
     let mut request = Request::new("", Vec::new());
     rls::read(message.transcode_to()?, &mut request).map_err(anyhow::Error::msg)?;

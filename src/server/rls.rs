@@ -4,7 +4,9 @@ use bytes::Bytes;
 use serde_json::json;
 
 use super::answer::{self, AnswerStyle};
-use crate::model::{Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds};
+use crate::model::{
+    Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds,
+};
 use crate::proto::descriptor::rate_limit_descriptor::RateLimitOverride;
 use crate::proto::descriptor::{RateLimitDescriptor, Unit as WireUnit};
 use crate::proto::rls::rate_limit_response::{Code, DescriptorStatus, RateLimit};
@@ -34,15 +36,30 @@ pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'st
     // Envoy sends 0 for an ordinary request.
     let hits = message.hits_addend.max(1).into();
     request.domain = message.domain;
-    request.descriptors = message.descriptors.into_iter().map(|wire| descriptor(wire, hits)).collect();
+    request.descriptors = message
+        .descriptors
+        .into_iter()
+        .map(|wire| descriptor(wire, hits))
+        .collect();
     Ok(())
 }
 
 fn descriptor(wire: RateLimitDescriptor, request_hits: u64) -> Descriptor {
     let hits = wire.hits_addend.unwrap_or(request_hits);
     Descriptor {
-        entries: wire.entries.into_iter().map(|entry| Entry { key: entry.key, value: entry.value }).collect(),
-        hits: if wire.is_negative_hits { Hits::Refund(hits) } else { Hits::Spend(hits) },
+        entries: wire
+            .entries
+            .into_iter()
+            .map(|entry| Entry {
+                key: entry.key,
+                value: entry.value,
+            })
+            .collect(),
+        hits: if wire.is_negative_hits {
+            Hits::Refund(hits)
+        } else {
+            Hits::Spend(hits)
+        },
         limit: wire.limit.and_then(own_limit),
     }
 }
@@ -58,16 +75,26 @@ fn own_limit(wire: RateLimitOverride) -> Option<(u32, Window)> {
 }
 
 /// There is no request if it was too large to decode.
-pub fn response(request: Option<&Request>, decision: &Decision, style: &AnswerStyle) -> RateLimitResponse {
+pub fn response(
+    request: Option<&Request>,
+    decision: &Decision,
+    style: &AnswerStyle,
+) -> RateLimitResponse {
     let mut dynamic_metadata = answer::dynamic_metadata(decision);
     if let Some(request) = request.filter(|_| style.echoes) {
-        dynamic_metadata.get_or_insert_default().fields.append(&mut echo(request).fields);
+        dynamic_metadata
+            .get_or_insert_default()
+            .fields
+            .append(&mut echo(request).fields);
     }
     RateLimitResponse {
         overall_code: code(decision.denial().is_some()),
         statuses: decision.statuses.iter().map(status).collect(),
         response_headers_to_add: answer::headers(decision, style),
-        raw_body: decision.denial().map(|refusal| style.body(refusal)).unwrap_or_default(),
+        raw_body: decision
+            .denial()
+            .map(|refusal| style.body(refusal))
+            .unwrap_or_default(),
         dynamic_metadata,
     }
 }
@@ -75,17 +102,25 @@ pub fn response(request: Option<&Request>, decision: &Decision, style: &AnswerSt
 fn echo(request: &Request) -> prost_types::Struct {
     let text = String::from_utf8_lossy;
     let descriptors = request.descriptors.iter().map(|descriptor| {
-        let entries: Vec<_> =
-            descriptor.entries.iter().map(|entry| format!("{}={}", text(&entry.key), text(&entry.value))).collect();
+        let entries: Vec<_> = descriptor
+            .entries
+            .iter()
+            .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)))
+            .collect();
         match descriptor.hits {
             Hits::Spend(1) => json!({"entries": entries}),
-            Hits::Spend(hits) | Hits::Refund(hits) => json!({"entries": entries, "hitsAddend": hits}),
+            Hits::Spend(hits) | Hits::Refund(hits) => {
+                json!({"entries": entries, "hitsAddend": hits})
+            }
         }
     });
     answer::to_struct(
-        &[("domain".into(), text(&request.domain).into()), ("descriptors".into(), descriptors.collect())]
-            .into_iter()
-            .collect(),
+        &[
+            ("domain".into(), text(&request.domain).into()),
+            ("descriptors".into(), descriptors.collect()),
+        ]
+        .into_iter()
+        .collect(),
     )
 }
 
@@ -95,24 +130,35 @@ fn code(denied: bool) -> i32 {
 
 fn status(status: &Status) -> DescriptorStatus {
     let usage = status.usage.as_ref();
-    let unlimited = if status.outcome == Outcome::Unlimited { u32::MAX } else { 0 };
+    let unlimited = if status.outcome == Outcome::Unlimited {
+        u32::MAX
+    } else {
+        0
+    };
     DescriptorStatus {
         code: code(status.outcome.denies()),
         current_limit: usage.map(current_limit),
         limit_remaining: usage.map_or(unlimited, |usage| usage.remaining),
         // Envoy would round down.
-        duration_until_reset: usage
-            .map(|usage| prost_types::Duration { seconds: whole_seconds(usage.reset) as i64, nanos: 0 }),
+        duration_until_reset: usage.map(|usage| prost_types::Duration {
+            seconds: whole_seconds(usage.reset) as i64,
+            nanos: 0,
+        }),
     }
 }
 
 fn current_limit(Usage { limit, name, .. }: &Usage) -> RateLimit {
-    let span = limit.window.in_units().filter(|_| limit.algorithm != crate::model::Algorithm::Concurrency);
+    let span = limit
+        .window
+        .in_units()
+        .filter(|_| limit.algorithm != crate::model::Algorithm::Concurrency);
     let unit = span.and_then(|(unit, _)| UNITS.into_iter().find(|(ours, _)| *ours == unit));
     RateLimit {
         requests_per_unit: limit.amount,
         unit: unit.map_or(WireUnit::Unknown, |(_, wire)| wire).into(),
         unit_multiplier: span.map(|(_, times)| times).filter(|times| *times > 1),
-        name: name.as_ref().map_or_else(Bytes::new, |name| Bytes::copy_from_slice(name.as_bytes())),
+        name: name
+            .as_ref()
+            .map_or_else(Bytes::new, |name| Bytes::copy_from_slice(name.as_bytes())),
     }
 }

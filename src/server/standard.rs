@@ -34,7 +34,11 @@ impl Readiness {
     pub async fn set(&self, ready: bool) {
         self.ready.store(ready, Ordering::SeqCst);
         for service in SERVICES {
-            let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+            let status = if ready {
+                ServingStatus::Serving
+            } else {
+                ServingStatus::NotServing
+            };
             self.reporter.set_service_status(service, status).await;
         }
     }
@@ -54,7 +58,9 @@ impl StandardServices {
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let health = HealthServer::new(HealthService::from_health_reporter(readiness.reporter.clone()));
+        let health = HealthServer::new(HealthService::from_health_reporter(
+            readiness.reporter.clone(),
+        ));
         Ok(Self(
             Routes::new(health)
                 .add_service(reflection().build_v1()?)
@@ -80,7 +86,11 @@ impl StandardServices {
         let Ok(response) = self.0.clone().oneshot(request).await;
         let (head, mut body) = response.into_parts();
         let has_no_body = head.headers.contains_key("grpc-status");
-        let Ok(mut stream) = respond.send_response(http::Response::from_parts(head, ()), has_no_body) else { return };
+        let Ok(mut stream) =
+            respond.send_response(http::Response::from_parts(head, ()), has_no_body)
+        else {
+            return;
+        };
         loop {
             let frame = tokio::select! {
                 biased;

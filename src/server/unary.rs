@@ -49,7 +49,9 @@ pub async fn read<M: Message + Default>(mut body: RecvStream) -> Result<M, Unrea
         (Ok(0), Ok(length)) if length as usize == bytes.len() => {
             M::decode(bytes).map_err(|error| malformed(error.to_string()))
         }
-        (Ok(1), _) => Err(Unread::Malformed(Status::unimplemented("compressed messages are not supported"))),
+        (Ok(1), _) => Err(Unread::Malformed(Status::unimplemented(
+            "compressed messages are not supported",
+        ))),
         _ => Err(malformed("the call must hold exactly one message".into())),
     }
 }
@@ -62,10 +64,14 @@ pub fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result
     message.encode_raw(&mut framed);
 
     let mut head = Response::new(());
-    head.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    head.headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     let mut stream = respond.send_response(head, false)?;
     stream.send_data(framed.into(), false)?;
-    stream.send_trailers(HeaderMap::from_iter([(GRPC_STATUS.clone(), HeaderValue::from_static("0"))]))
+    stream.send_trailers(HeaderMap::from_iter([(
+        GRPC_STATUS.clone(),
+        HeaderValue::from_static("0"),
+    )]))
 }
 
 pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
@@ -85,5 +91,7 @@ pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
         "n" => 1,
         _ => return None,
     };
-    Some(Duration::from_nanos(nanos_in_unit.saturating_mul(digits.parse().ok()?)))
+    Some(Duration::from_nanos(
+        nanos_in_unit.saturating_mul(digits.parse().ok()?),
+    ))
 }

@@ -21,20 +21,31 @@ struct Worker {
 
 impl Workers {
     /// `make` runs once on each worker's runtime.
-    pub fn start(count: usize, make: impl Fn() -> Grpc + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn start(
+        count: usize,
+        make: impl Fn() -> Grpc + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         let make = Arc::new(make);
         let start = |number| {
             // The listener's cap on connections bounds it.
             let (inbox, accepted) = mpsc::unbounded_channel();
             let (finish, finished) = oneshot::channel();
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
             let (make, connections) = (make.clone(), TaskTracker::new());
             let tracker = connections.clone();
-            thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
-                runtime.block_on(async { work(Arc::new(make()), accepted, tracker).await });
-                let _ = finish.send(());
-            })?;
-            Ok(Worker { inbox, connections, finished })
+            thread::Builder::new()
+                .name(format!("worker-{number}"))
+                .spawn(move || {
+                    runtime.block_on(async { work(Arc::new(make()), accepted, tracker).await });
+                    let _ = finish.send(());
+                })?;
+            Ok(Worker {
+                inbox,
+                connections,
+                finished,
+            })
         };
         (0..count).map(start).collect::<io::Result<_>>().map(Self)
     }
@@ -63,7 +74,9 @@ async fn work(
 ) {
     tokio::spawn(grpc.limiter.clone().write_back_after_outages());
     while let Some((connection, token)) = accepted.recv().await {
-        let Ok((stream, place)) = connection.attach() else { continue };
+        let Ok((stream, place)) = connection.attach() else {
+            continue;
+        };
         let grpc = grpc.clone();
         tokio::spawn(async move {
             grpc.serve_connection(stream).await;

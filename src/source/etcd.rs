@@ -39,34 +39,70 @@ impl Etcd {
         }
     }
 
-    async fn session(&self, mut client: Client, feed: &Feed, keys: &mut Keys) -> Result<Infallible> {
+    async fn session(
+        &self,
+        mut client: Client,
+        feed: &Feed,
+        keys: &mut Keys,
+    ) -> Result<Infallible> {
         // A member that is cut off from the others would otherwise go on answering, with nothing new.
         client.headers.insert("hasleader", "true".parse()?);
         if let Some((name, password)) = self.login.clone() {
-            let request = AuthenticateRequest { name: name.into(), password: password.into() };
-            let answer: AuthenticateResponse = client.call("/etcdserverpb.Auth/Authenticate", request).await?;
+            let request = AuthenticateRequest {
+                name: name.into(),
+                password: password.into(),
+            };
+            let answer: AuthenticateResponse = client
+                .call("/etcdserverpb.Auth/Authenticate", request)
+                .await?;
             client.headers.insert("token", answer.token.try_into()?);
         }
         let (listed, revision) = self.list(&mut client).await?;
         if listed.is_empty() {
-            tracing::warn!(prefix = printable(&self.prefix), "etcd has no key with this prefix");
+            tracing::warn!(
+                prefix = printable(&self.prefix),
+                "etcd has no key with this prefix"
+            );
         }
-        let gone = keys.keys().filter(|key| !listed.contains_key(*key)).map(|key| (key.clone(), None));
-        let changes =
-            gone.collect::<Vec<_>>().into_iter().chain(listed.into_iter().map(|(key, value)| (key, Some(value))));
+        let gone = keys
+            .keys()
+            .filter(|key| !listed.contains_key(*key))
+            .map(|key| (key.clone(), None));
+        let changes = gone
+            .collect::<Vec<_>>()
+            .into_iter()
+            .chain(listed.into_iter().map(|(key, value)| (key, Some(value))));
         apply(changes.collect(), keys, feed).await?;
 
-        let create = Create { key: self.prefix.clone(), range_end: self.range_end(), start_revision: revision + 1 };
-        let requests = stream::iter([WatchRequest { create_request: Some(create) }]).chain(stream::pending());
-        let mut answers = client.stream::<_, WatchResponse>("/etcdserverpb.Watch/Watch", requests).await?;
+        let create = Create {
+            key: self.prefix.clone(),
+            range_end: self.range_end(),
+            start_revision: revision + 1,
+        };
+        let requests = stream::iter([WatchRequest {
+            create_request: Some(create),
+        }])
+        .chain(stream::pending());
+        let mut answers = client
+            .stream::<_, WatchResponse>("/etcdserverpb.Watch/Watch", requests)
+            .await?;
         loop {
             let (mut next, mut changes) = (Some(answers.message().await), Vec::new());
             // Whatever arrived during the last compile goes into one more.
             while let Some(answer) = next {
                 let answer = answer?.context("the watch ended")?;
-                ensure!(!answer.canceled, "etcd ended the watch: {}", printable(&answer.cancel_reason));
-                let events = answer.events.into_iter().filter_map(|event| Some((event.kv?, event.is_delete)));
-                changes.extend(events.map(|(pair, is_delete)| (pair.key, (!is_delete).then_some(pair.value))));
+                ensure!(
+                    !answer.canceled,
+                    "etcd ended the watch: {}",
+                    printable(&answer.cancel_reason)
+                );
+                let events = answer
+                    .events
+                    .into_iter()
+                    .filter_map(|event| Some((event.kv?, event.is_delete)));
+                changes.extend(
+                    events.map(|(pair, is_delete)| (pair.key, (!is_delete).then_some(pair.value))),
+                );
                 next = answers.message().now_or_never();
             }
             apply(changes, keys, feed).await?;
@@ -77,14 +113,25 @@ impl Etcd {
     async fn list(&self, client: &mut Client) -> Result<(BTreeMap<Bytes, Bytes>, i64)> {
         let (mut listed, mut request) = (
             BTreeMap::new(),
-            RangeRequest { key: self.prefix.clone(), range_end: self.range_end(), limit: PAGE, revision: 0 },
+            RangeRequest {
+                key: self.prefix.clone(),
+                range_end: self.range_end(),
+                limit: PAGE,
+                revision: 0,
+            },
         );
         loop {
-            let page: RangeResponse = client.call("/etcdserverpb.KV/Range", request.clone()).await?;
+            let page: RangeResponse = client
+                .call("/etcdserverpb.KV/Range", request.clone())
+                .await?;
             if request.revision == 0 {
                 request.revision = page.header.unwrap_or_default().revision;
             }
-            listed.extend(page.kvs.into_iter().map(|pair| (Bytes::copy_from_slice(&pair.key), pair.value)));
+            listed.extend(
+                page.kvs
+                    .into_iter()
+                    .map(|pair| (Bytes::copy_from_slice(&pair.key), pair.value)),
+            );
             match (page.more, listed.last_key_value()) {
                 (false, _) => return Ok((listed, request.revision)),
                 (true, Some((last, _))) => request.key = [last, &b"\0"[..]].concat().into(),
@@ -110,10 +157,22 @@ async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Fee
             match value {
                 None => is_changed |= known.remove(&key).is_some(),
                 Some(value)
-                    if known.get(&key).is_some_and(|bundle| bundle.sheets[0].digest == Sha256::digest(&value).0) => {}
+                    if known.get(&key).is_some_and(|bundle| {
+                        bundle.sheets[0].digest == Sha256::digest(&value).0
+                    }) => {}
                 Some(value) => {
-                    let sheet = Arc::new(Sheet::parse(&format!("etcd:{}", printable(&key)), &value, algorithm));
-                    known.insert(key, Bundle { name: sheet.name.clone(), sheets: [sheet].into() });
+                    let sheet = Arc::new(Sheet::parse(
+                        &format!("etcd:{}", printable(&key)),
+                        &value,
+                        algorithm,
+                    ));
+                    known.insert(
+                        key,
+                        Bundle {
+                            name: sheet.name.clone(),
+                            sheets: [sheet].into(),
+                        },
+                    );
                     is_changed = true;
                 }
             }
@@ -124,7 +183,9 @@ async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Fee
     (*keys, is_changed) = tokio::task::spawn_blocking(parse).await?;
     if is_changed || !feed.has_delivered() {
         // A bad key is reported there, and holds up no other.
-        let _ = feed.deliver_remote(keys.values().cloned().collect()).await?;
+        let _ = feed
+            .deliver_remote(keys.values().cloned().collect())
+            .await?;
     }
     Ok(())
 }

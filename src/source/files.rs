@@ -25,7 +25,12 @@ pub(super) struct Contents(Vec<(PathBuf, Result<Vec<u8>, String>)>);
 
 impl Files {
     pub fn new(paths: Vec<PathBuf>, default_algorithm: Algorithm) -> Self {
-        Self { paths, takes_all: false, default_algorithm, parsed: HashMap::new() }
+        Self {
+            paths,
+            takes_all: false,
+            default_algorithm,
+            parsed: HashMap::new(),
+        }
     }
 
     /// A path that cannot be read, or holds no rules, gives a sheet that says so.
@@ -35,7 +40,9 @@ impl Files {
 
     /// There is no file at all, as opposed to a wrong one.
     pub fn are_absent(&self) -> bool {
-        self.paths.iter().all(|path| !path.exists() || list(path, self.takes_all).is_ok_and(|files| files.is_empty()))
+        self.paths.iter().all(|path| {
+            !path.exists() || list(path, self.takes_all).is_ok_and(|files| files.is_empty())
+        })
     }
 
     pub(super) fn read(&self) -> Contents {
@@ -45,8 +52,12 @@ impl Files {
             match list(path, self.takes_all) {
                 Ok(files) if files.is_empty() => empty_folders.push(path.clone()),
                 Ok(files) => {
-                    let unseen = files.into_iter().filter(|file| seen.insert(real_path(file)));
-                    contents.extend(unseen.map(|file| (file.clone(), yaml::read(&file).map_err(cannot_read))));
+                    let unseen = files
+                        .into_iter()
+                        .filter(|file| seen.insert(real_path(file)));
+                    contents.extend(
+                        unseen.map(|file| (file.clone(), yaml::read(&file).map_err(cannot_read))),
+                    );
                 }
                 Err(error) => contents.push((path.clone(), Err(cannot_read(error)))),
             }
@@ -62,14 +73,22 @@ impl Files {
         let sheet = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
             let name = path.display().to_string();
             match (bytes, self.parsed.get(name.as_str())) {
-                (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => known.clone(),
+                (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => {
+                    known.clone()
+                }
                 (Ok(bytes), _) => Arc::new(Sheet::parse(&name, &bytes, self.default_algorithm)),
                 // It may be a mistyped URL, with a password before its `@`.
-                (Err(message), _) => Arc::new(Sheet::unreadable(name.rsplit('@').next().unwrap_or_default(), message)),
+                (Err(message), _) => Arc::new(Sheet::unreadable(
+                    name.rsplit('@').next().unwrap_or_default(),
+                    message,
+                )),
             }
         };
         let sheets: Vec<Arc<Sheet>> = contents.0.into_iter().map(sheet).collect();
-        self.parsed = sheets.iter().map(|sheet| (sheet.name.clone(), sheet.clone())).collect();
+        self.parsed = sheets
+            .iter()
+            .map(|sheet| (sheet.name.clone(), sheet.clone()))
+            .collect();
         sheets
     }
 }
@@ -83,7 +102,9 @@ impl Contents {
         let mut digest = Sha256::new();
         for (path, bytes) in &self.0 {
             digest.update(Sha256::digest(path.as_os_str().as_encoded_bytes()));
-            digest.update(Sha256::digest(bytes.as_deref().unwrap_or_else(|error| error.as_bytes())));
+            digest.update(Sha256::digest(
+                bytes.as_deref().unwrap_or_else(|error| error.as_bytes()),
+            ));
         }
         digest.finalize().into()
     }
@@ -95,12 +116,15 @@ pub(super) fn real_path(path: &Path) -> PathBuf {
 
 /// Hidden names are editors' scratch files and a ConfigMap's machinery.
 fn is_hidden(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 pub(super) fn is_rule_file(path: &Path) -> bool {
     !is_hidden(path)
-        && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
+        && path
+            .extension()
+            .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
 }
 
 fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
@@ -111,7 +135,11 @@ fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
     for entry in fs::read_dir(path)? {
         let entry = entry?.path();
         if takes_all && !is_hidden(&entry) || is_rule_file(&entry) && !entry.is_dir() {
-            files.extend(if entry.is_dir() { list(&entry, takes_all)? } else { vec![entry] });
+            files.extend(if entry.is_dir() {
+                list(&entry, takes_all)?
+            } else {
+                vec![entry]
+            });
         }
     }
     files.sort();

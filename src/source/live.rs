@@ -67,7 +67,10 @@ impl Feed {
 
     pub fn has_delivered(&self) -> bool {
         // The lock is held while a delivery compiles, which the caller's thread must not wait for.
-        self.live.sources.try_lock().is_some_and(|sources| sources[self.source].latest.is_some())
+        self.live
+            .sources
+            .try_lock()
+            .is_some_and(|sources| sources[self.source].latest.is_some())
     }
 }
 
@@ -75,14 +78,26 @@ impl LiveRules {
     /// It has no rules until a source delivers some.
     pub fn new(observer: Arc<Observer>, default_algorithm: Algorithm) -> Arc<Self> {
         let rules = rules::compile(&[]).expect("no rules have no problems");
-        let active = ArcSwap::from_pointee(Active { meters: Meters::new(&rules, None), rules });
-        Arc::new(Self { active, sources: Mutex::default(), error: Mutex::default(), observer, default_algorithm })
+        let active = ArcSwap::from_pointee(Active {
+            meters: Meters::new(&rules, None),
+            rules,
+        });
+        Arc::new(Self {
+            active,
+            sources: Mutex::default(),
+            error: Mutex::default(),
+            observer,
+            default_algorithm,
+        })
     }
 
     pub fn add_source(self: &Arc<Self>) -> Feed {
         let mut sources = self.sources.lock();
         sources.push(Source::default());
-        Feed { live: self.clone(), source: sources.len() - 1 }
+        Feed {
+            live: self.clone(),
+            source: sources.len() - 1,
+        }
     }
 
     pub fn active(&self) -> Arc<Active> {
@@ -100,29 +115,41 @@ impl LiveRules {
         let previous = self.active();
         let mut choices = choices(&sources);
         let (compiled, problems) = resolve(&mut choices, &previous.rules);
-        let is_refused = choices.iter().any(|choice| choice.source == source && choice.is_refused);
+        let is_refused = choices
+            .iter()
+            .any(|choice| choice.source == source && choice.is_refused);
         let problems = Some(Problems::sorted(problems)).filter(|problems| !problems.0.is_empty());
 
         let is_new = std::mem::replace(&mut *self.error.lock(), problems.clone()) != problems;
         if let Some(problems) = problems.as_ref().filter(|_| reports && is_new) {
             tracing::error!("keeping the last good rules:\n{problems}");
             metrics::counter!("weir_reload_errors_total").increment(1);
-            self.observer.event("rules_refused", json!({"problems": problems.to_string()}));
+            self.observer
+                .event("rules_refused", json!({"problems": problems.to_string()}));
         }
-        if let Some(rules) = compiled.filter(|rules| !is_refused || rules.version != previous.rules.version) {
-            let chosen: Vec<_> =
-                choices.iter().filter_map(|choice| Some((choice.source, choice.chosen()?.clone()))).collect();
-            sources.iter_mut().for_each(|source| source.in_force.clear());
-            chosen
-                .into_iter()
-                .for_each(|(source, bundle)| drop(sources[source].in_force.insert(bundle.name.clone(), bundle)));
+        if let Some(rules) =
+            compiled.filter(|rules| !is_refused || rules.version != previous.rules.version)
+        {
+            let chosen: Vec<_> = choices
+                .iter()
+                .filter_map(|choice| Some((choice.source, choice.chosen()?.clone())))
+                .collect();
+            sources
+                .iter_mut()
+                .for_each(|source| source.in_force.clear());
+            chosen.into_iter().for_each(|(source, bundle)| {
+                drop(sources[source].in_force.insert(bundle.name.clone(), bundle))
+            });
             self.swap(rules, previous, is_reload);
         }
         problems.filter(|_| is_refused).map_or(Ok(()), Err)
     }
 
     fn swap(&self, rules: Rules, previous: Arc<Active>, is_reload: bool) {
-        let active = Arc::new(Active { meters: Meters::new(&rules, Some(&previous.meters)), rules });
+        let active = Arc::new(Active {
+            meters: Meters::new(&rules, Some(&previous.meters)),
+            rules,
+        });
         self.active.store(active.clone());
         let Rules { version, notes, .. } = &active.rules;
         metrics::counter!("weir_reloads_total").increment(is_reload.into());
@@ -148,39 +175,63 @@ impl LiveRules {
 
 impl<'a> Choice<'a> {
     fn is_changed(&self) -> bool {
-        !self.is_refused && self.in_force.is_none_or(|bundle| !Arc::ptr_eq(&bundle.sheets, &self.latest.sheets))
+        !self.is_refused
+            && self
+                .in_force
+                .is_none_or(|bundle| !Arc::ptr_eq(&bundle.sheets, &self.latest.sheets))
     }
 
     fn chosen(&self) -> Option<&'a Bundle> {
-        if self.is_refused { self.in_force } else { Some(self.latest) }
+        if self.is_refused {
+            self.in_force
+        } else {
+            Some(self.latest)
+        }
     }
 }
 
 fn choices(sources: &[Source]) -> Vec<Choice<'_>> {
-    let of_source = sources.iter().enumerate().flat_map(|(source, Source { latest, in_force })| {
-        latest.iter().flatten().map(move |latest| Choice {
-            source,
-            latest,
-            in_force: in_force.get(&latest.name),
-            is_refused: false,
-        })
-    });
+    let of_source = sources
+        .iter()
+        .enumerate()
+        .flat_map(|(source, Source { latest, in_force })| {
+            latest.iter().flatten().map(move |latest| Choice {
+                source,
+                latest,
+                in_force: in_force.get(&latest.name),
+                is_refused: false,
+            })
+        });
     of_source.collect()
 }
 
 fn sheets<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Vec<Arc<Sheet>> {
-    choices.filter_map(Choice::chosen).flat_map(|bundle| bundle.sheets.iter().cloned()).collect()
+    choices
+        .filter_map(Choice::chosen)
+        .flat_map(|bundle| bundle.sheets.iter().cloned())
+        .collect()
 }
 
 /// Refuses changed bundles until the rest compile. No rules come back if that cannot be done.
 fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Problem>) {
-    let compile =
-        |sheets: Vec<Arc<Sheet>>| rules::compile(&sheets).and_then(|rules| check_whole(&sheets, before, rules));
+    let compile = |sheets: Vec<Arc<Sheet>>| {
+        rules::compile(&sheets).and_then(|rules| check_whole(&sheets, before, rules))
+    };
     let mut problems = Vec::new();
-    for choice in
-        choices.iter_mut().filter(|choice| choice.latest.sheets.iter().any(|sheet| !sheet.problems.is_empty()))
-    {
-        problems.extend(choice.latest.sheets.iter().flat_map(|sheet| sheet.problems.iter().cloned()));
+    for choice in choices.iter_mut().filter(|choice| {
+        choice
+            .latest
+            .sheets
+            .iter()
+            .any(|sheet| !sheet.problems.is_empty())
+    }) {
+        problems.extend(
+            choice
+                .latest
+                .sheets
+                .iter()
+                .flat_map(|sheet| sheet.problems.iter().cloned()),
+        );
         choice.is_refused = true;
     }
     loop {
@@ -189,14 +240,31 @@ fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Proble
             Err(found) => found,
         };
         // A clash is reported at the later of its two places, so the changes go last.
-        let (changed, steady): (Vec<_>, Vec<_>) = choices.iter().partition(|choice| choice.is_changed());
-        let found = compile(sheets(steady.into_iter().chain(changed))).err().unwrap_or(first).0;
-        let blamed: HashSet<_> = found.iter().map(|problem| problem.place.file.clone()).collect();
+        let (changed, steady): (Vec<_>, Vec<_>) =
+            choices.iter().partition(|choice| choice.is_changed());
+        let found = compile(sheets(steady.into_iter().chain(changed)))
+            .err()
+            .unwrap_or(first)
+            .0;
+        let blamed: HashSet<_> = found
+            .iter()
+            .map(|problem| problem.place.file.clone())
+            .collect();
         problems.extend(found);
-        let is_blamed = |choice: &Choice| choice.latest.sheets.iter().any(|sheet| blamed.contains(&sheet.name));
-        let any_blamed = choices.iter().any(|choice| choice.is_changed() && is_blamed(choice));
-        let mut culprits =
-            choices.iter_mut().filter(|choice| choice.is_changed() && (is_blamed(choice) || !any_blamed)).peekable();
+        let is_blamed = |choice: &Choice| {
+            choice
+                .latest
+                .sheets
+                .iter()
+                .any(|sheet| blamed.contains(&sheet.name))
+        };
+        let any_blamed = choices
+            .iter()
+            .any(|choice| choice.is_changed() && is_blamed(choice));
+        let mut culprits = choices
+            .iter_mut()
+            .filter(|choice| choice.is_changed() && (is_blamed(choice) || !any_blamed))
+            .peekable();
         if culprits.peek().is_none() {
             return (None, problems);
         }
@@ -206,14 +274,22 @@ fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Proble
 
 /// A file that was cut off after its `domain` line is valid, and would lift every limit.
 fn check_whole(sheets: &[Arc<Sheet>], before: &Rules, after: Rules) -> Result<Rules, Problems> {
-    let has_rules =
-        |rules: &Rules, name: &str| rules.domain(name.as_bytes()).is_some_and(|domain| !domain.root.nodes.is_empty());
+    let has_rules = |rules: &Rules, name: &str| {
+        rules
+            .domain(name.as_bytes())
+            .is_some_and(|domain| !domain.root.nodes.is_empty())
+    };
     for sheet in sheets {
-        if let Some((line, _)) =
-            sheet.bare_domains().find(|(_, name)| has_rules(before, name) && !has_rules(&after, name))
+        if let Some((line, _)) = sheet
+            .bare_domains()
+            .find(|(_, name)| has_rules(before, name) && !has_rules(&after, name))
         {
             let message = "the file looks cut short: to remove all of a domain's rules, write `descriptors: []`".into();
-            return Err(Problem { place: sheet.place(line), message }.into());
+            return Err(Problem {
+                place: sheet.place(line),
+                message,
+            }
+            .into());
         }
     }
     Ok(after)

@@ -27,6 +27,9 @@ pub struct Bundle {
 
 impl Bundle {
     pub fn new(name: &str, sheets: impl IntoIterator<Item = Arc<Sheet>>) -> Self {
-        Self { name: name.into(), sheets: sheets.into_iter().collect() }
+        Self {
+            name: name.into(),
+            sheets: sheets.into_iter().collect(),
+        }
     }
 }

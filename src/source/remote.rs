@@ -50,13 +50,25 @@ pub(super) struct Dialer<'a> {
 
 impl<'a> Dialer<'a> {
     pub fn new(remote: &'a Remote, what: &'static str, ping: Duration) -> Self {
-        Self { remote, what, ping, turn: 0, pause: PAUSE, dialed: Instant::now(), failures: Throttle::new() }
+        Self {
+            remote,
+            what,
+            ping,
+            turn: 0,
+            pause: PAUSE,
+            dialed: Instant::now(),
+            failures: Throttle::new(),
+        }
     }
 
     pub async fn connect(&mut self) -> Client {
         loop {
             self.dialed = Instant::now();
-            match self.remote.connect(&self.remote.hosts[self.turn], self.ping).await {
+            match self
+                .remote
+                .connect(&self.remote.hosts[self.turn], self.ping)
+                .await
+            {
                 Ok(client) => return client,
                 Err(error) => self.lost(error).await,
             }
@@ -70,8 +82,11 @@ impl<'a> Dialer<'a> {
             tracing::warn!(%host, error, "cannot follow {}, so the rules stay as they are", self.what);
         }
         self.turn = (self.turn + 1) % self.remote.hosts.len();
-        self.pause =
-            if self.dialed.elapsed() > LONGEST_PAUSE { PAUSE } else { (self.pause * 5 / 4).min(LONGEST_PAUSE) };
+        self.pause = if self.dialed.elapsed() > LONGEST_PAUSE {
+            PAUSE
+        } else {
+            (self.pause * 5 / 4).min(LONGEST_PAUSE)
+        };
         sleep(self.pause.mul_f32(rand::random_range(0.5..1.0))).await;
     }
 }
@@ -80,11 +95,18 @@ impl Remote {
     async fn connect(&self, host: &Authority, ping: Duration) -> Result<Client> {
         let (remote, target) = (self.clone(), host.clone());
         let dial = move |_| {
-            let (Self { tls, server_name, .. }, host) = (remote.clone(), target.clone());
+            let (
+                Self {
+                    tls, server_name, ..
+                },
+                host,
+            ) = (remote.clone(), target.clone());
             async move {
                 let socket = tokio::net::TcpStream::connect(host.as_str()).await?;
                 net::tune(&socket)?;
-                let name = server_name.as_deref().unwrap_or(host.host().trim_matches(['[', ']']));
+                let name = server_name
+                    .as_deref()
+                    .unwrap_or(host.host().trim_matches(['[', ']']));
                 let stream: net::Stream = if let Some(tls) = tls {
                     tls.secure(Box::new(socket), name, &[b"h2"]).await?
                 } else {
@@ -93,12 +115,19 @@ impl Remote {
                 anyhow::Ok(TokioIo::new(stream))
             }
         };
-        let endpoint =
-            Endpoint::try_from(format!("http://{host}"))?.http2_keep_alive_interval(ping).keep_alive_timeout(PATIENCE);
-        let channel = timeout(PATIENCE, endpoint.connect_with_connector(tower::service_fn(dial)))
-            .await
-            .context("no answer")??;
-        Ok(Client { grpc: Grpc::new(channel).max_decoding_message_size(yaml::MAX_BYTES), headers: MetadataMap::new() })
+        let endpoint = Endpoint::try_from(format!("http://{host}"))?
+            .http2_keep_alive_interval(ping)
+            .keep_alive_timeout(PATIENCE);
+        let channel = timeout(
+            PATIENCE,
+            endpoint.connect_with_connector(tower::service_fn(dial)),
+        )
+        .await
+        .context("no answer")??;
+        Ok(Client {
+            grpc: Grpc::new(channel).max_decoding_message_size(yaml::MAX_BYTES),
+            headers: MetadataMap::new(),
+        })
     }
 }
 
@@ -109,8 +138,17 @@ impl Client {
         requests: impl Stream<Item = Q> + Send + 'static,
     ) -> Result<Streaming<A>> {
         self.grpc.ready().await?;
-        let request = tonic::Request::from_parts(self.headers.clone(), Default::default(), requests);
-        Ok(self.grpc.streaming(request, PathAndQuery::from_static(method), ProstCodec::default()).await?.into_inner())
+        let request =
+            tonic::Request::from_parts(self.headers.clone(), Default::default(), requests);
+        Ok(self
+            .grpc
+            .streaming(
+                request,
+                PathAndQuery::from_static(method),
+                ProstCodec::default(),
+            )
+            .await?
+            .into_inner())
     }
 
     pub async fn call<Q: Message + 'static, A: Message + Default + 'static>(
@@ -119,7 +157,11 @@ impl Client {
         request: Q,
     ) -> Result<A> {
         let answer = async {
-            self.stream(method, futures_util::stream::iter([request])).await?.message().await?.context("no answer")
+            self.stream(method, futures_util::stream::iter([request]))
+                .await?
+                .message()
+                .await?
+                .context("no answer")
         };
         timeout(3 * PATIENCE, answer).await.context("no answer")?
     }
@@ -127,7 +169,10 @@ impl Client {
 
 impl Feed {
     /// Compiling takes a thread of its own.
-    pub(super) async fn deliver_remote(&self, bundles: Vec<Bundle>) -> Result<Result<(), Problems>> {
+    pub(super) async fn deliver_remote(
+        &self,
+        bundles: Vec<Bundle>,
+    ) -> Result<Result<(), Problems>> {
         let feed = self.clone();
         Ok(tokio::task::spawn_blocking(move || feed.deliver_and_report(bundles)).await?)
     }

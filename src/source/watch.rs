@@ -47,7 +47,14 @@ impl FileWatch {
         let events = listen(wake.clone(), open.clone());
         let contents = files.read();
         let delivered = contents.digest();
-        let mut watcher = Poller { events, folders: HashSet::new(), open, woken, signals: signals.clone(), delivered };
+        let mut watcher = Poller {
+            events,
+            folders: HashSet::new(),
+            open,
+            woken,
+            signals: signals.clone(),
+            delivered,
+        };
         watcher.watch_folders(&files, &contents);
         if may_be_absent && files.are_absent() {
             tracing::warn!("there are no rule files yet, so every call is allowed");
@@ -77,8 +84,13 @@ fn bundle(files: &mut Files, contents: Contents) -> Vec<Bundle> {
 
 fn listen(wake: SyncSender<()>, open: OpenFiles) -> Option<RecommendedWatcher> {
     let on_event = move |event: notify::Result<Event>| {
-        let Ok(Event { kind, paths, .. }) = event else { return };
-        for path in paths.into_iter().filter(|path| is_rule_file(path) || path.ends_with("..data")) {
+        let Ok(Event { kind, paths, .. }) = event else {
+            return;
+        };
+        for path in paths
+            .into_iter()
+            .filter(|path| is_rule_file(path) || path.ends_with("..data"))
+        {
             match kind {
                 // Only Linux reports the close.
                 EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => {
@@ -92,8 +104,11 @@ fn listen(wake: SyncSender<()>, open: OpenFiles) -> Option<RecommendedWatcher> {
             let _ = wake.try_send(());
         }
     };
-    let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
-    RecommendedWatcher::new(on_event, config).inspect_err(|error| tracing::debug!(%error, "no file events")).ok()
+    let config =
+        Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+    RecommendedWatcher::new(on_event, config)
+        .inspect_err(|error| tracing::debug!(%error, "no file events"))
+        .ok()
 }
 
 struct Poller {
@@ -122,7 +137,8 @@ impl Poller {
                 }
             }
             self.watch_folders(&files, &contents);
-            if std::mem::replace(&mut self.delivered, contents.digest()) != self.delivered || forced {
+            if std::mem::replace(&mut self.delivered, contents.digest()) != self.delivered || forced
+            {
                 let _ = feed.deliver_and_report(bundle(&mut files, contents));
             }
         }
@@ -136,10 +152,19 @@ impl Poller {
 
     /// Folders and not files, since a rename or a swapped link ends a file's watch.
     fn watch_folders(&mut self, files: &Files, contents: &Contents) {
-        let Some(events) = &mut self.events else { return };
-        let given = files.paths.iter().map(|path| real_path(path)).filter(|path| path.is_dir());
-        let folders: HashSet<_> =
-            contents.real_paths().filter_map(|path| Some(path.parent()?.to_owned())).chain(given).collect();
+        let Some(events) = &mut self.events else {
+            return;
+        };
+        let given = files
+            .paths
+            .iter()
+            .map(|path| real_path(path))
+            .filter(|path| path.is_dir());
+        let folders: HashSet<_> = contents
+            .real_paths()
+            .filter_map(|path| Some(path.parent()?.to_owned()))
+            .chain(given)
+            .collect();
         for gone in self.folders.difference(&folders) {
             let _ = events.unwatch(gone);
         }

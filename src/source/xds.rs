@@ -19,7 +19,8 @@ use crate::proto::discovery::{DiscoveryRequest, DiscoveryResponse};
 use crate::proto::{self, rpc};
 use crate::rules::{Sheet, printable};
 
-const METHOD: &str = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
+const METHOD: &str =
+    "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
 const TYPE: &str = "ratelimit.config.ratelimit.v3.RateLimitConfig";
 /// A gRPC server in Go hangs up, by default, on a client that pings more often than every five minutes.
 const PING: Duration = Duration::from_secs(330);
@@ -41,35 +42,64 @@ impl Xds {
     }
 
     async fn session(&self, mut client: Client, feed: &Feed) -> Result<Infallible> {
-        let fields = self.node_metadata.iter().map(|(name, value)| (name.clone(), value.clone().into())).collect();
-        let node = Node { id: self.node_id.clone().into(), metadata: Some(Struct { fields }) };
+        let fields = self
+            .node_metadata
+            .iter()
+            .map(|(name, value)| (name.clone(), value.clone().into()))
+            .collect();
+        let node = Node {
+            id: self.node_id.clone().into(),
+            metadata: Some(Struct { fields }),
+        };
         // With no version, a server that has restarted and reuses its numbers still sends everything.
-        let mut request = DiscoveryRequest { node: Some(node), type_url: type_url().into(), ..Default::default() };
+        let mut request = DiscoveryRequest {
+            node: Some(node),
+            type_url: type_url().into(),
+            ..Default::default()
+        };
         let (requests, mut outbox) = mpsc::channel(1);
         requests.send(request.clone()).await?;
         client.headers = MetadataMap::from_headers(self.headers.clone());
         let outbox = futures_util::stream::poll_fn(move |context| outbox.poll_recv(context));
-        let mut responses = client.stream::<_, DiscoveryResponse>(METHOD, outbox).await?;
+        let mut responses = client
+            .stream::<_, DiscoveryResponse>(METHOD, outbox)
+            .await?;
         let mut refused: Option<(Bytes, rpc::Status)> = None;
         loop {
-            let DiscoveryResponse { version_info, resources, nonce, .. } =
-                responses.message().await?.context("the stream ended")?;
-            if refused.as_ref().is_some_and(|(version, _)| *version == version_info) {
+            let DiscoveryResponse {
+                version_info,
+                resources,
+                nonce,
+                ..
+            } = responses.message().await?.context("the stream ended")?;
+            if refused
+                .as_ref()
+                .is_some_and(|(version, _)| *version == version_info)
+            {
                 // Some servers answer a NACK with the same version at once.
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
             let algorithm = feed.default_algorithm();
             let sheets = tokio::task::spawn_blocking(move || {
-                resources.iter().map(|resource| sheet(resource, algorithm)).collect::<Vec<_>>()
+                resources
+                    .iter()
+                    .map(|resource| sheet(resource, algorithm))
+                    .collect::<Vec<_>>()
             });
-            refused = match feed.deliver_remote(vec![Bundle::new("xds", sheets.await?)]).await? {
+            refused = match feed
+                .deliver_remote(vec![Bundle::new("xds", sheets.await?)])
+                .await?
+            {
                 Ok(()) => {
                     request.version_info = version_info;
                     None
                 }
                 Err(problems) => Some((
                     version_info,
-                    rpc::Status { code: tonic::Code::InvalidArgument.into(), message: problems.to_string().into() },
+                    rpc::Status {
+                        code: tonic::Code::InvalidArgument.into(),
+                        message: problems.to_string().into(),
+                    },
                 )),
             };
             (request.response_nonce, request.error_detail) =
@@ -92,13 +122,21 @@ fn sheet(resource: &Any, algorithm: Algorithm) -> Arc<Sheet> {
 
 /// The resource's name, and its JSON, which is YAML.
 fn as_document(resource: &Any) -> Result<(String, Vec<u8>)> {
-    ensure!(resource.type_url == type_url(), "a resource is a {:?} and not a {TYPE}", resource.type_url);
+    ensure!(
+        resource.type_url == type_url(),
+        "a resource is a {:?} and not a {TYPE}",
+        resource.type_url
+    );
     let message = DynamicMessage::decode(proto::message(TYPE), &resource.value[..])?;
-    let name = message.get_field_by_name("name").and_then(|name| Some(printable(name.as_str()?.as_bytes())));
+    let name = message
+        .get_field_by_name("name")
+        .and_then(|name| Some(printable(name.as_str()?.as_bytes())));
     let mut json = serde_json::Serializer::new(Vec::new());
     message.serialize_with_options(
         &mut json,
-        &SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false),
+        &SerializeOptions::new()
+            .use_proto_field_name(true)
+            .skip_default_fields(false),
     )?;
     Ok((name.unwrap_or_default(), json.into_inner()))
 }

@@ -42,8 +42,16 @@ struct Slot {
 
 impl MemoryStore {
     pub fn new(max_counters: usize, clock: Clock) -> Self {
-        let shards = (0..max_counters.div_ceil(SHARD_SIZE).max(1)).map(|_| Shard::default()).collect();
-        Self { table: Mutex::new(Table { shards, room: max_counters }), clock }
+        let shards = (0..max_counters.div_ceil(SHARD_SIZE).max(1))
+            .map(|_| Shard::default())
+            .collect();
+        Self {
+            table: Mutex::new(Table {
+                shards,
+                room: max_counters,
+            }),
+            clock,
+        }
     }
 
     /// A check goes unanswered only when the store is full of counters at their limit.
@@ -55,14 +63,25 @@ impl MemoryStore {
             None => Counter::new(check.limit.algorithm).assess(check, now),
         };
         let readings: Few<Reading> = checks.iter().map(assess).collect();
-        let admitted = admits(checks.iter().zip(&readings).map(|(check, reading)| (check.role, reading.fits())));
-        let settle =
-            |(check, reading): (&Check, Reading)| shard_of(shards, check.key).settle(check, reading, admitted, room);
+        let admitted = admits(
+            checks
+                .iter()
+                .zip(&readings)
+                .map(|(check, reading)| (check.role, reading.fits())),
+        );
+        let settle = |(check, reading): (&Check, Reading)| {
+            shard_of(shards, check.key).settle(check, reading, admitted, room)
+        };
         checks.iter().zip(readings).map(settle).collect()
     }
 
     pub fn counters(&self) -> usize {
-        self.table.lock().shards.iter().map(|shard| shard.slots.len()).sum()
+        self.table
+            .lock()
+            .shards
+            .iter()
+            .map(|shard| shard.slots.len())
+            .sum()
     }
 }
 
@@ -71,7 +90,13 @@ fn shard_of(shards: &mut [Shard], key: CounterKey) -> &mut Shard {
 }
 
 impl Shard {
-    fn settle(&mut self, check: &Check, mut reading: Reading, admitted: bool, room: &mut usize) -> Answer {
+    fn settle(
+        &mut self,
+        check: &Check,
+        mut reading: Reading,
+        admitted: bool,
+        room: &mut usize,
+    ) -> Answer {
         let now = reading.at;
         if let Some(slot) = self.slots.get_mut(&check.key) {
             let had_expired = slot.expiry <= now;
@@ -79,13 +104,21 @@ impl Shard {
             reading.created = had_expired && slot.expiry > now;
             return Ok(reading);
         }
-        let mut slot = Slot { counter: Counter::new(check.limit.algorithm), expiry: 0, fullness: 0 };
+        let mut slot = Slot {
+            counter: Counter::new(check.limit.algorithm),
+            expiry: 0,
+            fullness: 0,
+        };
         slot.counter.assess(check, now);
         slot.settle(check, &mut reading, admitted);
         if slot.expiry > now {
             // A denial stands even if it cannot be kept.
             if !self.make_room(now, room) {
-                return if reading.fits() { Err(Unanswered::NotRun) } else { Ok(reading) };
+                return if reading.fits() {
+                    Err(Unanswered::NotRun)
+                } else {
+                    Ok(reading)
+                };
             }
             self.slots.insert(check.key, slot);
             *room -= 1;
@@ -106,10 +139,16 @@ impl Shard {
         }
         static FULL: Throttle = Throttle::new();
         if FULL.is_due() {
-            tracing::warn!("the memory store is full, and drops its least used counters: raise --max-counters");
+            tracing::warn!(
+                "the memory store is full, and drops its least used counters: raise --max-counters"
+            );
         }
         metrics::counter!("weir_evicted_counters_total").increment(1);
-        *room += usize::from(emptiest.and_then(|key| self.slots.swap_remove(&key)).is_some());
+        *room += usize::from(
+            emptiest
+                .and_then(|key| self.slots.swap_remove(&key))
+                .is_some(),
+        );
         *room > 0
     }
 
@@ -135,7 +174,11 @@ impl Slot {
         self.counter.settle(check, reading, admitted);
         self.expiry = self.counter.expiry(&check.limit);
         if check.demand().is_some() {
-            let left = if reading.fits() { u64::from(reading.remaining) * u64::from(AT_LIMIT) } else { 0 };
+            let left = if reading.fits() {
+                u64::from(reading.remaining) * u64::from(AT_LIMIT)
+            } else {
+                0
+            };
             self.fullness = AT_LIMIT - left.div_ceil(check.limit.capacity().max(1).into()) as u16;
         }
     }

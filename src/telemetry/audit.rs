@@ -47,7 +47,14 @@ impl Audit {
         if path == "-" {
             return Ok(Self::to(io::stdout(), scope));
         }
-        Ok(Self::to(File::options().create(true).append(true).mode(0o640).open(path)?, scope))
+        Ok(Self::to(
+            File::options()
+                .create(true)
+                .append(true)
+                .mode(0o640)
+                .open(path)?,
+            scope,
+        ))
     }
 
     fn to(output: impl Write + Send + 'static, scope: AuditScope) -> Self {
@@ -55,13 +62,22 @@ impl Audit {
         let dropped = metrics::counter!("weir_audit_dropped_total");
         let failed = dropped.clone();
         thread::spawn(move || write_lines(&messages, BufWriter::new(output), &failed));
-        Self { scope, queue, dropped }
+        Self {
+            scope,
+            queue,
+            dropped,
+        }
     }
 
     /// Never blocks.
     pub fn write(&self, event: &str, fields: impl Serialize) {
         let time = format!("{:.3}", jiff::Timestamp::now());
-        let mut line = serde_json::to_vec(&Line { time, event, fields }).unwrap_or_default();
+        let mut line = serde_json::to_vec(&Line {
+            time,
+            event,
+            fields,
+        })
+        .unwrap_or_default();
         line.push(b'\n');
         if self.queue.try_send(Message::Line(line)).is_err() {
             self.dropped.increment(1);

@@ -30,16 +30,28 @@ pub struct Detail {
 }
 
 impl Details {
-    pub(super) fn record(&self, found: &Match, descriptor: &Descriptor, status: &Status, near: f32) {
+    pub(super) fn record(
+        &self,
+        found: &Match,
+        descriptor: &Descriptor,
+        status: &Status,
+        near: f32,
+    ) {
         let entries = || {
-            found.path.iter().zip(&descriptor.entries).map(|(node, entry)| match &node.selector {
-                Selector::Exact(value) => (&node.key, Some(value.as_bytes())),
-                _ if !node.shares_counter() && (node.value_to_metric || found.rule.effect.detailed_metric) => {
-                    (&node.key, Some(&entry.value[..]))
-                }
-                Selector::Glob(glob) => (&node.key, Some(glob.as_bytes())),
-                _ => (&node.key, None),
-            })
+            found
+                .path
+                .iter()
+                .zip(&descriptor.entries)
+                .map(|(node, entry)| match &node.selector {
+                    Selector::Exact(value) => (&node.key, Some(value.as_bytes())),
+                    _ if !node.shares_counter()
+                        && (node.value_to_metric || found.rule.effect.detailed_metric) =>
+                    {
+                        (&node.key, Some(&entry.value[..]))
+                    }
+                    Selector::Glob(glob) => (&node.key, Some(glob.as_bytes())),
+                    _ => (&node.key, None),
+                })
         };
         let mut table = self.0.lock();
         let mut hasher = table.hasher().build_hasher();
@@ -52,30 +64,58 @@ impl Details {
         if !has_room && table.len() >= 2 * MAX_SERIES && !table.contains_key(&overflow) {
             return;
         }
-        let series = table.entry(if has_room { own } else { overflow }).or_insert_with(|| {
-            let shown = entries().map(|(key, value)| (printable(key.as_bytes()), value.map(printable)));
-            let entries = if has_room { shown.collect() } else { vec![("(other)".into(), None)] };
-            let (domain, rule) = (found.rule.domain.clone(), found.rule.label.clone());
-            Series { detail: Arc::new(Detail { domain, rule, entries, counts: Counts::default() }), is_idle: false }
-        });
+        let series = table
+            .entry(if has_room { own } else { overflow })
+            .or_insert_with(|| {
+                let shown =
+                    entries().map(|(key, value)| (printable(key.as_bytes()), value.map(printable)));
+                let entries = if has_room {
+                    shown.collect()
+                } else {
+                    vec![("(other)".into(), None)]
+                };
+                let (domain, rule) = (found.rule.domain.clone(), found.rule.label.clone());
+                Series {
+                    detail: Arc::new(Detail {
+                        domain,
+                        rule,
+                        entries,
+                        counts: Counts::default(),
+                    }),
+                    is_idle: false,
+                }
+            });
         series.is_idle = false;
         series.detail.counts.record(status, descriptor.hits, near);
     }
 
     /// Drops the series that have not been used since the last time.
     pub(super) fn drop_idle(&self) {
-        self.0.lock().retain(|_, series| !std::mem::replace(&mut series.is_idle, true));
+        self.0
+            .lock()
+            .retain(|_, series| !std::mem::replace(&mut series.is_idle, true));
     }
 
     pub fn all(&self) -> Vec<Arc<Detail>> {
-        self.0.lock().values().map(|series| series.detail.clone()).collect()
+        self.0
+            .lock()
+            .values()
+            .map(|series| series.detail.clone())
+            .collect()
     }
 }
 
 impl Detail {
     pub fn joined(&self, within: &str, between: &str) -> String {
-        let entry =
-            |(key, value): &(String, Option<String>)| value.iter().fold(key.clone(), |key, value| key + within + value);
-        self.entries.iter().map(entry).collect::<Vec<_>>().join(between)
+        let entry = |(key, value): &(String, Option<String>)| {
+            value
+                .iter()
+                .fold(key.clone(), |key, value| key + within + value)
+        };
+        self.entries
+            .iter()
+            .map(entry)
+            .collect::<Vec<_>>()
+            .join(between)
     }
 }

@@ -29,33 +29,59 @@ impl DottedStats {
     pub fn new(rules: &Rules, meters: &Meters, details: &Details, prometheus: &Prometheus) -> Self {
         let page = prometheus.render(|| {});
         let total = |name: &str| -> f64 {
-            let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
-            series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+            let series = page
+                .lines()
+                .filter(|line| line.split(['{', ' ']).next() == Some(name));
+            series
+                .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+                .sum()
         };
-        let (calls, seconds) = (total(&format!("{DURATION}_count")) as u64, total(&format!("{DURATION}_sum")));
-        let without_redis = [Outcome::LocalAllowed, Outcome::LocalDenied, Outcome::FailedOpen, Outcome::FailedClosed];
+        let (calls, seconds) = (
+            total(&format!("{DURATION}_count")) as u64,
+            total(&format!("{DURATION}_sum")),
+        );
+        let without_redis = [
+            Outcome::LocalAllowed,
+            Outcome::LocalDenied,
+            Outcome::FailedOpen,
+            Outcome::FailedClosed,
+        ];
         let counters = [
             (format!("{METHOD_STATS}.total_requests"), calls),
             (
                 "ratelimit.service.config_load_success".into(),
                 total("weir_reloads_total") as u64 + u64::from(rules.written().next().is_some()),
             ),
-            ("ratelimit.service.config_load_error".into(), total("weir_reload_errors_total") as u64),
+            (
+                "ratelimit.service.config_load_error".into(),
+                total("weir_reload_errors_total") as u64,
+            ),
             (
                 "ratelimit.service.call.should_rate_limit.service_error".into(),
                 total("weir_malformed_calls_total") as u64,
             ),
             (
                 "ratelimit.service.call.should_rate_limit.redis_error".into(),
-                meters.all().map(|meter| meter.counts.descriptors(&without_redis)).sum(),
+                meters
+                    .all()
+                    .map(|meter| meter.counts.descriptors(&without_redis))
+                    .sum(),
             ),
         ];
-        let mut stats = Self { counters: counters.into(), calls, seconds, page };
+        let mut stats = Self {
+            counters: counters.into(),
+            calls,
+            seconds,
+            page,
+        };
         for domain in rules.domains() {
             stats.add_level(&domain.name, &domain.root, meters);
         }
         for detail in details.all() {
-            stats.add_rule(&format!("{}.{}", detail.domain, detail.joined("_", ".")), &detail.counts);
+            stats.add_rule(
+                &format!("{}.{}", detail.domain, detail.joined("_", ".")),
+                &detail.counts,
+            );
         }
         stats
     }
@@ -64,16 +90,27 @@ impl DottedStats {
     fn add_level(&mut self, parent: &str, level: &Level, meters: &Meters) {
         for node in level.nodes.iter().filter(|node| !node.value_to_metric) {
             let name = node.dotted_name(parent);
-            let rule = node.rule.as_ref().filter(|rule| !rule.effect.detailed_metric && !rule.effect.limits.is_empty());
-            if let Some(meter) = rule.map(|rule| meters.of(rule)).filter(|meter| meter.rule.is_some()) {
+            let rule = node
+                .rule
+                .as_ref()
+                .filter(|rule| !rule.effect.detailed_metric && !rule.effect.limits.is_empty());
+            if let Some(meter) = rule
+                .map(|rule| meters.of(rule))
+                .filter(|meter| meter.rule.is_some())
+            {
                 self.add_rule(&name, &meter.counts);
             }
-            node.children.iter().for_each(|children| self.add_level(&name, children, meters));
+            node.children
+                .iter()
+                .for_each(|children| self.add_level(&name, children, meters));
         }
     }
 
     fn add_rule(&mut self, name: &str, counts: &Counts) {
-        let (within, shadow) = (counts.hits(&Outcome::PASSING), counts.hits(&[Outcome::Shadow]));
+        let (within, shadow) = (
+            counts.hits(&Outcome::PASSING),
+            counts.hits(&[Outcome::Shadow]),
+        );
         let over = counts.hits(&Outcome::DENYING) + shadow;
         let stats = [
             ("total_hits", within + over),
@@ -84,36 +121,55 @@ impl DottedStats {
         ];
         let name = sanitise(name);
         for (stat, value) in stats {
-            *self.counters.entry(format!("{RULE_STATS}.{name}.{stat}")).or_default() += value;
+            *self
+                .counters
+                .entry(format!("{RULE_STATS}.{name}.{stat}"))
+                .or_default() += value;
         }
     }
 
     /// As that project's default mapping turns them into Prometheus metrics.
     pub fn render(&self, prometheus: &Prometheus) -> String {
-        let durations = self.page.lines().filter(|line| line.contains(DURATION)).map(|line| {
-            let line = line.replace(DURATION, "ratelimit_service_response_time_seconds");
-            match (line.starts_with('#'), line.contains('{')) {
-                (true, _) => format!("{line}\n"),
-                (_, true) => line.replacen('{', "{grpc_method=\"ShouldRateLimit\",", 1) + "\n",
-                (_, false) => line.replacen(' ', "{grpc_method=\"ShouldRateLimit\"} ", 1) + "\n",
-            }
-        });
-        prometheus.render_only(|| self.counters.iter().for_each(|(name, value)| publish(name, *value)))
-            + &durations.collect::<String>()
+        let durations = self
+            .page
+            .lines()
+            .filter(|line| line.contains(DURATION))
+            .map(|line| {
+                let line = line.replace(DURATION, "ratelimit_service_response_time_seconds");
+                match (line.starts_with('#'), line.contains('{')) {
+                    (true, _) => format!("{line}\n"),
+                    (_, true) => line.replacen('{', "{grpc_method=\"ShouldRateLimit\",", 1) + "\n",
+                    (_, false) => {
+                        line.replacen(' ', "{grpc_method=\"ShouldRateLimit\"} ", 1) + "\n"
+                    }
+                }
+            });
+        prometheus.render_only(|| {
+            self.counters
+                .iter()
+                .for_each(|(name, value)| publish(name, *value))
+        }) + &durations.collect::<String>()
     }
 }
 
 fn publish(name: &str, value: u64) {
     let parts: Vec<_> = name.split('.').collect();
     let (name, labels) = match parts[..] {
-        [_, _, "rate_limit", ref path @ .., stat] => {
-            (format!("rate_limit_{stat}"), ["domain", "key1", "key2"].into_iter().zip(path.iter().copied()).collect())
-        }
+        [_, _, "rate_limit", ref path @ .., stat] => (
+            format!("rate_limit_{stat}"),
+            ["domain", "key1", "key2"]
+                .into_iter()
+                .zip(path.iter().copied())
+                .collect(),
+        ),
         [_, _, "call", _, kind] => ("should_rate_limit_error".into(), vec![("err_type", kind)]),
         ["ratelimit_server", method, stat] => (stat.into(), vec![("grpc_method", method)]),
         _ => (parts[parts.len() - 1].into(), Vec::new()),
     };
-    let labels: Vec<_> = labels.into_iter().map(|(label, value)| (label, value.to_owned())).collect();
+    let labels: Vec<_> = labels
+        .into_iter()
+        .map(|(label, value)| (label, value.to_owned()))
+        .collect();
     counter!(format!("ratelimit_service_{name}"), &labels).increment(value);
 }
 
@@ -121,8 +177,12 @@ fn publish(name: &str, value: u64) {
 fn sanitise(name: &str) -> String {
     static ADDRESS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"[0-9]{1,3}(\.[0-9]{1,3}){3}").expect("a valid regex"));
-    let mut name =
-        name.split('.').map(|part| printable(part.as_bytes())).collect::<Vec<_>>().join(".").replace([':', '|'], "_");
+    let mut name = name
+        .split('.')
+        .map(|part| printable(part.as_bytes()))
+        .collect::<Vec<_>>()
+        .join(".")
+        .replace([':', '|'], "_");
     for range in ADDRESS.find_iter(&name.clone()).map(|found| found.range()) {
         if name[range.clone()].parse::<Ipv4Addr>().is_ok() {
             name.replace_range(range.clone(), &name[range].replace('.', "_"));

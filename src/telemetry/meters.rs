@@ -45,15 +45,31 @@ impl Meters {
             if own.contains_key(&identity) {
                 identity[1] = rule.id.to_string().into();
             }
-            let counts = previous.and_then(|meters| meters.own.get(&identity)).map(|meter| meter.counts.clone());
-            own.insert(identity, RuleMeter { rule: Some(rule.clone()), counts: counts.unwrap_or_default() });
+            let counts = previous
+                .and_then(|meters| meters.own.get(&identity))
+                .map(|meter| meter.counts.clone());
+            own.insert(
+                identity,
+                RuleMeter {
+                    rule: Some(rule.clone()),
+                    counts: counts.unwrap_or_default(),
+                },
+            );
         }
-        let counts = previous.map(|meters| meters.other.counts.clone()).unwrap_or_default();
-        Self { rules_version: rules.version.clone(), own, other: RuleMeter { rule: None, counts } }
+        let counts = previous
+            .map(|meters| meters.other.counts.clone())
+            .unwrap_or_default();
+        Self {
+            rules_version: rules.version.clone(),
+            own,
+            other: RuleMeter { rule: None, counts },
+        }
     }
 
     pub fn of(&self, rule: &Rule) -> &RuleMeter {
-        self.own.get_index(rule.id).map_or(&self.other, |(_, meter)| meter)
+        self.own
+            .get_index(rule.id)
+            .map_or(&self.other, |(_, meter)| meter)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &RuleMeter> {
@@ -64,27 +80,34 @@ impl Meters {
 impl RuleMeter {
     /// The domain and the rule.
     pub fn labels(&self) -> [Arc<str>; 2] {
-        self.rule
-            .as_ref()
-            .map_or_else(|| ["(other)".into(), "(other)".into()], |rule| [rule.domain.clone(), rule.label.clone()])
+        self.rule.as_ref().map_or_else(
+            || ["(other)".into(), "(other)".into()],
+            |rule| [rule.domain.clone(), rule.label.clone()],
+        )
     }
 
     /// A stand-in is not shown until it has decided something.
     pub fn is_shown(&self) -> bool {
-        self.rule.as_ref().is_some_and(|rule| rule.is_written()) || self.counts.descriptors(&Outcome::DECIDED) > 0
+        self.rule.as_ref().is_some_and(|rule| rule.is_written())
+            || self.counts.descriptors(&Outcome::DECIDED) > 0
     }
 }
 
 impl Counts {
     /// `near` is the used part of a limit from which an allowed call counts as near it.
     pub(super) fn record(&self, status: &Status, hits: Hits, near: f32) {
-        let outcome = if status.outcome == Outcome::Unlimited { Outcome::Allowed } else { status.outcome };
+        let outcome = if status.outcome == Outcome::Unlimited {
+            Outcome::Allowed
+        } else {
+            status.outcome
+        };
         self.descriptors[outcome as usize].fetch_add(1, Relaxed);
         if let Hits::Spend(hits) = hits {
             self.hits[outcome as usize].fetch_add(hits.min(MAX_COST), Relaxed);
         }
         if status.new_counters > 0 {
-            self.new_counters.fetch_add(status.new_counters.into(), Relaxed);
+            self.new_counters
+                .fetch_add(status.new_counters.into(), Relaxed);
         }
         if status.charged == 0 {
             return;
@@ -100,12 +123,18 @@ impl Counts {
     }
 
     pub fn descriptors(&self, outcomes: &[Outcome]) -> u64 {
-        outcomes.iter().map(|outcome| self.descriptors[*outcome as usize].load(Relaxed)).sum()
+        outcomes
+            .iter()
+            .map(|outcome| self.descriptors[*outcome as usize].load(Relaxed))
+            .sum()
     }
 
     /// What was asked for, before any `cost`.
     pub fn hits(&self, outcomes: &[Outcome]) -> u64 {
-        outcomes.iter().map(|outcome| self.hits[*outcome as usize].load(Relaxed)).sum()
+        outcomes
+            .iter()
+            .map(|outcome| self.hits[*outcome as usize].load(Relaxed))
+            .sum()
     }
 
     pub fn cost(&self) -> u64 {

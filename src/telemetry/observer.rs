@@ -50,8 +50,15 @@ struct AuditedDecision<'a> {
 
 impl Observed<'_, '_> {
     fn label(&self, request: &Request) -> Label {
-        let (rule, descriptor) = (self.found.rule.label.to_string(), self.found.display(self.descriptor));
-        Label { domain: printable(&request.domain), rule, descriptor }
+        let (rule, descriptor) = (
+            self.found.rule.label.to_string(),
+            self.found.display(self.descriptor),
+        );
+        Label {
+            domain: printable(&request.domain),
+            rule,
+            descriptor,
+        }
     }
 
     fn is_refused(&self) -> bool {
@@ -75,10 +82,15 @@ impl Observer {
         for observed in descriptors {
             self.count(meters, &observed);
             self.rank(request, &observed);
-            if let Some(audit) =
-                self.audit.as_ref().filter(|audit| audit.scope == AuditScope::All || observed.is_refused())
+            if let Some(audit) = self
+                .audit
+                .as_ref()
+                .filter(|audit| audit.scope == AuditScope::All || observed.is_refused())
             {
-                audit.write("decision", self.audited(request, decision, &observed, &meters.rules_version));
+                audit.write(
+                    "decision",
+                    self.audited(request, decision, &observed, &meters.rules_version),
+                );
             }
         }
         if let Some(traces) = &self.traces {
@@ -88,12 +100,25 @@ impl Observer {
 
     /// For what happens outside a call: a change of rules, or a reset.
     pub fn event(&self, event: &str, fields: impl Serialize) {
-        self.audit.iter().for_each(|audit| audit.write(event, &fields));
+        self.audit
+            .iter()
+            .for_each(|audit| audit.write(event, &fields));
     }
 
-    fn count(&self, meters: &Meters, &Observed { descriptor, found, status }: &Observed) {
+    fn count(
+        &self,
+        meters: &Meters,
+        &Observed {
+            descriptor,
+            found,
+            status,
+        }: &Observed,
+    ) {
         let near = self.near_limit.unwrap_or(DEFAULT_NEAR_LIMIT);
-        meters.of(found.rule).counts.record(status, descriptor.hits, near);
+        meters
+            .of(found.rule)
+            .counts
+            .record(status, descriptor.hits, near);
         if found.has_details() {
             self.details.record(found, descriptor, status, near);
         }
@@ -104,8 +129,16 @@ impl Observer {
         request.domain.hash(&mut hasher);
         let label = || observed.label(request);
         if observed.status.outcome == Outcome::Unmatched {
-            observed.descriptor.entries.iter().for_each(|entry| entry.key.hash(&mut hasher));
-            observed.found.path.iter().for_each(|node| node.selector.hash(&mut hasher));
+            observed
+                .descriptor
+                .entries
+                .iter()
+                .for_each(|entry| entry.key.hash(&mut hasher));
+            observed
+                .found
+                .path
+                .iter()
+                .for_each(|node| node.selector.hash(&mut hasher));
             return self.unmatched.record(hasher.finish(), label);
         }
         observed.descriptor.entries.hash(&mut hasher);
@@ -123,8 +156,12 @@ impl Observer {
         version: &'a str,
     ) -> AuditedDecision<'a> {
         let (outcome, limits) = (observed.status.outcome, &observed.found.rule.effect.limits);
-        let only_shadows = !limits.is_empty() && limits.iter().all(|limit| limit.role == Role::Shadow);
-        let refusal = decision.refusal.as_ref().filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
+        let only_shadows =
+            !limits.is_empty() && limits.iter().all(|limit| limit.role == Role::Shadow);
+        let refusal = decision
+            .refusal
+            .as_ref()
+            .filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
         AuditedDecision {
             label: observed.label(request),
             verdict: if observed.is_refused() {
@@ -133,8 +170,12 @@ impl Observer {
                 "allowed"
             },
             outcome: outcome.name(),
-            mode: if self.shadow || only_shadows || outcome == Outcome::Shadow { Role::Shadow } else { Role::Enforced }
-                .name(),
+            mode: if self.shadow || only_shadows || outcome == Outcome::Shadow {
+                Role::Shadow
+            } else {
+                Role::Enforced
+            }
+            .name(),
             rules_version: version,
             request_id: request.id(),
         }
@@ -169,10 +210,20 @@ fn span_attributes(request: &Request, decision: &Decision) -> Vec<KeyValue> {
     let mut attributes = vec![
         KeyValue::new("weir.domain", printable(&request.domain)),
         KeyValue::new("weir.descriptors", request.descriptors.len() as i64),
-        KeyValue::new("weir.verdict", decision.denial().map_or("allowed", |refusal| refusal.verdict.name())),
+        KeyValue::new(
+            "weir.verdict",
+            decision
+                .denial()
+                .map_or("allowed", |refusal| refusal.verdict.name()),
+        ),
     ];
     let outcome = decision.statuses.iter().map(|status| status.outcome).max();
     attributes.extend(outcome.map(|outcome| KeyValue::new("weir.outcome", outcome.name())));
-    attributes.extend(decision.refusal.as_ref().map(|refusal| KeyValue::new("weir.rule", refusal.rule.clone())));
+    attributes.extend(
+        decision
+            .refusal
+            .as_ref()
+            .map(|refusal| KeyValue::new("weir.rule", refusal.rule.clone())),
+    );
     attributes
 }

@@ -9,7 +9,9 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use super::{Details, Meters};
 use crate::model::Outcome;
 
-const SECONDS: [f64; 12] = [0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1.0];
+const SECONDS: [f64; 12] = [
+    0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1.0,
+];
 const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 
 /// The series of this many rules start at zero. With more, a scrape would be mostly zeros.
@@ -17,15 +19,42 @@ const SHOWN_UNUSED: usize = 200;
 
 /// Start at zero, so that `increase()` sees the first one.
 const EVENTS: [(&str, &str); 9] = [
-    ("weir_malformed_calls_total", "Calls that got an error, for having no domain or descriptors or for not decoding."),
-    ("weir_audit_dropped_total", "Lines that the audit log could not take."),
-    ("weir_unauthenticated_total", "ext_authz calls refused for a missing or wrong credential."),
-    ("weir_redis_errors_total", "Failed trips and connection attempts to Redis."),
-    ("weir_corrupt_counters_total", "Counters in Redis that were garbage, and were reset."),
-    ("weir_evicted_counters_total", "New counters that found the memory store full."),
-    ("weir_backlog_dropped_total", "Entries of the outage backlog that may never have reached Redis."),
-    ("weir_reloads_total", "Changes to the rules that took effect."),
-    ("weir_reload_errors_total", "Changes to the rules that were refused."),
+    (
+        "weir_malformed_calls_total",
+        "Calls that got an error, for having no domain or descriptors or for not decoding.",
+    ),
+    (
+        "weir_audit_dropped_total",
+        "Lines that the audit log could not take.",
+    ),
+    (
+        "weir_unauthenticated_total",
+        "ext_authz calls refused for a missing or wrong credential.",
+    ),
+    (
+        "weir_redis_errors_total",
+        "Failed trips and connection attempts to Redis.",
+    ),
+    (
+        "weir_corrupt_counters_total",
+        "Counters in Redis that were garbage, and were reset.",
+    ),
+    (
+        "weir_evicted_counters_total",
+        "New counters that found the memory store full.",
+    ),
+    (
+        "weir_backlog_dropped_total",
+        "Entries of the outage backlog that may never have reached Redis.",
+    ),
+    (
+        "weir_reloads_total",
+        "Changes to the rules that took effect.",
+    ),
+    (
+        "weir_reload_errors_total",
+        "Changes to the rules that were refused.",
+    ),
 ];
 
 #[derive(Clone)]
@@ -37,15 +66,22 @@ pub struct Prometheus {
 impl Prometheus {
     /// Once in a process, before any metric handle is made.
     pub fn install(region: Option<String>) -> anyhow::Result<Self> {
-        let builder =
-            builder(&region).set_buckets(&SECONDS)?.set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?;
+        let builder = builder(&region)
+            .set_buckets(&SECONDS)?
+            .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?;
         let handle = builder.install_recorder()?;
         for (name, help) in EVENTS {
             describe_counter!(name, help);
             counter!(name).absolute(0);
         }
-        describe_histogram!("weir_call_duration_seconds", "From a call's arrival to its decision, without any hold.");
-        describe_histogram!("weir_redis_duration_seconds", "The round trip of one batch.");
+        describe_histogram!(
+            "weir_call_duration_seconds",
+            "From a call's arrival to its decision, without any hold."
+        );
+        describe_histogram!(
+            "weir_redis_duration_seconds",
+            "The round trip of one batch."
+        );
         describe_histogram!("weir_redis_batch_size", "Calls in one batch.");
         Ok(Self { handle, region })
     }
@@ -75,24 +111,45 @@ impl Prometheus {
     }
 
     /// For use within `render`.
-    pub fn gauge(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
+    pub fn gauge(
+        name: &'static str,
+        help: &'static str,
+        labels: &[(&'static str, String)],
+        value: f64,
+    ) {
         describe_gauge!(name, help);
         metrics::gauge!(name, labels).set(value);
     }
 }
 
 fn builder(region: &Option<String>) -> PrometheusBuilder {
-    region.iter().fold(PrometheusBuilder::new(), |builder, region| builder.add_global_label("region", region))
+    region
+        .iter()
+        .fold(PrometheusBuilder::new(), |builder, region| {
+            builder.add_global_label("region", region)
+        })
 }
 
 impl Meters {
     /// For use within `Prometheus::render`.
     pub fn publish(&self) {
-        describe_counter!("weir_decisions_total", "Descriptors decided, by what their own rule made of them.");
-        describe_counter!("weir_unmatched_total", "Descriptors that matched no rule, and so were allowed.");
+        describe_counter!(
+            "weir_decisions_total",
+            "Descriptors decided, by what their own rule made of them."
+        );
+        describe_counter!(
+            "weir_unmatched_total",
+            "Descriptors that matched no rule, and so were allowed."
+        );
         describe_counter!("weir_cost_total", "Cost charged.");
-        describe_counter!("weir_near_limit_total", "Descriptors allowed with most of their limit used.");
-        describe_counter!("weir_new_counters_total", "Counters started. A surge shows churn of keys or addresses.");
+        describe_counter!(
+            "weir_near_limit_total",
+            "Descriptors allowed with most of their limit used."
+        );
+        describe_counter!(
+            "weir_new_counters_total",
+            "Counters started. A surge shows churn of keys or addresses."
+        );
         // Several rules may have one name, so their counts are added up.
         for (index, meter) in self.all().enumerate() {
             let ([domain, rule], counts) = (meter.labels(), &meter.counts);
@@ -100,12 +157,18 @@ impl Meters {
             if unmatched > 0 || meter.rule.is_some() {
                 counter!("weir_unmatched_total", "domain" => domain.clone()).increment(unmatched);
             }
-            if !meter.is_shown() || index >= SHOWN_UNUSED && counts.descriptors(&Outcome::DECIDED) == 0 {
+            if !meter.is_shown()
+                || index >= SHOWN_UNUSED && counts.descriptors(&Outcome::DECIDED) == 0
+            {
                 continue;
             }
             for outcome in Outcome::DECIDED {
                 let count = counts.descriptors(&[outcome]);
-                let labels = [("domain", domain.clone()), ("rule", rule.clone()), ("outcome", outcome.name().into())];
+                let labels = [
+                    ("domain", domain.clone()),
+                    ("rule", rule.clone()),
+                    ("outcome", outcome.name().into()),
+                ];
                 if count > 0 || index < SHOWN_UNUSED {
                     counter!("weir_decisions_total", &labels).increment(count);
                 }
@@ -151,16 +214,46 @@ fn process_metrics(region: &Option<String>) -> String {
     let process = metrics_process::collector::collect();
     let whole = |value: Option<u64>| value.map(|value| value as f64);
     let metrics = [
-        ("process_cpu_seconds_total", "counter", "User and system CPU time.", process.cpu_seconds_total),
-        ("process_resident_memory_bytes", "gauge", "Resident memory.", whole(process.resident_memory_bytes)),
-        ("process_virtual_memory_bytes", "gauge", "Virtual memory.", whole(process.virtual_memory_bytes)),
-        ("process_open_fds", "gauge", "Open file descriptors.", whole(process.open_fds)),
-        ("process_start_time_seconds", "gauge", "When the process started.", whole(process.start_time_seconds)),
+        (
+            "process_cpu_seconds_total",
+            "counter",
+            "User and system CPU time.",
+            process.cpu_seconds_total,
+        ),
+        (
+            "process_resident_memory_bytes",
+            "gauge",
+            "Resident memory.",
+            whole(process.resident_memory_bytes),
+        ),
+        (
+            "process_virtual_memory_bytes",
+            "gauge",
+            "Virtual memory.",
+            whole(process.virtual_memory_bytes),
+        ),
+        (
+            "process_open_fds",
+            "gauge",
+            "Open file descriptors.",
+            whole(process.open_fds),
+        ),
+        (
+            "process_start_time_seconds",
+            "gauge",
+            "When the process started.",
+            whole(process.start_time_seconds),
+        ),
     ];
-    let labels: String =
-        region.iter().map(|region| format!("{{region=\"{}\"}}", sanitize_label_value(region))).collect();
+    let labels: String = region
+        .iter()
+        .map(|region| format!("{{region=\"{}\"}}", sanitize_label_value(region)))
+        .collect();
     let line = |(name, kind, help, value): (_, _, _, Option<f64>)| {
-        Some(format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name}{labels} {}\n", value?))
+        Some(format!(
+            "# HELP {name} {help}\n# TYPE {name} {kind}\n{name}{labels} {}\n",
+            value?
+        ))
     };
     metrics.into_iter().filter_map(line).collect()
 }

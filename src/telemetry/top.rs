@@ -45,12 +45,20 @@ impl TopKeys {
         if let Some(slot) = slots.iter_mut().find(|slot| slot.hash == hash) {
             (slot.weight, slot.current) = (slot.weight + 1, slot.current + 1);
             slot.label.get_or_insert_with(|| label().into());
-        } else if let Some(slot) =
-            slots.iter_mut().min_by_key(|slot| (slot.weight, slot.current)).filter(|slot| slot.weight == 0)
+        } else if let Some(slot) = slots
+            .iter_mut()
+            .min_by_key(|slot| (slot.weight, slot.current))
+            .filter(|slot| slot.weight == 0)
         {
             // Labels are dear, so amid churn a key gets one only when it comes back.
             let label = (slot.current == 0).then(|| label().into());
-            *slot = Slot { hash, weight: 1, current: 1, previous: 0, label };
+            *slot = Slot {
+                hash,
+                weight: 1,
+                current: 1,
+                previous: 0,
+                label,
+            };
         } else {
             slots.iter_mut().for_each(|slot| slot.weight -= 1);
         }
@@ -66,9 +74,18 @@ impl TopKeys {
     }
 
     pub fn ranking(&self, length: usize) -> Vec<Ranked> {
-        let rank = |slot: &Slot| Some(Ranked { count: slot.current + slot.previous, label: *slot.label.clone()? });
-        let mut ranking: Vec<_> =
-            self.0.iter().flat_map(|bucket| bucket.lock().each_ref().map(rank)).flatten().collect();
+        let rank = |slot: &Slot| {
+            Some(Ranked {
+                count: slot.current + slot.previous,
+                label: *slot.label.clone()?,
+            })
+        };
+        let mut ranking: Vec<_> = self
+            .0
+            .iter()
+            .flat_map(|bucket| bucket.lock().each_ref().map(rank))
+            .flatten()
+            .collect();
         ranking.retain(|ranked| ranked.count > 0);
         ranking.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.label.cmp(&b.label)));
         ranking.truncate(length);
@@ -84,9 +101,17 @@ mod tests {
 
     #[test]
     fn frequent_keys_stand_out_from_a_million_rare_ones_and_then_fade() {
-        let (top, random) = (TopKeys::default(), &mut rand::rngs::SmallRng::seed_from_u64(1));
-        let record =
-            |hash: u64| top.record(hash, || Label { domain: "".into(), rule: "".into(), descriptor: hash.to_string() });
+        let (top, random) = (
+            TopKeys::default(),
+            &mut rand::rngs::SmallRng::seed_from_u64(1),
+        );
+        let record = |hash: u64| {
+            top.record(hash, || Label {
+                domain: "".into(),
+                rule: "".into(),
+                descriptor: hash.to_string(),
+            })
+        };
         for call in 0..1_000_000 {
             record(random.random());
             // Both fall in one bucket.
@@ -95,8 +120,11 @@ mod tests {
                 .filter(|(every, _)| call % every == 0)
                 .for_each(|(_, key)| record(*key));
         }
-        let leaders: Vec<_> =
-            top.ranking(2).into_iter().map(|ranked| (ranked.label.descriptor, ranked.count)).collect();
+        let leaders: Vec<_> = top
+            .ranking(2)
+            .into_iter()
+            .map(|ranked| (ranked.label.descriptor, ranked.count))
+            .collect();
         assert_eq!(leaders, [("7".into(), 10_000), ("263".into(), 5000)]);
         top.start_period();
         assert_eq!(top.ranking(1)[0].count, 10_000);

@@ -30,9 +30,15 @@ pub struct Traces {
 
 fn is_asked_for() -> bool {
     let value = |name| env::var(name).unwrap_or_default().to_lowercase();
-    let has_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"].map(value) != ["", ""];
+    let has_endpoint = [
+        "OTEL_EXPORTER_OTLP_ENDPOINT",
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    ]
+    .map(value)
+        != ["", ""];
     let exporter = value("OTEL_TRACES_EXPORTER");
-    value("OTEL_SDK_DISABLED") != "true" && (exporter.contains("otlp") || exporter.is_empty() && has_endpoint)
+    value("OTEL_SDK_DISABLED") != "true"
+        && (exporter.contains("otlp") || exporter.is_empty() && has_endpoint)
 }
 
 impl Traces {
@@ -51,24 +57,44 @@ impl Traces {
         {
             resource = resource.with_service_name("weir");
         }
-        resource =
-            resource.with_attributes(settings.resource.iter().map(|(name, value)| KeyValue::new(*name, value.clone())));
-        let mut provider = SdkTracerProvider::builder().with_batch_exporter(exporter?).with_resource(resource.build());
+        resource = resource.with_attributes(
+            settings
+                .resource
+                .iter()
+                .map(|(name, value)| KeyValue::new(*name, value.clone())),
+        );
+        let mut provider = SdkTracerProvider::builder()
+            .with_batch_exporter(exporter?)
+            .with_resource(resource.build());
         if let Some(ratio) = settings.ratio {
-            provider = provider.with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(ratio))));
+            provider = provider.with_sampler(Sampler::ParentBased(Box::new(
+                Sampler::TraceIdRatioBased(ratio),
+            )));
         }
         let provider = provider.build();
-        Ok(Some(Self { tracer: provider.tracer("weir"), provider }))
+        Ok(Some(Self {
+            tracer: provider.tracer("weir"),
+            provider,
+        }))
     }
 
     /// Made once the call is decided, so that no span is carried along the request path.
     pub(super) fn record(&self, request: &Request, attributes: impl FnOnce() -> Vec<KeyValue>) {
         let origin = request.origin.as_deref();
-        let headers =
-            origin.iter().flat_map(|origin| [("traceparent", &origin.traceparent), ("tracestate", &origin.tracestate)]);
-        let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_owned(), value.clone())).collect();
+        let headers = origin.iter().flat_map(|origin| {
+            [
+                ("traceparent", &origin.traceparent),
+                ("tracestate", &origin.tracestate),
+            ]
+        });
+        let headers: HashMap<_, _> = headers
+            .map(|(name, value)| (name.to_owned(), value.clone()))
+            .collect();
         let parent = TraceContextPropagator::new().extract(&headers);
-        let builder = self.tracer.span_builder("weir.decide").with_kind(SpanKind::Server);
+        let builder = self
+            .tracer
+            .span_builder("weir.decide")
+            .with_kind(SpanKind::Server);
         let mut span = builder
             .with_start_time(SystemTime::now() - request.received.elapsed())
             .start_with_context(&self.tracer, &parent);

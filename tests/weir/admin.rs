@@ -9,34 +9,63 @@ use crate::support::{eventually, per_hour, per_user, rules};
 
 fn open_and_secret() -> String {
     let limit = "rate_limit: {unit: hour, requests_per_unit: 2}";
-    rules(&[&format!("key: user, log_value: true, {limit}"), &format!("key: token, {limit}")])
+    rules(&[
+        &format!("key: user, log_value: true, {limit}"),
+        &format!("key: token, {limit}"),
+    ])
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn usage_spends_nothing_and_a_reset_reaches_every_replica() {
-    let (redis, rules) =
-        (RedisServer::start().await, per_user("unit: hour, requests_per_unit: 1, penalty: {after: 1, block: 1h}"));
-    let (weir, other) =
-        (Weir::start(&rules, &["--redis", &redis.url()]).await, Weir::start(&rules, &["--redis", &redis.url()]).await);
+    let (redis, rules) = (
+        RedisServer::start().await,
+        per_user("unit: hour, requests_per_unit: 1, penalty: {after: 1, block: 1h}"),
+    );
+    let (weir, other) = (
+        Weir::start(&rules, &["--redis", &redis.url()]).await,
+        Weir::start(&rules, &["--redis", &redis.url()]).await,
+    );
     let left = |action| {
-        serde_json::from_str::<Value>(&weir.run(&[action, "api", "user=ann", "--json"]).1).unwrap()["limits"][0]["remaining"].clone()
+        serde_json::from_str::<Value>(&weir.run(&[action, "api", "user=ann", "--json"]).1).unwrap()
+            ["limits"][0]["remaining"]
+            .clone()
     };
     assert_eq!([left("usage"), left("usage")], [1, 1]);
-    assert_eq!([other.ask("user=ann").await.overall_code, other.ask("user=ann").await.overall_code], [OK, OVER_LIMIT]);
+    assert_eq!(
+        [
+            other.ask("user=ann").await.overall_code,
+            other.ask("user=ann").await.overall_code
+        ],
+        [OK, OVER_LIMIT]
+    );
     let table = weir.run(&["usage", "api", "user=ann"]).1;
-    assert!(table.contains("LEFT") && table.contains(&redis.counters()[0][9..]), "{table}");
+    assert!(
+        table.contains("LEFT") && table.contains(&redis.counters()[0][9..]),
+        "{table}"
+    );
 
     assert_eq!([left("usage"), left("reset")], [0, 1]);
-    eventually("the other replica lets her in", async || other.ask("user=ann").await.overall_code == OK).await;
+    eventually("the other replica lets her in", async || {
+        other.ask("user=ann").await.overall_code == OK
+    })
+    .await;
     let (code, output) = weir.run(&["reset", "api", "usr=ann"]);
-    assert!(code == 1 && output.contains("did you mean \"user\"?"), "{output}");
+    assert!(
+        code == 1 && output.contains("did you mean \"user\"?"),
+        "{output}"
+    );
 }
 
 #[tokio::test]
 async fn top_ranks_keys_and_shows_only_values_that_may_be_shown() {
     let weir = Weir::start(&open_and_secret(), &[]).await;
-    for (descriptor, calls) in [("user=\x1b[2Jann", 5), ("token=hunter2", 4), ("user=bob", 1), ("typo=hunter2", 2)] {
+    for (descriptor, calls) in [
+        ("user=\x1b[2Jann", 5),
+        ("token=hunter2", 4),
+        ("user=bob", 1),
+        ("typo=hunter2", 2),
+    ] {
         for _ in 0..calls {
             weir.ask(descriptor).await;
         }
@@ -52,14 +81,18 @@ async fn top_ranks_keys_and_shows_only_values_that_may_be_shown() {
                 .collect::<Vec<_>>()
         )
     };
-    assert_eq!(ranking("most_denied"), json!([["user=\\u{1b}[2Jann", 3], ["token=#f52fbd32b2b3", 2]]));
+    assert_eq!(
+        ranking("most_denied"),
+        json!([["user=\\u{1b}[2Jann", 3], ["token=#f52fbd32b2b3", 2]])
+    );
     assert_eq!(
         (&ranking("most_active")[2], ranking("unmatched")),
         (&json!(["user=bob", 1]), json!([["typo=#f52fbd32b2b3", 2]]))
     );
     let table = weir.run(&["top"]).1;
     assert!(
-        table.starts_with("DENIED  DOMAIN  RULE   DESCRIPTOR\n3       api     user   user=") && !table.contains('\x1b'),
+        table.starts_with("DENIED  DOMAIN  RULE   DESCRIPTOR\n3       api     user   user=")
+            && !table.contains('\x1b'),
         "{table}"
     );
 }
@@ -83,7 +116,11 @@ async fn cross_site_and_foreign_host_requests_are_refused() {
             .post(format!("{own}/api/reset"))
             .header(name, value)
             .json(&json!({"domain": "api", "descriptor": "user=a"}));
-        assert_eq!(request.send().await.unwrap().status(), status, "{name}: {value}");
+        assert_eq!(
+            request.send().await.unwrap().status(),
+            status,
+            "{name}: {value}"
+        );
     }
 }
 
@@ -98,7 +135,10 @@ async fn beyond_loopback_there_must_be_a_token() {
         "--admin-token",
         " ",
     ]));
-    assert!(code == 1 && output.contains("needs --admin-token"), "{output}");
+    assert!(
+        code == 1 && output.contains("needs --admin-token"),
+        "{output}"
+    );
 
     let weir = Weir::start(&per_hour(1), &["--admin-token", "t0ken"]).await;
     assert_eq!(
@@ -110,8 +150,23 @@ async fn beyond_loopback_there_must_be_a_token() {
         [1, 1, 0]
     );
     let page = || http().get(format!("http://127.0.0.1:{}/", weir.admin_port));
-    assert!(page().send().await.unwrap().headers().contains_key("www-authenticate"));
-    assert_eq!(page().basic_auth("anyone", Some("t0ken")).send().await.unwrap().status(), 200);
+    assert!(
+        page()
+            .send()
+            .await
+            .unwrap()
+            .headers()
+            .contains_key("www-authenticate")
+    );
+    assert_eq!(
+        page()
+            .basic_auth("anyone", Some("t0ken"))
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        200
+    );
 }
 
 #[tokio::test]
@@ -129,8 +184,7 @@ async fn the_status_page_works_in_a_browser() {
     }
     browser.until_text("#unmatched", "typo=#").await;
     browser.until_text("#most_denied", hostile).await;
-    let is_drawn =
-        "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 480, 48).data.some((byte) => byte)";
+    let is_drawn = "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 480, 48).data.some((byte) => byte)";
     assert_eq!(
         browser
             .evaluate(&format!(
@@ -141,8 +195,11 @@ async fn the_status_page_works_in_a_browser() {
     );
 
     browser.fill("#descriptor", hostile).await;
-    for (button, text) in [("usage", "0 left"), ("reset", "2 left"), ("explain", "Matches user  (config/rules.yaml:3)")]
-    {
+    for (button, text) in [
+        ("usage", "0 left"),
+        ("reset", "2 left"),
+        ("explain", "Matches user  (config/rules.yaml:3)"),
+    ] {
         browser.click(&format!("button[value={button}]")).await;
         browser.until_text("#answer", text).await;
     }
@@ -153,7 +210,9 @@ async fn the_status_page_works_in_a_browser() {
 
     std::fs::write(weir.path("config/rules.yaml"), "domian: api").unwrap();
     redis.process.kill();
-    browser.until_text("#reload", "did you mean `domain`?").await;
+    browser
+        .until_text("#reload", "did you mean `domain`?")
+        .await;
     browser.until_text("#store", "is down").await;
     browser.close().await;
 }

@@ -11,7 +11,11 @@ pub const CONTOUR: &str = "extension/projectcontour/ratelimit";
 
 /// The shipped config with Weir's cluster renamed, and with an error showing as 500.
 pub fn envoy_config(cluster: &str, tls: Option<&Certs>) -> String {
-    let config = edit(&repo_text("envoy/envoy.yaml"), "cluster_name: weir", &format!("cluster_name: '{cluster}'"));
+    let config = edit(
+        &repo_text("envoy/envoy.yaml"),
+        "cluster_name: weir",
+        &format!("cluster_name: '{cluster}'"),
+    );
     let socket = tls.map(|certs| {
         let kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext";
         let context = format!("{{validation_context: {{trusted_ca: {{filename: {}}}}}}}", certs.path("ca.pem"));
@@ -20,16 +24,34 @@ pub fn envoy_config(cluster: &str, tls: Option<&Certs>) -> String {
             "\n      transport_socket: {{name: tls, typed_config: {{'@type': {kind}, common_tls_context: {context}}}}}"
         )
     });
-    let config = edit(&config, "- name: weir", &format!("- name: '{cluster}'{}", socket.unwrap_or_default()));
-    edit(&config, "failure_mode_deny: false", "failure_mode_deny: true")
+    let config = edit(
+        &config,
+        "- name: weir",
+        &format!("- name: '{cluster}'{}", socket.unwrap_or_default()),
+    );
+    edit(
+        &config,
+        "failure_mode_deny: false",
+        "failure_mode_deny: true",
+    )
 }
 
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn they_are_served_over_many_calls_plain_and_over_tls() {
     let certs = Certs::new();
-    let tls_args = ["--grpc-cert", &certs.path("server.pem"), "--grpc-key", &certs.path("server.key")];
-    for (cluster, tls) in [(ISTIO, None), (ISTIO, Some(&certs)), (CONTOUR, None), (CONTOUR, Some(&certs))] {
+    let tls_args = [
+        "--grpc-cert",
+        &certs.path("server.pem"),
+        "--grpc-key",
+        &certs.path("server.key"),
+    ];
+    for (cluster, tls) in [
+        (ISTIO, None),
+        (ISTIO, Some(&certs)),
+        (CONTOUR, None),
+        (CONTOUR, Some(&certs)),
+    ] {
         let weir = Weir::start(&per_hour(250), if tls.is_some() { &tls_args } else { &[] }).await;
         let envoy = Envoy::start(&envoy_config(cluster, tls), weir.grpc_port).await;
         // Each call's request id is new, so the authority is evicted from the HPACK table and sent again.
@@ -40,6 +62,11 @@ async fn they_are_served_over_many_calls_plain_and_over_tls() {
                 "{cluster}"
             );
         }
-        assert_eq!(envoy.stat(&format!("cluster.{cluster}.health_check.failure")).await, 0);
+        assert_eq!(
+            envoy
+                .stat(&format!("cluster.{cluster}.health_check.failure"))
+                .await,
+            0
+        );
     }
 }

@@ -14,15 +14,25 @@ const KEY_1: &[(&str, &str)] = &[("x-api-key", "key-1")];
 const KEY_2: &[(&str, &str)] = &[("x-api-key", "key-2")];
 
 fn key_line(key: &str, fields: &str) -> String {
-    format!("      - {{sha256: {}, {fields}}}\n", hex::encode(Sha256::digest(key)))
+    format!(
+        "      - {{sha256: {}, {fields}}}\n",
+        hex::encode(Sha256::digest(key))
+    )
 }
 
 fn keys(lines: &[String]) -> String {
-    format!("domain: edge\nauthz:\n  api_keys:\n    keys:\n{}", lines.concat())
+    format!(
+        "domain: edge\nauthz:\n  api_keys:\n    keys:\n{}",
+        lines.concat()
+    )
 }
 
 fn shipped(edits: &[(&str, &str)]) -> String {
-    edits.iter().fold(repo_text("config/edge.yaml"), |rules, (from, to)| edit(&rules, from, to))
+    edits
+        .iter()
+        .fold(repo_text("config/edge.yaml"), |rules, (from, to)| {
+            edit(&rules, from, to)
+        })
 }
 
 async fn start_with(config: &str, rules: &str, args: &[&str]) -> (Envoy, Weir) {
@@ -65,14 +75,30 @@ async fn the_app_learns_the_account_and_plan_and_never_the_key() {
     let claims = [("x-weir-account", "victim"), ("x-weir-plan", "gold")];
     for credential in [KEY_1[0], ("authorization", "bearer key-1")] {
         let seen = seen_by_app(&envoy, &[credential, claims[0], claims[1]]).await;
-        assert!(seen.contains("x-weir-account: acme\n") && seen.contains("x-weir-plan: pro\n"), "{seen}");
-        assert!(!seen.contains("key-1") && !seen.contains("victim") && !seen.contains("gold"), "{seen}");
+        assert!(
+            seen.contains("x-weir-account: acme\n") && seen.contains("x-weir-plan: pro\n"),
+            "{seen}"
+        );
+        assert!(
+            !seen.contains("key-1") && !seen.contains("victim") && !seen.contains("gold"),
+            "{seen}"
+        );
     }
-    assert_eq!(header(&envoy.get("/", KEY_1).await, "x-ratelimit-remaining").unwrap(), "597");
+    assert_eq!(
+        header(&envoy.get("/", KEY_1).await, "x-ratelimit-remaining").unwrap(),
+        "597"
+    );
     assert!(
-        !seen_by_app(&envoy, &[KEY_1[0], ("authorization", "Basic eA=="), ("authorization", "Bearer key-1")])
-            .await
-            .contains("key-1")
+        !seen_by_app(
+            &envoy,
+            &[
+                KEY_1[0],
+                ("authorization", "Basic eA=="),
+                ("authorization", "Bearer key-1")
+            ]
+        )
+        .await
+        .contains("key-1")
     );
 }
 
@@ -80,21 +106,45 @@ async fn the_app_learns_the_account_and_plan_and_never_the_key() {
 #[ignore = "needs envoy"]
 async fn every_spelling_of_a_path_counts_against_one_limit() {
     let (envoy, weir) = start(&shipped(&[])).await;
-    for path in ["/x\\..\\login", "/login?a=1", "//login", "/x/../login", "/%6cogin"] {
-        assert_eq!(envoy.raw_status(path, b"x-api-key: key-1\r\n").await, 200, "{path}");
+    for path in [
+        "/x\\..\\login",
+        "/login?a=1",
+        "//login",
+        "/x/../login",
+        "/%6cogin",
+    ] {
+        assert_eq!(
+            envoy.raw_status(path, b"x-api-key: key-1\r\n").await,
+            200,
+            "{path}"
+        );
     }
     let denied = envoy.get("/login", KEY_2).await;
     let retry: u64 = header(&denied, "retry-after").unwrap().parse().unwrap();
     let headers = ["x-ratelimit-limit", "content-type"].map(|name| header(&denied, name).unwrap());
-    assert_eq!((denied.status().as_u16(), headers), (429, ["5".into(), "application/json".into()]));
-    assert_eq!(denied.json::<Value>().await.unwrap(), json!({"error": "Rate limit exceeded", "retry_after": retry}));
+    assert_eq!(
+        (denied.status().as_u16(), headers),
+        (429, ["5".into(), "application/json".into()])
+    );
+    assert_eq!(
+        denied.json::<Value>().await.unwrap(),
+        json!({"error": "Rate limit exceeded", "retry_after": retry})
+    );
 
     // The other API sees the same counter.
     let message = envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest {
         domain: "edge".into(),
         ..request("path=/login,account=acme")
     };
-    assert_eq!(weir.client().should_rate_limit(message).await.unwrap().into_inner().overall_code, OVER_LIMIT);
+    assert_eq!(
+        weir.client()
+            .should_rate_limit(message)
+            .await
+            .unwrap()
+            .into_inner()
+            .overall_code,
+        OVER_LIMIT
+    );
 }
 
 #[tokio::test]
@@ -105,26 +155,55 @@ async fn keys_share_their_accounts_allowance_and_have_their_own() {
         ("requests_per_unit: 600", "requests_per_unit: 2"),
     ]))
     .await;
-    assert_eq!(statuses(&envoy, "/", &[KEY_1, KEY_1, KEY_1, KEY_2, KEY_2]).await, [200, 200, 429, 200, 429]);
+    assert_eq!(
+        statuses(&envoy, "/", &[KEY_1, KEY_1, KEY_1, KEY_2, KEY_2]).await,
+        [200, 200, 429, 200, 429]
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn a_bad_credential_gets_401_and_guessing_ends_in_429() {
-    let (envoy, weir) = start(&shipped(&[("requests_per_unit: 2000", "requests_per_unit: 5")])).await;
+    let (envoy, weir) = start(&shipped(&[(
+        "requests_per_unit: 2000",
+        "requests_per_unit: 5",
+    )]))
+    .await;
     let refused = envoy.get("/", &[]).await;
     assert_eq!(
-        (refused.status().as_u16(), header(&refused, "www-authenticate"), header(&refused, "retry-after")),
+        (
+            refused.status().as_u16(),
+            header(&refused, "www-authenticate"),
+            header(&refused, "retry-after")
+        ),
         (401, Some("Bearer".into()), None)
     );
-    assert_eq!(refused.json::<Value>().await.unwrap(), json!({"error": "Authentication required"}));
+    assert_eq!(
+        refused.json::<Value>().await.unwrap(),
+        json!({"error": "Authentication required"})
+    );
     assert_eq!(envoy.raw_status("/", b"x-api-key: \xFF\r\n").await, 401);
     let guess: &[_] = &[("x-api-key", "guess"), ("x-weir-account", "acme")];
     assert_eq!(
-        statuses(&envoy, "/", &[guess, &[("authorization", "Bearer guess")], guess, guess, KEY_1]).await,
+        statuses(
+            &envoy,
+            "/",
+            &[
+                guess,
+                &[("authorization", "Bearer guess")],
+                guess,
+                guess,
+                KEY_1
+            ]
+        )
+        .await,
         [401, 401, 401, 429, 429]
     );
-    assert!(weir.run(&["usage", "edge", "plan=pro,account=acme", "--json"]).1.contains("\"remaining\": 1000"));
+    assert!(
+        weir.run(&["usage", "edge", "plan=pro,account=acme", "--json"])
+            .1
+            .contains("\"remaining\": 1000")
+    );
     assert_eq!(weir.metric("weir_unauthenticated_total").await, 5.0);
 }
 
@@ -132,25 +211,59 @@ async fn a_bad_credential_gets_401_and_guessing_ends_in_429() {
 #[ignore = "needs envoy"]
 async fn an_anonymous_caller_is_limited_by_address_and_a_wrong_key_still_gets_401() {
     let (envoy, _weir) = start(&shipped(&[("anonymous: reject", "anonymous: allow")])).await;
-    assert!(!seen_by_app(&envoy, &[("x-weir-account", "acme"), ("x-weir-plan", "pro")]).await.contains("x-weir"));
+    assert!(
+        !seen_by_app(
+            &envoy,
+            &[("x-weir-account", "acme"), ("x-weir-plan", "pro")]
+        )
+        .await
+        .contains("x-weir")
+    );
     assert_eq!(
-        statuses(&envoy, "/", &[&[("x-api-key", "wrong")], &[("authorization", "Bearer wrong")]]).await,
+        statuses(
+            &envoy,
+            "/",
+            &[
+                &[("x-api-key", "wrong")],
+                &[("authorization", "Bearer wrong")]
+            ]
+        )
+        .await,
         [401, 401]
     );
-    assert_eq!(statuses(&envoy, "/login", &[&[][..]; 6]).await, [200, 200, 200, 200, 200, 429]);
+    assert_eq!(
+        statuses(&envoy, "/login", &[&[][..]; 6]).await,
+        [200, 200, 200, 200, 200, 429]
+    );
     assert_eq!(envoy.status("/login", KEY_1).await, 200);
 }
 
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn x_forwarded_for_is_believed_only_from_trusted_proxies() {
-    let forwarded = async |envoy: &Envoy, chain| envoy.status("/", &[KEY_1[0], ("x-forwarded-for", chain)]).await;
+    let forwarded = async |envoy: &Envoy, chain| {
+        envoy
+            .status("/", &[KEY_1[0], ("x-forwarded-for", chain)])
+            .await
+    };
     let one_each = ("requests_per_unit: 2000", "requests_per_unit: 1");
     let (envoy, _weir) = start(&shipped(&[one_each])).await;
-    assert_eq!([forwarded(&envoy, "203.0.113.1").await, forwarded(&envoy, "203.0.113.2").await], [200, 429]);
+    assert_eq!(
+        [
+            forwarded(&envoy, "203.0.113.1").await,
+            forwarded(&envoy, "203.0.113.2").await
+        ],
+        [200, 429]
+    );
 
-    let (envoy, _weir) =
-        start(&shipped(&[one_each, ("trusted_proxies: []", "trusted_proxies: [127.0.0.0/8, 198.51.100.0/24]")])).await;
+    let (envoy, _weir) = start(&shipped(&[
+        one_each,
+        (
+            "trusted_proxies: []",
+            "trusted_proxies: [127.0.0.0/8, 198.51.100.0/24]",
+        ),
+    ]))
+    .await;
     let chains = [
         ("203.0.113.1", 200),
         ("203.0.113.9, 203.0.113.1:4711, 198.51.100.7", 429),
@@ -171,26 +284,57 @@ async fn x_forwarded_for_is_believed_only_from_trusted_proxies() {
 #[ignore = "needs envoy"]
 async fn a_new_key_works_and_a_revoked_one_stops_at_the_reload() {
     let (envoy, weir) = start(&shipped(&[])).await;
-    let made: Value = serde_json::from_str(&weir.run(&["keygen", "--account", "a\r\nx-evil: 1", "--json"]).1).unwrap();
-    std::fs::write(weir.path("config/keys.yaml"), keys(&[format!("      {}\n", made["yaml"].as_str().unwrap())]))
-        .unwrap();
-    eventually("the old key is refused", async || envoy.status("/", KEY_1).await == 401).await;
-    let seen = seen_by_app(&envoy, &[("x-api-key", made["key"].as_str().unwrap()), ("x-weir-plan", "pro")]).await;
-    assert!(seen.contains("x-weir-account: a%0D%0Ax-evil: 1\n") && !seen.contains("x-weir-plan"), "{seen}");
+    let made: Value = serde_json::from_str(
+        &weir
+            .run(&["keygen", "--account", "a\r\nx-evil: 1", "--json"])
+            .1,
+    )
+    .unwrap();
+    std::fs::write(
+        weir.path("config/keys.yaml"),
+        keys(&[format!("      {}\n", made["yaml"].as_str().unwrap())]),
+    )
+    .unwrap();
+    eventually("the old key is refused", async || {
+        envoy.status("/", KEY_1).await == 401
+    })
+    .await;
+    let seen = seen_by_app(
+        &envoy,
+        &[
+            ("x-api-key", made["key"].as_str().unwrap()),
+            ("x-weir-plan", "pro"),
+        ],
+    )
+    .await;
+    assert!(
+        seen.contains("x-weir-account: a%0D%0Ax-evil: 1\n") && !seen.contains("x-weir-plan"),
+        "{seen}"
+    );
 }
 
 fn token(claims: Value, secret: &[u8; 32]) -> String {
     let part = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
     let signed = format!("{}.{}", part(json!({"alg": "HS256"})), part(claims));
-    let padded = |pad: u8| Sha256::new().chain_update(secret.map(|byte| byte ^ pad)).chain_update([pad; 32]);
-    let signature = padded(0x5C).chain_update(padded(0x36).chain_update(&signed).finalize()).finalize();
-    format!("Bearer {signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
+    let padded = |pad: u8| {
+        Sha256::new()
+            .chain_update(secret.map(|byte| byte ^ pad))
+            .chain_update([pad; 32])
+    };
+    let signature = padded(0x5C)
+        .chain_update(padded(0x36).chain_update(&signed).finalize())
+        .finalize();
+    format!(
+        "Bearer {signed}.{}",
+        BASE64_URL_SAFE_NO_PAD.encode(signature)
+    )
 }
 
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn only_claims_that_envoy_has_verified_are_believed() {
-    let keys = json!({"keys": [{"kty": "oct", "k": BASE64_URL_SAFE_NO_PAD.encode([7; 32])}]}).to_string();
+    let keys =
+        json!({"keys": [{"kty": "oct", "k": BASE64_URL_SAFE_NO_PAD.encode([7; 32])}]}).to_string();
     let filter = json!({"name": "envoy.filters.http.jwt_authn", "typed_config": {
         "@type": "type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication",
         "providers": {"ours": {"local_jwks": {"inline_string": keys}, "payload_in_metadata": "jwt"}},
@@ -202,13 +346,29 @@ async fn only_claims_that_envoy_has_verified_are_believed() {
         "# For JWTs, jwt_authn goes here, with `payload_in_metadata: jwt`.",
         &format!("- {filter}"),
     );
-    let (envoy, _weir) = start_with(&config, &shipped(&[("account: sub", "account: org.id")]), &[]).await;
+    let (envoy, _weir) = start_with(
+        &config,
+        &shipped(&[("account: sub", "account: org.id")]),
+        &[],
+    )
+    .await;
 
     let claims = json!({"org": {"id": 42}, "plan": "pro"});
-    let response = envoy.get("/", &[("authorization", &token(claims.clone(), &[7; 32]))]).await;
+    let response = envoy
+        .get("/", &[("authorization", &token(claims.clone(), &[7; 32]))])
+        .await;
     assert_eq!(header(&response, "x-ratelimit-limit").unwrap(), "1000");
-    assert!(response.text().await.unwrap().contains("x-weir-account: 42\n"));
-    for refused in [token(claims, &[8; 32]), token(json!({"plan": "pro"}), &[7; 32])] {
+    assert!(
+        response
+            .text()
+            .await
+            .unwrap()
+            .contains("x-weir-account: 42\n")
+    );
+    for refused in [
+        token(claims, &[8; 32]),
+        token(json!({"plan": "pro"}), &[7; 32]),
+    ] {
         assert_eq!(envoy.status("/", &[("authorization", &refused)]).await, 401);
     }
     assert_eq!(envoy.status("/", KEY_1).await, 200);
@@ -223,25 +383,41 @@ descriptors:
   - {key: remote_address, rate_limit: {unlimited: true}}
   - {key: area, value: a, descriptors: [{key: method, value: GET, descriptors: [{key: host, value: app, descriptors: [
       {key: x-team, rate_limit: {unit: hour, requests_per_unit: 1}}]}]}]}";
-    let per_route = "type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthzPerRoute";
-    let settings =
-        json!({"@type": per_route, "check_settings": {"context_extensions": {"domain": "other", "area": "a"}}});
+    let per_route =
+        "type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthzPerRoute";
+    let settings = json!({"@type": per_route, "check_settings": {"context_extensions": {"domain": "other", "area": "a"}}});
     let route = json!({"match": {"prefix": "/other"}, "route": {"cluster": "app"}, "typed_per_filter_config": {"envoy.filters.http.ext_authz": settings}});
     let config = edit(
         &repo_text("envoy/ext_authz.yaml"),
         "- match: {prefix: /}",
         &format!("- {route}\n                        - match: {{prefix: /}}"),
     );
-    let config = edit(&config, "transport_api_version: V3", "encode_raw_headers: true");
+    let config = edit(
+        &config,
+        "transport_api_version: V3",
+        "encode_raw_headers: true",
+    );
     let (envoy, weir) = start_with(&config, &format!("{}---\n{other}", shipped(&[])), &[]).await;
 
-    for (headers, status) in
-        [("x-team: a\r\n", 200), ("x-team: a\r\n", 429), ("x-team: b\r\n", 200), ("", 200), ("", 429)]
-    {
-        assert_eq!(envoy.raw_status("/other", headers.as_bytes()).await, status, "{headers}");
+    for (headers, status) in [
+        ("x-team: a\r\n", 200),
+        ("x-team: a\r\n", 429),
+        ("x-team: b\r\n", 200),
+        ("", 200),
+        ("", 429),
+    ] {
+        assert_eq!(
+            envoy.raw_status("/other", headers.as_bytes()).await,
+            status,
+            "{headers}"
+        );
     }
     assert_eq!(envoy.status("/", KEY_1).await, 403);
-    assert!(weir.process.output().contains("several domains have `authz`"));
+    assert!(
+        weir.process
+            .output()
+            .contains("several domains have `authz`")
+    );
 }
 
 #[tokio::test]
@@ -253,10 +429,24 @@ async fn authentication_fails_closed_while_redis_is_down() {
         ("domain: edge", "domain: edge\non_store_failure: allow"),
         ("name: login,", "name: login, on_store_failure: deny,"),
     ]);
-    let (envoy, _weir) = start_with(&repo_text("envoy/ext_authz.yaml"), &rules, &["--redis", &redis.url()]).await;
-    assert_eq!(statuses(&envoy, "/", &[KEY_1, &[("x-api-key", "wrong")], &[]]).await, [200, 401, 401]);
+    let (envoy, _weir) = start_with(
+        &repo_text("envoy/ext_authz.yaml"),
+        &rules,
+        &["--redis", &redis.url()],
+    )
+    .await;
+    assert_eq!(
+        statuses(&envoy, "/", &[KEY_1, &[("x-api-key", "wrong")], &[]]).await,
+        [200, 401, 401]
+    );
     let response = envoy.get("/login", KEY_1).await;
-    assert_eq!((response.status().as_u16(), header(&response, "retry-after").unwrap()), (503, "1".into()));
+    assert_eq!(
+        (
+            response.status().as_u16(),
+            header(&response, "retry-after").unwrap()
+        ),
+        (503, "1".into())
+    );
     assert_eq!(
         response.json::<Value>().await.unwrap(),
         json!({"error": "Service temporarily unavailable. Please try again."})
@@ -267,24 +457,46 @@ async fn authentication_fails_closed_while_redis_is_down() {
 fn what_cannot_work_is_refused_at_load() {
     let cases = [
         (
-            shipped(&[("unit: minute, requests_per_unit: 600", "algorithm: concurrency, max_in_flight: 1")]),
+            shipped(&[(
+                "unit: minute, requests_per_unit: 600",
+                "algorithm: concurrency, max_in_flight: 1",
+            )]),
             "`concurrency` cannot work with `authz`",
         ),
-        (shipped(&[(", key_id]", ", keyid]")]), "did you mean `key_id`?"),
-        (shipped(&[("- [account, key_id]", "- key_id")]), "a list of lists"),
-        (shipped(&[("    keys:", "    keys: [{sha256: my-secret, account: a}]")]), "64 hex digits"),
         (
-            format!("{}---\n{}", shipped(&[]), keys(&[key_line("k", "account: a"), key_line("k", "account: b")])),
+            shipped(&[(", key_id]", ", keyid]")]),
+            "did you mean `key_id`?",
+        ),
+        (
+            shipped(&[("- [account, key_id]", "- key_id")]),
+            "a list of lists",
+        ),
+        (
+            shipped(&[("    keys:", "    keys: [{sha256: my-secret, account: a}]")]),
+            "64 hex digits",
+        ),
+        (
+            format!(
+                "{}---\n{}",
+                shipped(&[]),
+                keys(&[key_line("k", "account: a"), key_line("k", "account: b")])
+            ),
             "listed twice",
         ),
         (keys(&[key_line("k", "account: a")]), "has no `descriptors`"),
-        ("domain: a\nauthz: {anonymous: allow, descriptors: [[key_id]]}".into(), "no rule limits anonymous"),
+        (
+            "domain: a\nauthz: {anonymous: allow, descriptors: [[key_id]]}".into(),
+            "no rule limits anonymous",
+        ),
         (
             shipped(&[
                 ("anonymous: reject", "anonymous: allow"),
                 ("    - [remote_address]\n", ""),
                 ("    - [path, account]\n", ""),
-                ("- key: plan\n    desc", "- key: plan\n    value: free\n    desc"),
+                (
+                    "- key: plan\n    desc",
+                    "- key: plan\n    value: free\n    desc",
+                ),
             ]),
             "no rule limits anonymous",
         ),
@@ -292,15 +504,24 @@ fn what_cannot_work_is_refused_at_load() {
             format!(
                 "{}---\n{}",
                 shipped(&[("[account, key_id]", "[key_id]")]),
-                keys(&[key_line("a", "id: ci, account: a"), key_line("b", "id: ci, account: b")])
+                keys(&[
+                    key_line("a", "id: ci, account: a"),
+                    key_line("b", "id: ci, account: b")
+                ])
             ),
             "would share a counter",
         ),
-        (shipped(&[("    keys:", "    keys: [{key: my-secret, account: a}]")]), "listed by its `sha256`"),
+        (
+            shipped(&[("    keys:", "    keys: [{key: my-secret, account: a}]")]),
+            "listed by its `sha256`",
+        ),
     ];
     for (rules, cause) in cases {
         let (code, output) = check_rules(&rules);
-        assert!(code == 1 && output.contains(cause) && !output.contains("my-secret"), "{output}");
+        assert!(
+            code == 1 && output.contains(cause) && !output.contains("my-secret"),
+            "{output}"
+        );
     }
 }
 
@@ -308,7 +529,10 @@ fn what_cannot_work_is_refused_at_load() {
 fn explain_takes_a_request() {
     let folder = folder_with(&[
         ("config/a.yaml", &shipped(&[])),
-        ("config/b.yaml", &keys(&[key_line("k", "id: ci, account: acme")])),
+        (
+            "config/b.yaml",
+            &keys(&[key_line("k", "id: ci, account: acme")]),
+        ),
     ]);
     let (_, output) = run(command().current_dir(&folder).args([
         "explain",
@@ -322,13 +546,22 @@ fn explain_takes_a_request() {
         "--json",
     ]));
     let explained: Value = serde_json::from_str(&output).unwrap();
-    let descriptors: Vec<_> =
-        explained["descriptors"].as_array().unwrap().iter().map(|found| found["rule"]["path"].clone()).collect();
+    let descriptors: Vec<_> = explained["descriptors"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|found| found["rule"]["path"].clone())
+        .collect();
     assert_eq!(
         (&explained["caller"], json!(descriptors)),
         (
             &json!("account acme, key ci"),
-            json!(["remote_address", "plan,account", "account,key_id", "path=/login,account"])
+            json!([
+                "remote_address",
+                "plan,account",
+                "account,key_id",
+                "path=/login,account"
+            ])
         )
     );
 }

@@ -10,7 +10,10 @@ use crate::support::rig::*;
 use crate::support::{eventually, per_hour, rules};
 
 fn users(count: usize) -> String {
-    (0..count).map(|user| format!("user={user}")).collect::<Vec<_>>().join(" ")
+    (0..count)
+        .map(|user| format!("user={user}"))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[tokio::test]
@@ -26,17 +29,35 @@ async fn counters_spread_over_the_shards_and_a_call_is_all_or_nothing() {
     assert_eq!(rig.passing(4, &call).await, 3);
     assert_eq!(rig.ask(&call).await.left(0), 47);
     for node in &nodes[..3] {
-        assert!((70..130).contains(&node.counters().len()), "{}", node.counters().len());
+        assert!(
+            (70..130).contains(&node.counters().len()),
+            "{}",
+            node.counters().len()
+        );
     }
-    let looks: Vec<_> = (0..300).map(|user| costing(0, &format!("user={user}"))).collect();
+    let looks: Vec<_> = (0..300)
+        .map(|user| costing(0, &format!("user={user}")))
+        .collect();
     let all_have_47 = async || {
-        rig.decide(looks.clone()).await.statuses.iter().all(|status| status.usage.as_ref().unwrap().remaining == 47)
+        rig.decide(looks.clone())
+            .await
+            .statuses
+            .iter()
+            .all(|status| status.usage.as_ref().unwrap().remaining == 47)
     };
     eventually("the other shards have their charges back", all_have_47).await;
 
     let replica = rig.replica(&rules).await;
-    let race = [&rig, &replica].into_iter().cycle().take(600).map(|rig| rig.ask("user=x user=y user=z"));
-    let passed = join_all(race).await.iter().filter(|decision| decision.passed()).count();
+    let race = [&rig, &replica]
+        .into_iter()
+        .cycle()
+        .take(600)
+        .map(|rig| rig.ask("user=x user=y user=z"));
+    let passed = join_all(race)
+        .await
+        .iter()
+        .filter(|decision| decision.passed())
+        .count();
     assert!(passed <= 50, "{passed}");
 }
 
@@ -50,8 +71,14 @@ async fn move_slot(
     let id = |node: &RedisServer| node.run::<String>("CLUSTER MYID");
     to.exec(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
     from.exec(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
-    while let Some(key) = from.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop() {
-        from.exec(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE", to.port));
+    while let Some(key) = from
+        .run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1"))
+        .pop()
+    {
+        from.exec(&format!(
+            "MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE",
+            to.port
+        ));
         between_keys().await;
     }
     for node in [to, from, &nodes[0]] {
@@ -68,7 +95,10 @@ async fn counts_stay_exact_through_resharding() {
     let assert_exact = async || {
         calls.set(calls.get() + 1);
         for status in rig.ask(&call).await.statuses {
-            assert_eq!((status.outcome, status.usage.unwrap().remaining), (Outcome::Allowed, 1000 - calls.get()));
+            assert_eq!(
+                (status.outcome, status.usage.unwrap().remaining),
+                (Outcome::Allowed, 1000 - calls.get())
+            );
         }
     };
     assert_exact().await;
@@ -99,7 +129,12 @@ async fn a_failover_keeps_the_counts_and_every_call_is_answered() {
     let recovery = async {
         rig.until_down().await;
         let is_exact = async || {
-            rig.at(MINUTE).ask(&users(30)).await.statuses.iter().all(|status| status.outcome == Outcome::Denied)
+            rig.at(MINUTE)
+                .ask(&users(30))
+                .await
+                .statuses
+                .iter()
+                .all(|status| status.outcome == Outcome::Denied)
         };
         eventually("the replica has taken over", is_exact).await;
         rig.until_up().await;

@@ -21,19 +21,35 @@ async fn cost_multiplies_the_hits(on: On) {
     let rig = Rig::new(on, &per_user("unit: hour, requests_per_unit: 100, cost: 5")).await;
     assert_eq!(rig.ask("user=ann").await.left(0), 95);
     assert_eq!(rig.spend(3, "user=ann").await.left(0), 80);
-    assert_eq!(rig.spend(20, "user=ann").await.verdict(), Some(Verdict::OverLimit));
-    assert_eq!(rig.spend(21, "user=ann").await.verdict(), Some(Verdict::TooLarge));
+    assert_eq!(
+        rig.spend(20, "user=ann").await.verdict(),
+        Some(Verdict::OverLimit)
+    );
+    assert_eq!(
+        rig.spend(21, "user=ann").await.verdict(),
+        Some(Verdict::TooLarge)
+    );
     assert_eq!(rig.decide([refunding(2, "user=ann")]).await.left(0), 90);
 }
 
 async fn no_cost_overflows(on: On) {
     let rig = Rig::new(on, &rules(&[])).await;
-    for (algorithm, unit) in RATES.iter().chain(&["leaky_bucket"]).flat_map(|name| [(name, "second"), (name, "year")]) {
-        let limit = format!("algorithm: {algorithm}, unit: {unit}, requests_per_unit: 4294967295, cost: 4294967295");
+    for (algorithm, unit) in RATES
+        .iter()
+        .chain(&["leaky_bucket"])
+        .flat_map(|name| [(name, "second"), (name, "year")])
+    {
+        let limit = format!(
+            "algorithm: {algorithm}, unit: {unit}, requests_per_unit: 4294967295, cost: 4294967295"
+        );
         rig.reload(&per_user(&limit));
         for hits in [2, 1 << 32, 1 << 53, 1 << 63, u64::MAX] {
             let twice = [costing(hits, "user=ann"), costing(hits, "user=ann")];
-            assert_eq!(rig.decide(twice).await.verdict(), Some(Verdict::TooLarge), "{limit}: {hits}");
+            assert_eq!(
+                rig.decide(twice).await.verdict(),
+                Some(Verdict::TooLarge),
+                "{limit}: {hits}"
+            );
         }
         assert_eq!(rig.passing(2, "user=ann").await, 1, "{limit}");
         assert!(rig.decide([refunding(u64::MAX, "user=ann")]).await.passed());
@@ -43,7 +59,10 @@ async fn no_cost_overflows(on: On) {
         for _ in 0..5 {
             rig.spend(u64::MAX, "user=bob").await;
         }
-        assert!((1..=2 * 365 * DAY).contains(&rig.spend(0, "user=bob").await.retry().unwrap()), "{limit}");
+        assert!(
+            (1..=2 * 365 * DAY).contains(&rig.spend(0, "user=bob").await.retry().unwrap()),
+            "{limit}"
+        );
     }
 }
 
@@ -60,7 +79,9 @@ async fn zero_checks_without_spending(on: On) {
 async fn a_refund_stops_at_zero_and_lifts_a_denial(on: On) {
     let rig = Rig::new(on, &rules(&[])).await;
     for algorithm in RATES {
-        rig.reload(&per_user(&format!("algorithm: {algorithm}, unit: hour, requests_per_unit: 3")));
+        rig.reload(&per_user(&format!(
+            "algorithm: {algorithm}, unit: hour, requests_per_unit: 3"
+        )));
         assert_eq!(rig.passing(5, "user=ann").await, 3);
         assert!(rig.decide([refunding(1, "user=ann")]).await.passed());
         assert_eq!(rig.passing(5, "user=ann").await, 1, "{algorithm}");
@@ -71,9 +92,19 @@ async fn a_refund_stops_at_zero_and_lifts_a_denial(on: On) {
 
 async fn charge_always_counts_denied_calls(on: On) {
     let always = "key: user, rate_limit: {unit: minute, requests_per_unit: 2, charge: always}";
-    let rig = Rig::new(on, &rules(&[always, "key: closed, rate_limit: {unit: second, requests_per_unit: 0}"])).await;
+    let rig = Rig::new(
+        on,
+        &rules(&[
+            always,
+            "key: closed, rate_limit: {unit: second, requests_per_unit: 0}",
+        ]),
+    )
+    .await;
     assert_eq!(rig.passing(2, "user=ann").await, 2);
-    assert_eq!(rig.at(30 * SECOND).ask("user=ann").await.retry(), Some(30 * SECOND));
+    assert_eq!(
+        rig.at(30 * SECOND).ask("user=ann").await.retry(),
+        Some(30 * SECOND)
+    );
     assert_eq!(rig.ask("user=ann").await.retry(), Some(MINUTE));
     assert!(rig.at(90 * SECOND).ask("user=ann").await.passed());
 
@@ -84,7 +115,9 @@ async fn charge_always_counts_denied_calls(on: On) {
 async fn a_cost_reported_afterwards_is_recorded_even_if_it_does_not_fit(on: On) {
     let rig = Rig::new(on, &rules(&[])).await;
     for algorithm in RATES {
-        rig.reload(&per_user(&format!("algorithm: {algorithm}, unit: hour, requests_per_unit: 1000")));
+        rig.reload(&per_user(&format!(
+            "algorithm: {algorithm}, unit: hour, requests_per_unit: 1000"
+        )));
         for used in [900, 500] {
             assert!(rig.spend(0, "user=ann").await.passed());
             rig.spend(used, "user=ann").await;
@@ -104,7 +137,12 @@ async fn an_ordinary_cost_that_does_not_fit_is_not_recorded(on: On) {
     for minute in 0..10 {
         let mut passed = 0;
         for second in 0..60 {
-            passed += usize::from(rig.at(minute * MINUTE + second * SECOND).spend(30, "user=ann").await.passed());
+            passed += usize::from(
+                rig.at(minute * MINUTE + second * SECOND)
+                    .spend(30, "user=ann")
+                    .await
+                    .passed(),
+            );
         }
         assert_eq!(passed, 3, "minute {minute}");
         assert!(rig.spend(1, "user=ann").await.passed());

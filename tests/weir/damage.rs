@@ -20,7 +20,11 @@ const ALGORITHMS: [&str; 6] = [
 ];
 
 fn set(server: &RedisServer, key: &str, value: &[u8]) {
-    redis::cmd("SET").arg(key).arg(value).exec(&mut server.connection()).unwrap();
+    redis::cmd("SET")
+        .arg(key)
+        .arg(value)
+        .exec(&mut server.connection())
+        .unwrap();
 }
 
 #[tokio::test]
@@ -32,12 +36,27 @@ async fn a_damaged_counter_is_reset_and_its_batch_is_unharmed() {
     let key = &redis.counters()[0];
     let whole: Vec<u8> = redis.run(&format!("GET {key}"));
     // The trailer ends in the level and six bytes of time.
-    let half_a_hit = [&whole[..whole.len() - 14], &0.5f64.to_le_bytes(), &whole[whole.len() - 6..]].concat();
+    let half_a_hit = [
+        &whole[..whole.len() - 14],
+        &0.5f64.to_le_bytes(),
+        &whole[whole.len() - 6..],
+    ]
+    .concat();
     let damages: [(&dyn Fn(), f64); 6] = [
-        (&|| set(&redis, key, b"garbage that is long enough for a header"), 1.0),
+        (
+            &|| set(&redis, key, b"garbage that is long enough for a header"),
+            1.0,
+        ),
         (&|| set(&redis, key, &whole[..whole.len() - 1]), 2.0),
         (&|| set(&redis, key, b""), 3.0),
-        (&|| [format!("DEL {key}"), format!("LPUSH {key} x")].iter().for_each(|command| redis.exec(command)), 4.0),
+        (
+            &|| {
+                [format!("DEL {key}"), format!("LPUSH {key} x")]
+                    .iter()
+                    .for_each(|command| redis.exec(command))
+            },
+            4.0,
+        ),
         (&|| set(&redis, key, &half_a_hit), 5.0),
         (&|| redis.exec(&format!("DEL {key}")), 5.0),
     ];
@@ -45,7 +64,11 @@ async fn a_damaged_counter_is_reset_and_its_batch_is_unharmed() {
         damage();
         let answer = weir.ask("user=ann user=bob").await;
         assert_eq!(
-            (answer.overall_code, answer.statuses[0].limit_remaining, answer.statuses[1].limit_remaining),
+            (
+                answer.overall_code,
+                answer.statuses[0].limit_remaining,
+                answer.statuses[1].limit_remaining
+            ),
             (OK, 9, bob_left)
         );
         assert_eq!(weir.metric("weir_corrupt_counters_total").await, counted);
@@ -74,12 +97,26 @@ async fn no_changed_byte_fails_the_script_or_locks_a_key_out() {
             set(rig.server(), key, &value);
             // A fresh replica remembers no denial.
             let checks = rig.replica(&per_user(limit)).await;
-            let decisions = join_all([checks.at(seed * DAY + 9).ask("user=ann"), checks.ask("user=ann")]).await;
+            let decisions = join_all([
+                checks.at(seed * DAY + 9).ask("user=ann"),
+                checks.ask("user=ann"),
+            ])
+            .await;
             assert!(
-                decisions.iter().all(|decision| matches!(decision.outcome(), Outcome::Allowed | Outcome::Denied)),
+                decisions.iter().all(|decision| matches!(
+                    decision.outcome(),
+                    Outcome::Allowed | Outcome::Denied
+                )),
                 "{limit}: {value:x?}"
             );
-            assert!(checks.at(seed * DAY + 4 * MINUTE).ask("user=ann").await.passed(), "{limit}: {value:x?}");
+            assert!(
+                checks
+                    .at(seed * DAY + 4 * MINUTE)
+                    .ask("user=ann")
+                    .await
+                    .passed(),
+                "{limit}: {value:x?}"
+            );
         }
     }
 }
@@ -98,7 +135,14 @@ async fn a_damaged_stamp_does_not_open_a_full_window() {
     value[6..8].copy_from_slice(&stamp.to_le_bytes());
     set(rig.server(), key, &value);
     let fresh = rig.replica(&rules).await;
-    assert_eq!(fresh.at(DAY + 2 * SECOND).spend(2, "user=ann").await.outcome(), Outcome::Denied);
+    assert_eq!(
+        fresh
+            .at(DAY + 2 * SECOND)
+            .spend(2, "user=ann")
+            .await
+            .outcome(),
+        Outcome::Denied
+    );
 }
 
 #[tokio::test]
@@ -108,7 +152,10 @@ async fn a_flushed_script_and_a_restart_are_invisible() {
     rig.ask("user=ann").await;
     rig.server().exec("SCRIPT FLUSH");
     let after_flush = rig.ask("user=ann").await;
-    assert_eq!((after_flush.outcome(), after_flush.left(0)), (Outcome::Allowed, 8));
+    assert_eq!(
+        (after_flush.outcome(), after_flush.left(0)),
+        (Outcome::Allowed, 8)
+    );
 
     rig.server().exec("SAVE");
     rig.server.as_mut().unwrap().process.kill();
@@ -116,7 +163,10 @@ async fn a_flushed_script_and_a_restart_are_invisible() {
     assert!(rig.ask("user=ann").await.passed());
     rig.server.as_mut().unwrap().restart().await;
     rig.until_up().await;
-    eventually("all three hits are in Redis", async || rig.spend(0, "user=ann").await.left(0) == 7).await;
+    eventually("all three hits are in Redis", async || {
+        rig.spend(0, "user=ann").await.left(0) == 7
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -130,7 +180,10 @@ async fn redis_out_of_memory_follows_the_policy() {
     assert!(rig.redis().health.failure().unwrap().contains("OOM"));
     assert_eq!(rig.passing(5, "user=ann").await, 2);
     rig.server().exec("CONFIG SET maxmemory 0");
-    eventually("Redis denies the key", async || rig.ask("user=ann").await.outcome() == Outcome::Denied).await;
+    eventually("Redis denies the key", async || {
+        rig.ask("user=ann").await.outcome() == Outcome::Denied
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -146,7 +199,10 @@ async fn a_clock_that_jumps_locks_nobody_out_for_more_than_a_window() {
         let rig = rig.replica(&per_user(limit)).await;
         let wait = rig.at(DAY + SECOND).ask("user=ann").await.retry().unwrap();
         assert!(wait <= MINUTE, "{limit}: {wait}");
-        assert!(rig.at(DAY + SECOND + wait).ask("user=ann").await.passed(), "{limit}");
+        assert!(
+            rig.at(DAY + SECOND + wait).ask("user=ann").await.passed(),
+            "{limit}"
+        );
         assert!(rig.at(800 * DAY).ask("user=ann").await.passed(), "{limit}");
     }
 }

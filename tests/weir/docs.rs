@@ -14,7 +14,9 @@ fn pages() -> Vec<(PathBuf, String)> {
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().is_some_and(|end| end == "md"));
-    docs.chain([repo("README.md")]).map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+    docs.chain([repo("README.md")])
+        .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
+        .collect()
 }
 
 /// The first group of each match.
@@ -29,19 +31,33 @@ fn find_all<'a>(pattern: &str, text: &'a str) -> Vec<&'a str> {
 
 fn assert_all_named(names: Vec<&str>, page: &str, at_least: usize) {
     let text = repo_text(page);
-    let missing: Vec<_> = names.iter().filter(|name| !text.contains(&format!("`{name}"))).collect();
-    assert!(names.len() >= at_least && missing.is_empty(), "{page} lacks {missing:?} of {}", names.len());
+    let missing: Vec<_> = names
+        .iter()
+        .filter(|name| !text.contains(&format!("`{name}")))
+        .collect();
+    assert!(
+        names.len() >= at_least && missing.is_empty(),
+        "{page} lacks {missing:?} of {}",
+        names.len()
+    );
 }
 
 #[test]
 fn every_rule_example_loads() {
     let pages = pages();
-    let blocks = pages.iter().flat_map(|(_, text)| find_all("(?s)```yaml\n(.*?)```", text));
-    let examples: Vec<_> = blocks.filter(|block| block.starts_with("domain:") || block.starts_with("- key:")).collect();
+    let blocks = pages
+        .iter()
+        .flat_map(|(_, text)| find_all("(?s)```yaml\n(.*?)```", text));
+    let examples: Vec<_> = blocks
+        .filter(|block| block.starts_with("domain:") || block.starts_with("- key:"))
+        .collect();
     assert!(examples.len() >= 8);
     for example in examples {
-        let rules =
-            if example.starts_with('-') { format!("domain: api\ndescriptors:\n{example}") } else { example.into() };
+        let rules = if example.starts_with('-') {
+            format!("domain: api\ndescriptors:\n{example}")
+        } else {
+            example.into()
+        };
         let (code, output) = check_rules(&rules);
         assert!(code == 0 && output.starts_with("OK"), "{example}\n{output}");
     }
@@ -51,7 +67,11 @@ fn every_rule_example_loads() {
 fn every_link_leads_to_a_file() {
     for (path, text) in pages() {
         for link in find_all(r"\]\(([^)#:]+)[)#]", &text) {
-            assert!(path.with_file_name(link).exists(), "{} links to {link}", path.display());
+            assert!(
+                path.with_file_name(link).exists(),
+                "{} links to {link}",
+                path.display()
+            );
         }
     }
 }
@@ -59,21 +79,42 @@ fn every_link_leads_to_a_file() {
 #[test]
 fn every_flag_field_and_variable_is_documented() {
     assert_all_named(
-        find_all(r"(?m)^ +(--[a-z-]+) ?<?", &run(command().args(["serve", "-h"])).1),
+        find_all(
+            r"(?m)^ +(--[a-z-]+) ?<?",
+            &run(command().args(["serve", "-h"])).1,
+        ),
         "docs/settings.md",
         30,
     );
     let schema = weir::rules::schema::json_schema();
-    let fields =
-        |shape: &str| schema["definitions"][shape]["properties"].as_object().unwrap().keys().map(String::as_str);
-    assert_all_named(["document", "descriptor", "limit"].into_iter().flat_map(fields).collect(), "docs/rules.md", 30);
+    let fields = |shape: &str| {
+        schema["definitions"][shape]["properties"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .map(String::as_str)
+    };
     assert_all_named(
-        ["authz_block", "api_keys_block", "key", "jwt_block"].into_iter().flat_map(fields).collect(),
+        ["document", "descriptor", "limit"]
+            .into_iter()
+            .flat_map(fields)
+            .collect(),
+        "docs/rules.md",
+        30,
+    );
+    assert_all_named(
+        ["authz_block", "api_keys_block", "key", "jwt_block"]
+            .into_iter()
+            .flat_map(fields)
+            .collect(),
         "docs/authz.md",
         12,
     );
     assert_all_named(
-        find_all(r#""([A-Z]+_[A-Z_]+[A-Z])""#, &repo_text("src/cli/serve/ratelimit.rs")),
+        find_all(
+            r#""([A-Z]+_[A-Z_]+[A-Z])""#,
+            &repo_text("src/cli/serve/ratelimit.rs"),
+        ),
         "docs/migrating.md",
         40,
     );
@@ -82,5 +123,9 @@ fn every_flag_field_and_variable_is_documented() {
 #[tokio::test]
 async fn every_metric_is_documented() {
     let page = Weir::start(&per_hour(1), &[]).await.get("/metrics").await.1;
-    assert_all_named(find_all(r"# TYPE (weir_\w+)", &page), "docs/observability.md", 20);
+    assert_all_named(
+        find_all(r"# TYPE (weir_\w+)", &page),
+        "docs/observability.md",
+        20,
+    );
 }

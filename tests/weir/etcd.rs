@@ -9,7 +9,9 @@ use crate::support::weir::{Weir, command, run};
 use crate::support::{eventually, per_hour, rules};
 
 fn tenant(name: &str, amount: u32) -> String {
-    rules(&[&format!("key: user, value: {name}, rate_limit: {{unit: hour, requests_per_unit: {amount}}}")])
+    rules(&[&format!(
+        "key: user, value: {name}, rate_limit: {{unit: hour, requests_per_unit: {amount}}}"
+    )])
 }
 
 async fn until_limit(weir: &Weir, name: &str, amount: u32) {
@@ -28,22 +30,35 @@ async fn a_bad_document_keeps_its_last_good_form_and_blocks_nobody() {
     etcd.put("/weir0-other-prefix", &tenant("c", 99)).await;
     let url = format!("etcd://127.0.0.1:{}/weir/", etcd.port);
     let weir = Weir::start(&per_hour(1), &["--rules", "config", "--rules", &url]).await;
-    assert_eq!((weir.limit("user=b").await, weir.limit("user=c").await), (Some(10), Some(1)));
+    assert_eq!(
+        (weir.limit("user=b").await, weir.limit("user=c").await),
+        (Some(10), Some(1))
+    );
 
-    etcd.put("/weir/b", &tenant("b", 20).replace("hour", "huor")).await;
+    etcd.put("/weir/b", &tenant("b", 20).replace("hour", "huor"))
+        .await;
     // It sorts first, and clashes with a rule that is in force.
     etcd.put("/weir/a", &tenant("b", 77)).await;
     std::fs::write(weir.path("config/rules.yaml"), "broken: [").unwrap();
-    eventually("the file is refused", async || weir.process.output().contains("config/rules.yaml")).await;
+    eventually("the file is refused", async || {
+        weir.process.output().contains("config/rules.yaml")
+    })
+    .await;
     etcd.put("/weir/c", &tenant("c", 30)).await;
     until_limit(&weir, "c", 30).await;
     assert_eq!(
-        (weir.limit("user=b").await, weir.limit("user=x").await, weir.metric("weir_rules_stale").await),
+        (
+            weir.limit("user=b").await,
+            weir.limit("user=x").await,
+            weir.metric("weir_rules_stale").await
+        ),
         (Some(10), Some(1), 1.0)
     );
-    for place in
-        ["etcd:/weir/b:3: unknown unit", "etcd:/weir/a:3: `user=b` already has a rule", "etcd:/weir/never-good:"]
-    {
+    for place in [
+        "etcd:/weir/b:3: unknown unit",
+        "etcd:/weir/a:3: `user=b` already has a rule",
+        "etcd:/weir/never-good:",
+    ] {
         assert!(weir.process.output().contains(place), "{place}");
     }
 
@@ -59,10 +74,19 @@ async fn changes_made_and_compacted_while_disconnected_are_not_lost() {
     let etcd = &etcd_cluster(1, None).await[0];
     etcd.put("weir/gone", &tenant("gone", 10)).await;
     let proxy = Proxy::to(etcd.port);
-    let weir =
-        Weir::start(&per_hour(1), &["--rules", &format!("config;etcd://127.0.0.1:{}?prefix=weir/", proxy.port)]).await;
+    let weir = Weir::start(
+        &per_hour(1),
+        &[
+            "--rules",
+            &format!("config;etcd://127.0.0.1:{}?prefix=weir/", proxy.port),
+        ],
+    )
+    .await;
     proxy.set(Link::Refusing);
-    eventually("Weir notices", async || weir.process.output().contains("cannot follow etcd")).await;
+    eventually("Weir notices", async || {
+        weir.process.output().contains("cannot follow etcd")
+    })
+    .await;
     etcd.ctl(&["del", "weir/gone"]).await;
     etcd.put("weir/new", &tenant("new", 20)).await;
     etcd.ctl(&["compact", "--physical", "4"]).await;
@@ -78,8 +102,15 @@ async fn changes_made_and_compacted_while_disconnected_are_not_lost() {
 async fn a_lost_member_is_left_for_another() {
     let members = etcd_cluster(3, None).await;
     members[0].put("/weir/a", &tenant("a", 10)).await;
-    let hosts: Vec<_> = members.iter().map(|member| format!("127.0.0.1:{}", member.port)).collect();
-    let weir = Weir::start("", &["--rules", &format!("etcd://{}/weir", hosts.join(","))]).await;
+    let hosts: Vec<_> = members
+        .iter()
+        .map(|member| format!("127.0.0.1:{}", member.port))
+        .collect();
+    let weir = Weir::start(
+        "",
+        &["--rules", &format!("etcd://{}/weir", hosts.join(","))],
+    )
+    .await;
     // Frozen and not killed, so that Weir's connection gives no sign.
     members[0].process.signal(Signal::SIGSTOP);
     members[1].put("/weir/a", &tenant("a", 20)).await;
@@ -97,21 +128,48 @@ async fn tls_and_a_user_who_may_only_read_the_prefix() {
         "role add reader",
         "role grant-permission reader --prefix read /weir/",
     ];
-    for command in setup.into_iter().chain(["user add weir:s3cr@t", "user grant-role weir reader", "auth enable"]) {
+    for command in setup.into_iter().chain([
+        "user add weir:s3cr@t",
+        "user grant-role weir reader",
+        "auth enable",
+    ]) {
         etcd.ctl(&command.split(' ').collect::<Vec<_>>()).await;
     }
     etcd.client_args.push("--user=root:root".into());
     let [ca, cert, key] = ["ca.pem", "client.pem", "client.key"].map(|file| certs.path(file));
     let start = async |password: &str| {
         let url = format!("etcds://weir:{password}@127.0.0.1:{}/weir/", etcd.port);
-        let tls = ["--rules-ca", &ca, "--rules-cert", &cert, "--rules-key", &key];
-        Weir::start("", &[&["--rules", &url, "--start-without-rules", "--log-level", "debug"], &tls[..]].concat()).await
+        let tls = [
+            "--rules-ca",
+            &ca,
+            "--rules-cert",
+            &cert,
+            "--rules-key",
+            &key,
+        ];
+        Weir::start(
+            "",
+            &[
+                &[
+                    "--rules",
+                    &url,
+                    "--start-without-rules",
+                    "--log-level",
+                    "debug",
+                ],
+                &tls[..],
+            ]
+            .concat(),
+        )
+        .await
     };
     let (weir, stranger) = (start("s3cr%40t").await, start("s3cr-wrong").await);
     etcd.put("/weir/a", &tenant("a", 10)).await;
     until_limit(&weir, "a", 10).await;
-    eventually("the wrong password is reported", async || stranger.process.output().contains("authentication failed"))
-        .await;
+    eventually("the wrong password is reported", async || {
+        stranger.process.output().contains("authentication failed")
+    })
+    .await;
     assert!(!(weir.process.output() + &stranger.process.output()).contains("s3cr"));
 }
 
@@ -119,9 +177,16 @@ async fn tls_and_a_user_who_may_only_read_the_prefix() {
 #[ignore = "needs etcd"]
 async fn only_bad_rules_or_none_stop_the_start() {
     let etcd = &etcd_cluster(1, None).await[0];
-    etcd.put("/weir/a", &tenant("a", 10).replace("hour", "huor")).await;
+    etcd.put("/weir/a", &tenant("a", 10).replace("hour", "huor"))
+        .await;
     for (prefix, cause) in [("weir", "unknown unit"), ("wier", "has no rules")] {
-        let (code, output) = run(command().args(["--rules", &format!("etcd://127.0.0.1:{}/{prefix}/", etcd.port)]));
-        assert!(code == 1 && output.lines().last().unwrap().contains(cause), "{output}");
+        let (code, output) = run(command().args([
+            "--rules",
+            &format!("etcd://127.0.0.1:{}/{prefix}/", etcd.port),
+        ]));
+        assert!(
+            code == 1 && output.lines().last().unwrap().contains(cause),
+            "{output}"
+        );
     }
 }

@@ -36,16 +36,29 @@ struct Region {
 
 async fn region(global: &str, rules: &str, sync_interval: Duration) -> Region {
     let redis = RedisServer::start().await;
-    Region { rig: Rig::in_region([redis.url(), global.into()], rules, sync_interval).await, redis }
+    Region {
+        rig: Rig::in_region([redis.url(), global.into()], rules, sync_interval).await,
+        redis,
+    }
 }
 
 /// What Redis says is left, as a replica that has no part in the traffic sees it.
 async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u32) {
     let observer = Rig::on_url(&global.url(), rules).await;
     let stored = async || {
-        observer.limiter.inspect("api", &descriptor(text), Some(Action::Peek)).await.unwrap().limits[0].remaining
+        observer
+            .limiter
+            .inspect("api", &descriptor(text), Some(Action::Peek))
+            .await
+            .unwrap()
+            .limits[0]
+            .remaining
     };
-    eventually(&format!("Redis says that {text} has {left} left"), async || stored().await == Some(left)).await;
+    eventually(
+        &format!("Redis says that {text} has {left} left"),
+        async || stored().await == Some(left),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -70,19 +83,30 @@ async fn one_replica_decides_at_once_and_gets_exactly_the_whole_limit() {
 #[ignore = "needs redis-server"]
 async fn strict_limits_stay_in_their_region_and_quotas_hold_worldwide() {
     let (global, rules) = (RedisServer::start().await, mixed_rules("sliding_window"));
-    let regions = [region(&global.url(), &rules, SOON).await, region(&global.url(), &rules, SOON).await];
+    let regions = [
+        region(&global.url(), &rules, SOON).await,
+        region(&global.url(), &rules, SOON).await,
+    ];
     for Region { rig, redis } in &regions {
         assert_eq!(rig.passing(10, "tenant=a user=ann").await, 3);
         assert_eq!(redis.counters().len(), 1);
     }
     // The denied calls cost the quota nothing.
     until_stored(&global, &rules, "tenant=a", 94).await;
-    assert_eq!((regions[0].rig.passing(200, "tenant=a").await <= 94, global.counters().len()), (true, 1));
+    assert_eq!(
+        (
+            regions[0].rig.passing(200, "tenant=a").await <= 94,
+            global.counters().len()
+        ),
+        (true, 1)
+    );
     until_stored(&global, &rules, "tenant=a", 0).await;
     assert!(regions[1].rig.passing(200, "tenant=a").await <= 50);
     assert!(!regions[1].rig.ask("tenant=a user=bob").await.passed());
-    eventually("the strict limit has its charge back", async || regions[1].rig.spend(0, "user=bob").await.left(0) == 3)
-        .await;
+    eventually("the strict limit has its charge back", async || {
+        regions[1].rig.spend(0, "user=bob").await.left(0) == 3
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -93,9 +117,15 @@ async fn in_a_partition_each_limit_follows_its_policy_and_usage_is_settled_after
     let Region { rig, .. } = &region(&proxy.url(), &rules, SOON).await;
     proxy.set(Link::Refusing);
     rig.until_down().await;
-    assert_eq!(rig.ask("billed=a").await.verdict(), Some(Verdict::Unavailable));
     assert_eq!(
-        (rig.ask("tenant=a").await.outcome(), rig.ask("user=ann").await.outcome()),
+        rig.ask("billed=a").await.verdict(),
+        Some(Verdict::Unavailable)
+    );
+    assert_eq!(
+        (
+            rig.ask("tenant=a").await.outcome(),
+            rig.ask("user=ann").await.outcome()
+        ),
         (Outcome::LocalAllowed, Outcome::Allowed)
     );
     assert_eq!(rig.passing(29, "tenant=a").await, 29);
@@ -131,9 +161,15 @@ async fn idle_keys_are_evicted() {
     rig.until_up().await;
     assert_eq!(rig.limiter.shared.counters_in_memory(), 101);
     rig.at(2 * MINUTE);
-    eventually("only the exhausted key is kept", async || rig.limiter.shared.counters_in_memory() == 1).await;
+    eventually("only the exhausted key is kept", async || {
+        rig.limiter.shared.counters_in_memory() == 1
+    })
+    .await;
     rig.at(2 * HOUR);
-    eventually("that one goes too", async || rig.limiter.shared.counters_in_memory() == 0).await;
+    eventually("that one goes too", async || {
+        rig.limiter.shared.counters_in_memory() == 0
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -141,8 +177,16 @@ async fn idle_keys_are_evicted() {
 async fn pending_hits_are_flushed_at_shutdown() {
     let (regional, global) = (RedisServer::start().await, RedisServer::start().await);
     let rules = per_user("unit: hour, requests_per_unit: 1000, consistency: eventual");
-    let args =
-        ["--redis", &regional.url(), "--global-redis", &global.url(), "--sync-interval", "1h", "--drain-delay", "0s"];
+    let args = [
+        "--redis",
+        &regional.url(),
+        "--global-redis",
+        &global.url(),
+        "--sync-interval",
+        "1h",
+        "--drain-delay",
+        "0s",
+    ];
     let mut weir = Weir::start(&rules, &args).await;
     for _ in 0..20 {
         assert_eq!(weir.ask("user=ann").await.overall_code, OK);
@@ -150,7 +194,11 @@ async fn pending_hits_are_flushed_at_shutdown() {
     weir.process.signal(Signal::SIGTERM);
     assert!(weir.process.exit_status().await.success());
     let next = Weir::start(&rules, &args).await;
-    assert!(next.run(&["usage", "api", "user=ann", "--json"]).1.contains("\"remaining\": 980"));
+    assert!(
+        next.run(&["usage", "api", "user=ann", "--json"])
+            .1
+            .contains("\"remaining\": 980")
+    );
     assert!(regional.counters().is_empty());
 }
 
@@ -158,17 +206,27 @@ async fn pending_hits_are_flushed_at_shutdown() {
 #[ignore = "needs redis-server"]
 async fn a_caller_who_cannot_wait_for_redis_gets_honest_answers() {
     let global = RedisServer::start().await;
-    let limit = |amount| per_user(&format!("unit: hour, requests_per_unit: {amount}, consistency: eventual"));
+    let limit = |amount| {
+        per_user(&format!(
+            "unit: hour, requests_per_unit: {amount}, consistency: eventual"
+        ))
+    };
     let Region { rig, .. } = &region(&global.url(), &limit(2), SOON).await;
     let ask = async || {
         let decision = rig
             .limiter
-            .decide(&Request { timeout: Some(Duration::ZERO), ..Request::new("api", vec![descriptor("user=ann")]) })
+            .decide(&Request {
+                timeout: Some(Duration::ZERO),
+                ..Request::new("api", vec![descriptor("user=ann")])
+            })
             .await;
         rig.until_up().await;
         decision.retry()
     };
-    assert_eq!([ask().await, ask().await, ask().await], [None, None, Some(HOUR)]);
+    assert_eq!(
+        [ask().await, ask().await, ask().await],
+        [None, None, Some(HOUR)]
+    );
     rig.reload(&limit(3));
     assert_eq!([ask().await, ask().await], [None, Some(HOUR)]);
     rig.at(HOUR - 1);

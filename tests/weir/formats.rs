@@ -48,9 +48,20 @@ const COUNTERS_V1: [(&str, &str, &str, u32, u64); 5] = [
 async fn counters_in_format_1_are_read() {
     for (limit, key, value, remaining, reset) in COUNTERS_V1 {
         let rig = Rig::new(On::Redis, &per_user(limit)).await;
-        redis::cmd("SET").arg(key).arg(hex::decode(value).unwrap()).exec(&mut rig.server().connection()).unwrap();
-        let usage = rig.at(20).spend(0, "user=ann").await.statuses[0].usage.clone().unwrap();
-        assert_eq!((usage.remaining, usage.reset), (remaining, reset), "{limit}");
+        redis::cmd("SET")
+            .arg(key)
+            .arg(hex::decode(value).unwrap())
+            .exec(&mut rig.server().connection())
+            .unwrap();
+        let usage = rig.at(20).spend(0, "user=ann").await.statuses[0]
+            .usage
+            .clone()
+            .unwrap();
+        assert_eq!(
+            (usage.remaining, usage.reset),
+            (remaining, reset),
+            "{limit}"
+        );
     }
 }
 
@@ -87,5 +98,8 @@ descriptors:
 #[test]
 fn rules_in_format_1_are_read() {
     let (code, output) = check_rules(RULES_V1);
-    assert!(code == 0 && output.starts_with("OK: 5 rules in 1 domain"), "{output}");
+    assert!(
+        code == 0 && output.starts_with("OK: 5 rules in 1 domain"),
+        "{output}"
+    );
 }

@@ -27,29 +27,48 @@ async fn no_damaged_request_goes_unanswered() {
         &["--audit-log", "-", "--audit", "all"],
     )
     .await;
-    let mut limit =
-        request("user=ann path=/export,user=ann lease=weir1.AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAB remote_address=::1");
+    let mut limit = request(
+        "user=ann path=/export,user=ann lease=weir1.AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAB remote_address=::1",
+    );
     limit.descriptors[0].hits_addend = Some(UInt64Value { value: u64::MAX });
-    let headers = [("authorization", "Bearer key"), ("x-forwarded-for", "192.0.2.1, [::1]:80")]
-        .map(|(name, value)| (name.into(), value.into()));
+    let headers = [
+        ("authorization", "Bearer key"),
+        ("x-forwarded-for", "192.0.2.1, [::1]:80"),
+    ]
+    .map(|(name, value)| (name.into(), value.into()));
     let http_request = HttpRequest {
         path: "/a/../%6cogin?x".into(),
         host: "[::1]:80".into(),
         headers: headers.into(),
         ..Default::default()
     };
-    let attributes =
-        AttributeContext { request: Some(Request { http: Some(http_request), time: None }), ..Default::default() };
-    let check = CheckRequest { attributes: Some(attributes) };
+    let attributes = AttributeContext {
+        request: Some(Request {
+            http: Some(http_request),
+            time: None,
+        }),
+        ..Default::default()
+    };
+    let check = CheckRequest {
+        attributes: Some(attributes),
+    };
 
     let mut client = RawClient::connect(weir.grpc_port).await;
-    for (path, original) in
-        [(RATE_LIMIT, limit.encode_to_vec()), ("/envoy.service.auth.v3.Authorization/Check", check.encode_to_vec())]
-    {
+    for (path, original) in [
+        (RATE_LIMIT, limit.encode_to_vec()),
+        (
+            "/envoy.service.auth.v3.Authorization/Check",
+            check.encode_to_vec(),
+        ),
+    ] {
         let mut errors = 0;
         for seed in 0..1000 {
             errors += usize::from(
-                client.call(path, &damaged(&original, seed), None).await.headers().contains_key("grpc-status"),
+                client
+                    .call(path, &damaged(&original, seed), None)
+                    .await
+                    .headers()
+                    .contains_key("grpc-status"),
             );
         }
         assert!((50..950).contains(&errors), "{path}: {errors}");

@@ -20,12 +20,18 @@ fn rule(fields: &str, amount: u32) -> String {
 }
 
 async fn rig(on: On, descriptors: &[String]) -> Rig {
-    Rig::new(on, &rules(&descriptors.iter().map(String::as_str).collect::<Vec<_>>())).await
+    Rig::new(
+        on,
+        &rules(&descriptors.iter().map(String::as_str).collect::<Vec<_>>()),
+    )
+    .await
 }
 
 async fn assert_limits(rig: &Rig, cases: &[(&str, Option<u32>)]) {
     for (text, amount) in cases {
-        let usage = rig.decide([descriptor(text)]).await.statuses[0].usage.clone();
+        let usage = rig.decide([descriptor(text)]).await.statuses[0]
+            .usage
+            .clone();
         assert_eq!(usage.map(|usage| usage.limit.amount), *amount, "{text}");
     }
 }
@@ -58,7 +64,11 @@ async fn the_exact_value_comes_first_then_patterns_as_written_then_the_bare_key(
 #[tokio::test]
 async fn depth_must_be_equal_and_nothing_backtracks() {
     let descriptors = [
-        format!("{}, descriptors: [{{{}}}]", rule("key: a, value: x", 1), rule("key: b", 2)),
+        format!(
+            "{}, descriptors: [{{{}}}]",
+            rule("key: a, value: x", 1),
+            rule("key: b", 2)
+        ),
         format!("key: a, descriptors: [{{{}}}]", rule("key: c", 3)),
     ];
     let cases = [
@@ -74,8 +84,16 @@ async fn depth_must_be_equal_and_nothing_backtracks() {
 
 #[tokio::test]
 async fn a_star_in_a_key_matches_as_it_does_in_envoyproxy_ratelimit() {
-    let descriptors = [rule("key: 'route/*', value: 'route/*'", 1), rule("key: 'x-*'", 2)];
-    let cases = [("route/*=route/*", Some(1)), ("route/a=route/b", Some(1)), ("x-a=1", Some(2)), ("y=1", None)];
+    let descriptors = [
+        rule("key: 'route/*', value: 'route/*'", 1),
+        rule("key: 'x-*'", 2),
+    ];
+    let cases = [
+        ("route/*=route/*", Some(1)),
+        ("route/a=route/b", Some(1)),
+        ("x-a=1", Some(2)),
+        ("y=1", None),
+    ];
     assert_limits(&rig(On::Memory, &descriptors).await, &cases).await;
 }
 
@@ -106,10 +124,31 @@ async fn the_longest_prefix_wins_and_mapped_addresses_are_ipv4() {
 
 #[tokio::test]
 async fn odd_bytes_do_not_step_round_a_pattern() {
-    let rig = rig(On::Memory, &[rule("key: r, regex: '/api/.*'", 0), rule("key: g, value: '/api/*'", 0)]).await;
-    for (key, value) in ["r", "g"].into_iter().flat_map(|key| [(key, &b"/api/\xFF"[..]), (key, b"/api/a\nb")]) {
-        let entries = vec![Entry { key: key.into(), value: value.into() }];
-        assert!(!rig.decide([Descriptor { entries, ..Descriptor::default() }]).await.passed(), "{key} {value:?}");
+    let rig = rig(
+        On::Memory,
+        &[
+            rule("key: r, regex: '/api/.*'", 0),
+            rule("key: g, value: '/api/*'", 0),
+        ],
+    )
+    .await;
+    for (key, value) in ["r", "g"]
+        .into_iter()
+        .flat_map(|key| [(key, &b"/api/\xFF"[..]), (key, b"/api/a\nb")])
+    {
+        let entries = vec![Entry {
+            key: key.into(),
+            value: value.into(),
+        }];
+        assert!(
+            !rig.decide([Descriptor {
+                entries,
+                ..Descriptor::default()
+            }])
+            .await
+            .passed(),
+            "{key} {value:?}"
+        );
     }
 }
 
@@ -117,13 +156,26 @@ async fn odd_bytes_do_not_step_round_a_pattern() {
 async fn values_share_a_counter_only_with_share_threshold() {
     let descriptors = [
         rule("key: own, value: 'f*'", 1),
-        format!("key: file, value: 'f*', share_threshold: true, descriptors: [{{{}}}]", rule("key: user", 1)),
+        format!(
+            "key: file, value: 'f*', share_threshold: true, descriptors: [{{{}}}]",
+            rule("key: user", 1)
+        ),
         rule("key: ip, cidr: 10.0.0.0/8, share_threshold: true", 1),
     ];
     let rig = rig(On::Memory, &descriptors).await;
-    let calls =
-        ["own=f1", "own=f2", "file=f1,user=a", "file=f2,user=a", "file=f2,user=b", "ip=10.0.0.1", "ip=10.0.0.2"];
-    for (call, passes) in calls.into_iter().zip([true, true, true, false, true, true, false]) {
+    let calls = [
+        "own=f1",
+        "own=f2",
+        "file=f1,user=a",
+        "file=f2,user=a",
+        "file=f2,user=b",
+        "ip=10.0.0.1",
+        "ip=10.0.0.2",
+    ];
+    for (call, passes) in calls
+        .into_iter()
+        .zip([true, true, true, false, true, true, false])
+    {
         assert_eq!(rig.ask(call).await.passed(), passes, "{call}");
     }
 }
@@ -138,8 +190,14 @@ async fn unlimited_and_bare_rules_exempt_and_zero_denies() {
     let rig = rig(On::Memory, &descriptors).await;
     assert_eq!(rig.ask("ip=10.0.0.1").await.outcome(), Outcome::Unlimited);
     assert_eq!(rig.ask("ip=::1").await.outcome(), Outcome::Allowed);
-    assert_eq!(rig.ask("ip=192.0.2.1").await.verdict(), Some(Verdict::OverLimit));
-    let elsewhere = rig.limiter.decide(&Request::new("other", vec![descriptor("ip=192.0.2.1")])).await;
+    assert_eq!(
+        rig.ask("ip=192.0.2.1").await.verdict(),
+        Some(Verdict::OverLimit)
+    );
+    let elsewhere = rig
+        .limiter
+        .decide(&Request::new("other", vec![descriptor("ip=192.0.2.1")]))
+        .await;
     assert_eq!(elsewhere.outcome(), Outcome::Unmatched);
 }
 
@@ -148,7 +206,10 @@ async fn replaces_drops_a_named_limit_from_the_same_call() {
     let general = "key: user, rate_limit: {name: general, unit: hour, requests_per_unit: 1}";
     let rig = Rig::new(
         On::Memory,
-        &rules(&[general, "key: vip, rate_limit: {unlimited: true, replaces: [{name: general}]}"]),
+        &rules(&[
+            general,
+            "key: vip, rate_limit: {unlimited: true, replaces: [{name: general}]}",
+        ]),
     )
     .await;
     assert_eq!(rig.passing(3, "user=ann vip=yes").await, 3);
@@ -157,26 +218,60 @@ async fn replaces_drops_a_named_limit_from_the_same_call() {
 
 #[tokio::test]
 async fn a_rejected_call_spends_nothing() {
-    let rig =
-        rig(On::Memory, &[rule("key: user", 1), "key: identity, value: missing, reject: unauthenticated".into()]).await;
-    assert_eq!(rig.ask("user=ann identity=missing").await.verdict(), Some(Verdict::Unauthenticated));
+    let rig = rig(
+        On::Memory,
+        &[
+            rule("key: user", 1),
+            "key: identity, value: missing, reject: unauthenticated".into(),
+        ],
+    )
+    .await;
+    assert_eq!(
+        rig.ask("user=ann identity=missing").await.verdict(),
+        Some(Verdict::Unauthenticated)
+    );
     assert!(rig.ask("user=ann").await.passed());
 }
 
 #[tokio::test]
 async fn a_call_past_the_limits_of_size_is_denied() {
     let rig = Rig::new(On::Memory, &per_hour(5000)).await;
-    assert!(rig.decide(vec![descriptor("user=ann"); Request::MAX_DESCRIPTORS]).await.passed());
-    let refused = rig.decide(vec![descriptor("user=ann"); Request::MAX_DESCRIPTORS + 1]).await;
-    assert_eq!((refused.verdict(), refused.statuses.len()), (Some(Verdict::TooLarge), Request::MAX_DESCRIPTORS + 1));
+    assert!(
+        rig.decide(vec![descriptor("user=ann"); Request::MAX_DESCRIPTORS])
+            .await
+            .passed()
+    );
+    let refused = rig
+        .decide(vec![descriptor("user=ann"); Request::MAX_DESCRIPTORS + 1])
+        .await;
+    assert_eq!(
+        (refused.verdict(), refused.statuses.len()),
+        (Some(Verdict::TooLarge), Request::MAX_DESCRIPTORS + 1)
+    );
 }
 
 async fn a_shadow_limit_never_denies_and_never_spares_a_sibling(on: On) {
-    let rig = rig(on, &[rule("key: trial, shadow_mode: true", 1), rule("key: user", 5)]).await;
+    let rig = rig(
+        on,
+        &[
+            rule("key: trial, shadow_mode: true", 1),
+            rule("key: user", 5),
+        ],
+    )
+    .await;
     assert_eq!(rig.passing(2, "trial=a user=ann").await, 2);
     let third = rig.ask("trial=a user=ann").await;
-    assert_eq!((third.passed(), third.outcome(), third.left(1)), (true, Outcome::Shadow, 2));
-    assert_eq!((third.refusal.unwrap().rule, third.headline.unwrap().limit.amount), ("trial".into(), 5));
+    assert_eq!(
+        (third.passed(), third.outcome(), third.left(1)),
+        (true, Outcome::Shadow, 2)
+    );
+    assert_eq!(
+        (
+            third.refusal.unwrap().rule,
+            third.headline.unwrap().limit.amount
+        ),
+        ("trial".into(), 5)
+    );
     assert_eq!(rig.passing(5, "trial=a user=ann").await, 2);
 }
 
@@ -185,38 +280,87 @@ async fn a_shadow_limit_can_be_tried_beside_the_enforced_one(on: On) {
     assert_eq!(rig.passing(2, "user=ann").await, 2);
     let both = "[{unit: hour, requests_per_unit: 1, shadow_mode: true}, {unit: hour, requests_per_unit: 5}]";
     rig.reload(&rules(&[&format!("key: user, rate_limits: {both}")]));
-    for outcome in [Outcome::Allowed, Outcome::Shadow, Outcome::Shadow, Outcome::Denied] {
+    for outcome in [
+        Outcome::Allowed,
+        Outcome::Shadow,
+        Outcome::Shadow,
+        Outcome::Denied,
+    ] {
         assert_eq!(rig.ask("user=ann").await.outcome(), outcome);
     }
 }
 
 async fn the_shadow_setting_covers_every_rule(on: On) {
-    let rules = rules(&[&rule("key: user", 0), "key: identity, reject: unauthenticated"]);
-    let rig = Rig::with(on, &rules, |settings| settings.role = weir::model::Role::Shadow).await;
-    let own_limit = Descriptor { limit: Some((0, Unit::Hour.into())), ..descriptor("any=thing") };
-    let decision = rig.decide([descriptor("user=ann"), descriptor("identity=missing"), own_limit]).await;
-    assert!(decision.passed() && decision.statuses.iter().all(|status| status.outcome == Outcome::Shadow));
+    let rules = rules(&[
+        &rule("key: user", 0),
+        "key: identity, reject: unauthenticated",
+    ]);
+    let rig = Rig::with(on, &rules, |settings| {
+        settings.role = weir::model::Role::Shadow
+    })
+    .await;
+    let own_limit = Descriptor {
+        limit: Some((0, Unit::Hour.into())),
+        ..descriptor("any=thing")
+    };
+    let decision = rig
+        .decide([
+            descriptor("user=ann"),
+            descriptor("identity=missing"),
+            own_limit,
+        ])
+        .await;
+    assert!(
+        decision.passed()
+            && decision
+                .statuses
+                .iter()
+                .all(|status| status.outcome == Outcome::Shadow)
+    );
 }
 
 async fn quotas_deny_only_when_all_are_over(on: On) {
     let small = "key: small, quota_mode: true, metadata: {pool: small, tags: {a: 1}}, rate_limit: {unit: minute, requests_per_unit: 1}";
-    let rig =
-        rig(on, &[small.into(), rule("key: large, quota_mode: true, metadata: {pool: large, tags: {b: true}}", 2)])
-            .await;
-    assert_eq!(json!(rig.ask("small=a large=a").await.metadata), json!({"pool": "small", "tags": {"a": 1, "b": true}}));
+    let rig = rig(
+        on,
+        &[
+            small.into(),
+            rule(
+                "key: large, quota_mode: true, metadata: {pool: large, tags: {b: true}}",
+                2,
+            ),
+        ],
+    )
+    .await;
+    assert_eq!(
+        json!(rig.ask("small=a large=a").await.metadata),
+        json!({"pool": "small", "tags": {"a": 1, "b": true}})
+    );
     let second = rig.ask("small=a large=a").await;
     assert_eq!((second.passed(), second.outcome()), (true, Outcome::Denied));
-    assert_eq!(json!(second.metadata), json!({"pool": "large", "tags": {"b": true}}));
+    assert_eq!(
+        json!(second.metadata),
+        json!({"pool": "large", "tags": {"b": true}})
+    );
     assert_eq!(rig.ask("small=a large=a").await.retry(), Some(MINUTE));
 }
 
 async fn a_descriptor_may_bring_its_own_limit(on: On) {
     let rig = Rig::new(on, &per_hour(1)).await;
     for text in ["user=ann", "no=rule"] {
-        let own = Descriptor { limit: Some((2, Unit::Minute.into())), ..descriptor(text) };
+        let own = Descriptor {
+            limit: Some((2, Unit::Minute.into())),
+            ..descriptor(text)
+        };
         for retry in [None, None, Some(MINUTE)] {
             assert_eq!(rig.decide([own.clone()]).await.retry(), retry);
         }
-        assert_eq!(rig.limiter.decide(&Request::new("other", vec![own])).await.outcome(), Outcome::Unmatched);
+        assert_eq!(
+            rig.limiter
+                .decide(&Request::new("other", vec![own]))
+                .await
+                .outcome(),
+            Outcome::Unmatched
+        );
     }
 }

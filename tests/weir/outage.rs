@@ -33,12 +33,18 @@ async fn bring_up(rig: &Rig, proxy: &Proxy) {
 }
 
 fn hurried(text: &str) -> Request {
-    Request { timeout: Some(Duration::from_millis(500)), ..Request::new("api", vec![descriptor(text)]) }
+    Request {
+        timeout: Some(Duration::from_millis(500)),
+        ..Request::new("api", vec![descriptor(text)])
+    }
 }
 
 fn one_of_each_policy() -> String {
-    let rule =
-        |policy| format!("key: {policy}, rate_limit: {{unit: hour, requests_per_unit: 3, on_store_failure: {policy}}}");
+    let rule = |policy| {
+        format!(
+            "key: {policy}, rate_limit: {{unit: hour, requests_per_unit: 3, on_store_failure: {policy}}}"
+        )
+    };
     rules(&[
         &rule("local"),
         &rule("allow"),
@@ -53,19 +59,34 @@ async fn each_limit_follows_its_policy_and_deny_wins() {
     let (rig, proxy) = behind_proxy(&one_of_each_policy()).await;
     take_down(&rig, &proxy).await;
     assert_eq!(
-        [rig.passing(9, "plain=a").await, rig.passing(9, "allow=a").await, rig.passing(9, "deny=a").await],
+        [
+            rig.passing(9, "plain=a").await,
+            rig.passing(9, "allow=a").await,
+            rig.passing(9, "deny=a").await
+        ],
         [3, 9, 0]
     );
 
     let mixed = rig.ask("local=a allow=a deny=a plain=a").await;
     let outcomes: Vec<_> = mixed.statuses.iter().map(|status| status.outcome).collect();
-    assert_eq!(outcomes, [Outcome::LocalAllowed, Outcome::FailedOpen, Outcome::FailedClosed, Outcome::LocalDenied]);
+    assert_eq!(
+        outcomes,
+        [
+            Outcome::LocalAllowed,
+            Outcome::FailedOpen,
+            Outcome::FailedClosed,
+            Outcome::LocalDenied
+        ]
+    );
     assert_eq!(mixed.verdict(), Some(Verdict::Unavailable));
     assert_eq!(rig.passing(9, "local=a").await, 3);
 
     rig.reload(&format!("on_store_failure: deny\n{}", one_of_each_policy()));
     assert_eq!(
-        (rig.ask("plain=b").await.verdict(), rig.ask("local=b").await.verdict()),
+        (
+            rig.ask("plain=b").await.verdict(),
+            rig.ask("local=b").await.verdict()
+        ),
         (Some(Verdict::Unavailable), None)
     );
 }
@@ -74,7 +95,13 @@ async fn each_limit_follows_its_policy_and_deny_wins() {
 #[ignore = "needs redis-server"]
 async fn an_exhausted_key_stays_denied_until_its_retry_time() {
     let (rig, proxy) = behind_proxy(&per_hour(3)).await;
-    assert_eq!((rig.passing(4, "user=denied").await, rig.passing(3, "user=spent").await), (3, 3));
+    assert_eq!(
+        (
+            rig.passing(4, "user=denied").await,
+            rig.passing(3, "user=spent").await
+        ),
+        (3, 3)
+    );
     take_down(&rig, &proxy).await;
     for user in ["user=denied", "user=spent"] {
         assert_eq!(rig.at(HOUR - 1).ask(user).await.retry(), Some(1));
@@ -92,26 +119,48 @@ async fn hits_admitted_in_an_outage_reach_redis_once_with_their_times() {
     rig.decide([refunding(1, "local=before")]).await;
     assert_eq!(rig.at(10 * MINUTE).passing(9, "local=full").await, 3);
     assert_eq!(rig.passing(2, "local=some allow=some").await, 2);
-    assert_eq!(rig.passing(2, "local=refused allow=refused deny=refused").await, 0);
+    assert_eq!(
+        rig.passing(2, "local=refused allow=refused deny=refused")
+            .await,
+        0
+    );
     rig.at(HOUR - 1).ask("local=stale").await;
 
     bring_up(rig.at(HOUR - 1), &proxy).await;
     let left = async |descriptor| rig.spend(0, descriptor).await.left(0);
-    eventually("the backlog is written", async || left("local=stale").await == 1).await;
-    let found =
-        [left("local=some").await, left("allow=some").await, left("local=refused").await, left("allow=refused").await];
+    eventually("the backlog is written", async || {
+        left("local=stale").await == 1
+    })
+    .await;
+    let found = [
+        left("local=some").await,
+        left("allow=some").await,
+        left("local=refused").await,
+        left("allow=refused").await,
+    ];
     assert_eq!((found, left("local=before").await), ([1, 1, 3, 3], 3));
     let full = rig.at(HOUR).ask("local=full").await;
-    assert_eq!((full.outcome(), full.retry(), left("local=stale").await), (Outcome::Denied, Some(10 * MINUTE), 2));
+    assert_eq!(
+        (full.outcome(), full.retry(), left("local=stale").await),
+        (Outcome::Denied, Some(10 * MINUTE), 2)
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_backlog_is_bounded() {
-    let (rig, proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 9, on_store_failure: allow")).await;
+    let (rig, proxy) = behind_proxy(&per_user(
+        "unit: hour, requests_per_unit: 9, on_store_failure: allow",
+    ))
+    .await;
     take_down(&rig, &proxy).await;
     for call in 0..110 {
-        rig.decide((0..1000).map(|user| descriptor(&format!("user={call}.{user}"))).collect::<Vec<_>>()).await;
+        rig.decide(
+            (0..1000)
+                .map(|user| descriptor(&format!("user={call}.{user}")))
+                .collect::<Vec<_>>(),
+        )
+        .await;
     }
     assert_eq!(rig.home().ledger.backlog_entries(), 100_000);
 }
@@ -132,8 +181,17 @@ async fn a_call_whose_reply_is_lost_is_charged_once() {
 async fn one_slow_reply_does_not_open_the_breaker() {
     let (rig, proxy) = behind_proxy(&per_hour(10)).await;
     proxy.set(Link::DelayingReply(Duration::from_secs(1)));
-    assert_eq!(rig.limiter.decide(&hurried("user=ann")).await.outcome(), Outcome::LocalAllowed);
-    assert_eq!((rig.ask("user=bob").await.outcome(), rig.redis().health.failure()), (Outcome::Allowed, None));
+    assert_eq!(
+        rig.limiter.decide(&hurried("user=ann")).await.outcome(),
+        Outcome::LocalAllowed
+    );
+    assert_eq!(
+        (
+            rig.ask("user=bob").await.outcome(),
+            rig.redis().health.failure()
+        ),
+        (Outcome::Allowed, None)
+    );
 }
 
 #[tokio::test]
@@ -141,7 +199,10 @@ async fn one_slow_reply_does_not_open_the_breaker() {
 async fn a_cut_network_opens_the_breaker_and_a_probe_closes_it() {
     let server = RedisServer::start().await;
     let proxy = Proxy::to(server.port);
-    let rig = Rig::on_redis(&proxy.url(), &per_hour(10), |redis| redis.timeout = Duration::from_millis(100)).await;
+    let rig = Rig::on_redis(&proxy.url(), &per_hour(10), |redis| {
+        redis.timeout = Duration::from_millis(100)
+    })
+    .await;
     rig.until_up().await;
     proxy.set(Link::Cut);
     rig.until_down().await;
@@ -155,28 +216,53 @@ async fn a_cut_network_opens_the_breaker_and_a_probe_closes_it() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_full_queue_degrades_by_the_policy() {
-    let (rig, _proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 100000, on_store_failure: allow")).await;
+    let (rig, _proxy) = behind_proxy(&per_user(
+        "unit: hour, requests_per_unit: 100000, on_store_failure: allow",
+    ))
+    .await;
     // Unconstrained, so that every call is queued before the first batch leaves.
-    let mut calls: Vec<_> = (0..33_000).map(|_| Box::pin(tokio::task::unconstrained(rig.ask("user=ann")))).collect();
+    let mut calls: Vec<_> = (0..33_000)
+        .map(|_| Box::pin(tokio::task::unconstrained(rig.ask("user=ann"))))
+        .collect();
     let mut refused = 0;
     calls.retain_mut(|call| {
         let at_once = futures_util::FutureExt::now_or_never(call);
-        refused += usize::from(at_once.as_ref().is_some_and(|decision| decision.outcome() == Outcome::FailedOpen));
+        refused += usize::from(
+            at_once
+                .as_ref()
+                .is_some_and(|decision| decision.outcome() == Outcome::FailedOpen),
+        );
         at_once.is_none()
     });
     assert_eq!(refused, 33_000 - 32_768);
-    assert!(join_all(calls).await.iter().all(|decision| decision.outcome() == Outcome::Allowed));
+    assert!(
+        join_all(calls)
+            .await
+            .iter()
+            .all(|decision| decision.outcome() == Outcome::Allowed)
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_callers_deadline_ends_the_wait_for_a_frozen_redis() {
     let redis = RedisServer::start().await;
-    let weir = Weir::start(&per_hour(10), &["--redis", &redis.url(), "--store-timeout", "1h"]).await;
+    let weir = Weir::start(
+        &per_hour(10),
+        &["--redis", &redis.url(), "--store-timeout", "1h"],
+    )
+    .await;
     redis.process.signal(Signal::SIGSTOP);
     let message = prost::Message::encode_to_vec(&request("user=ann"));
-    RawClient::connect(weir.grpc_port).await.call(RATE_LIMIT, &message, Some("20m")).await;
-    assert_eq!(weir.metric(r#"weir_decisions_total outcome="local_allowed""#).await, 1.0);
+    RawClient::connect(weir.grpc_port)
+        .await
+        .call(RATE_LIMIT, &message, Some("20m"))
+        .await;
+    assert_eq!(
+        weir.metric(r#"weir_decisions_total outcome="local_allowed""#)
+            .await,
+        1.0
+    );
 }
 
 #[tokio::test]
@@ -188,14 +274,24 @@ async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
     for outages in 1..=2 {
         weir.until_metric("weir_store_up", 0.0).await;
         assert_eq!(
-            (weir.get("/healthcheck").await.0, weir.get("/ready").await.0, weir.ask("user=ann").await.overall_code),
+            (
+                weir.get("/healthcheck").await.0,
+                weir.get("/ready").await.0,
+                weir.ask("user=ann").await.overall_code
+            ),
             (200, 200, OK)
         );
         redis.restart().await;
         weir.until_metric("weir_store_up", 1.0).await;
         eventually("Redis has the hit", async || redis.counters().len() == 1).await;
         let log = weir.process.output();
-        assert_eq!((log.matches("Redis is down").count(), log.matches("Redis is back").count()), (outages, outages));
+        assert_eq!(
+            (
+                log.matches("Redis is down").count(),
+                log.matches("Redis is back").count()
+            ),
+            (outages, outages)
+        );
         redis.process.kill();
     }
 }
@@ -205,10 +301,18 @@ async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
 async fn replicas_count_each_other_and_each_takes_its_share() {
     let mut redis = RedisServer::start().await;
     let small = "key: small, rate_limit: {unit: hour, requests_per_unit: 1}";
-    let shared_rules = rules(&["key: user, rate_limit: {unit: hour, requests_per_unit: 12}", small]);
-    let start = async |rules: &str| Weir::start(rules, &["--redis", &redis.url(), "--drain-delay", "0s"]).await;
-    let (first, _second, leaving) =
-        (start(&shared_rules).await, start(&shared_rules).await, start(&shared_rules).await);
+    let shared_rules = rules(&[
+        "key: user, rate_limit: {unit: hour, requests_per_unit: 12}",
+        small,
+    ]);
+    let start = async |rules: &str| {
+        Weir::start(rules, &["--redis", &redis.url(), "--drain-delay", "0s"]).await
+    };
+    let (first, _second, leaving) = (
+        start(&shared_rules).await,
+        start(&shared_rules).await,
+        start(&shared_rules).await,
+    );
     let _another_service = start("domain: other").await;
     first.until_metric("weir_replicas", 3.0).await;
     leaving.process.signal(Signal::SIGTERM);
@@ -218,14 +322,23 @@ async fn replicas_count_each_other_and_each_takes_its_share() {
     first.until_metric("weir_store_up", 0.0).await;
     for (descriptor, share) in [("user=ann", 6), ("small=a", 1)] {
         let answers = join_all((0..20).map(|_| first.ask(descriptor))).await;
-        assert_eq!(answers.iter().filter(|answer| answer.overall_code == OK).count(), share);
+        assert_eq!(
+            answers
+                .iter()
+                .filter(|answer| answer.overall_code == OK)
+                .count(),
+            share
+        );
     }
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn hits_keep_their_times_however_often_their_delivery_fails() {
-    let (rig, proxy) = behind_proxy(&per_user("window: 64s, requests_per_unit: 150, consistency: eventual")).await;
+    let (rig, proxy) = behind_proxy(&per_user(
+        "window: 64s, requests_per_unit: 150, consistency: eventual",
+    ))
+    .await;
     take_down(&rig, &proxy).await;
     for time in (0..200 * SECOND).step_by(640) {
         assert!(rig.at(time).ask("user=ann").await.passed());
@@ -240,9 +353,15 @@ async fn hits_keep_their_times_however_often_their_delivery_fails() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_call_denied_for_a_late_reply_gets_its_charge_back() {
-    let (rig, proxy) = behind_proxy(&per_user("unit: hour, requests_per_unit: 2, on_store_failure: deny")).await;
+    let (rig, proxy) = behind_proxy(&per_user(
+        "unit: hour, requests_per_unit: 2, on_store_failure: deny",
+    ))
+    .await;
     proxy.set(Link::DelayingReply(Duration::from_secs(1)));
-    assert_eq!(rig.limiter.decide(&hurried("user=ann")).await.verdict(), Some(Verdict::Unavailable));
+    assert_eq!(
+        rig.limiter.decide(&hurried("user=ann")).await.verdict(),
+        Some(Verdict::Unavailable)
+    );
     rig.until_up().await;
     assert_eq!(rig.passing(3, "user=ann").await, 2);
 }
@@ -262,8 +381,15 @@ async fn a_slot_granted_in_an_outage_is_released_after_it() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn retry_after_counts_a_charge_that_was_decided_apart() {
-    let limits = "[{window: 2s, requests_per_unit: 1}, {unit: hour, requests_per_unit: 2, charge: always}]";
+    let limits =
+        "[{window: 2s, requests_per_unit: 1}, {unit: hour, requests_per_unit: 2, charge: always}]";
     let (rig, proxy) = behind_proxy(&rules(&[&format!("key: user, rate_limits: {limits}")])).await;
     take_down(&rig, &proxy).await;
-    assert_eq!([rig.ask("user=ann").await.retry(), rig.ask("user=ann").await.retry()], [None, Some(HOUR)]);
+    assert_eq!(
+        [
+            rig.ask("user=ann").await.retry(),
+            rig.ask("user=ann").await.retry()
+        ],
+        [None, Some(HOUR)]
+    );
 }

@@ -2,8 +2,12 @@
 
 use std::process::Command;
 
-use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
-use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
+    TraceService, TraceServiceServer,
+};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
@@ -26,18 +30,26 @@ fn ratelimit(folder: &TempDir, variables: &str) -> Command {
     let link = folder.path().join("ratelimit");
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_weir"), &link).unwrap();
     let mut command = Command::new(link);
-    command
-        .env_clear()
-        .envs(COMMON.split_whitespace().chain(variables.split_whitespace()).filter_map(|pair| pair.split_once('=')));
+    command.env_clear().envs(
+        COMMON
+            .split_whitespace()
+            .chain(variables.split_whitespace())
+            .filter_map(|pair| pair.split_once('=')),
+    );
     command
 }
 
 /// Its debug port is its `admin_port`.
 async fn start(rules: Option<&str>, variables: &str) -> Weir {
-    let folder = folder_with(&Vec::from_iter(rules.map(|rules| ("data/ratelimit/config/team/rules", rules))));
+    let folder = folder_with(&Vec::from_iter(
+        rules.map(|rules| ("data/ratelimit/config/team/rules", rules)),
+    ));
     let [grpc, http, debug] = [free_port(), free_port(), free_port()];
     let hosts = "HOST=127.0.0.1 GRPC_HOST=127.0.0.1 DEBUG_HOST=127.0.0.1";
-    let command = ratelimit(&folder, &format!("{hosts} GRPC_PORT={grpc} PORT={http} DEBUG_PORT={debug} {variables}"));
+    let command = ratelimit(
+        &folder,
+        &format!("{hosts} GRPC_PORT={grpc} PORT={http} DEBUG_PORT={debug} {variables}"),
+    );
     let mut weir = Weir::launch(folder, command, [grpc, http, free_port()]).await;
     weir.admin_port = debug;
     weir
@@ -48,20 +60,46 @@ fn redis_url(redis: &RedisServer) -> String {
 }
 
 async fn assert_limits_quietly(envoy: &Envoy, weir: &Weir) {
-    assert_eq!([envoy.status("/", ANN).await, envoy.status("/", ANN).await], [200, 200]);
+    assert_eq!(
+        [envoy.status("/", ANN).await, envoy.status("/", ANN).await],
+        [200, 200]
+    );
     let denied = envoy.get("/", ANN).await;
-    assert_eq!((denied.status().as_u16(), header(&denied, "x-ratelimit-limit")), (429, None));
-    assert_eq!((denied.text().await.unwrap(), weir.get("/healthcheck").await.0), (String::new(), 200));
+    assert_eq!(
+        (
+            denied.status().as_u16(),
+            header(&denied, "x-ratelimit-limit")
+        ),
+        (429, None)
+    );
+    assert_eq!(
+        (
+            denied.text().await.unwrap(),
+            weir.get("/healthcheck").await.0
+        ),
+        (String::new(), 200)
+    );
     assert!(!weir.process.output().contains("secret"));
 }
 
 #[tokio::test]
 #[ignore = "needs envoy and redis-server"]
 async fn the_istio_and_contour_environments() {
-    for (cluster, variables) in [(ISTIO, "HOST=:: GRPC_HOST=::"), (CONTOUR, "LOG_LEVEL=DEBUG")] {
+    for (cluster, variables) in [
+        (ISTIO, "HOST=:: GRPC_HOST=::"),
+        (CONTOUR, "LOG_LEVEL=DEBUG"),
+    ] {
         let redis = RedisServer::start().await;
-        let weir = start(Some(&per_hour(2)), &format!("{} {variables}", redis_url(&redis))).await;
-        assert_limits_quietly(&Envoy::start(&envoy_config(cluster, None), weir.grpc_port).await, &weir).await;
+        let weir = start(
+            Some(&per_hour(2)),
+            &format!("{} {variables}", redis_url(&redis)),
+        )
+        .await;
+        assert_limits_quietly(
+            &Envoy::start(&envoy_config(cluster, None), weir.grpc_port).await,
+            &weir,
+        )
+        .await;
         assert_eq!(redis.counters().len(), 1);
 
         assert_eq!(
@@ -69,7 +107,10 @@ async fn the_istio_and_contour_environments() {
             "api.user: unit=HOUR requests_per_unit=2, shadow_mode: false, quota_mode: false\n"
         );
         assert!(
-            get(weir.admin_port, "/stats").await.1.contains("ratelimit.service.rate_limit.api.user.over_limit: 1\n")
+            get(weir.admin_port, "/stats")
+                .await
+                .1
+                .contains("ratelimit.service.rate_limit.api.user.over_limit: 1\n")
         );
         assert_eq!(weir.run(&["reset", "api", "user=secret-ann"]).0, 1);
     }
@@ -80,7 +121,8 @@ async fn the_istio_and_contour_environments() {
 async fn the_envoy_gateway_environment() {
     let (redis, certs, metrics_port) = (RedisServer::start().await, Certs::new(), free_port());
     let mut xds = XdsServer::start(Some(&certs));
-    let [ca, cert, key, ca_key] = ["ca.pem", "rsa.pem", "rsa.key", "ca.key"].map(|file| certs.path(file));
+    let [ca, cert, key, ca_key] =
+        ["ca.pem", "rsa.pem", "rsa.key", "ca.key"].map(|file| certs.path(file));
     let sign = format!(
         "req -x509 -key {key} -CA {ca} -CAkey {ca_key} -subj /CN=ratelimit -addext basicConstraints=CA:FALSE -out {cert}"
     );
@@ -97,12 +139,31 @@ async fn the_envoy_gateway_environment() {
         xds.port,
     );
     let weir = start(None, &variables).await;
-    let envoy = Envoy::start(&envoy_config("ratelimit_cluster", Some(&certs)), weir.grpc_port).await;
-    assert_eq!((weir.get("/healthcheck").await.0, envoy.status("/", ANN).await), (200, 200));
+    let envoy = Envoy::start(
+        &envoy_config("ratelimit_cluster", Some(&certs)),
+        weir.grpc_port,
+    )
+    .await;
+    assert_eq!(
+        (
+            weir.get("/healthcheck").await.0,
+            envoy.status("/", ANN).await
+        ),
+        (200, 200)
+    );
 
     let (mut session, hello) = xds.accept().await;
     assert_eq!(
-        (&*hello.node.unwrap().id, session.requests.metadata().get("x-team").unwrap().to_str().unwrap()),
+        (
+            &*hello.node.unwrap().id,
+            session
+                .requests
+                .metadata()
+                .get("x-team")
+                .unwrap()
+                .to_str()
+                .unwrap()
+        ),
         ("envoy-ratelimit", "edge")
     );
     session.send("1", &[per_user_config(2, 3)]).await;
@@ -119,30 +180,74 @@ async fn the_envoy_gateway_environment() {
         "ratelimit_service_config_load_success 1",
         "process_resident_memory_bytes ",
     ];
-    lines.iter().for_each(|line| assert!(page.lines().any(|found| found.starts_with(line)), "{line} in\n{page}"));
+    lines.iter().for_each(|line| {
+        assert!(
+            page.lines().any(|found| found.starts_with(line)),
+            "{line} in\n{page}"
+        )
+    });
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn headers_shadow_quota_and_metadata_settings() {
     let redis = RedisServer::start().await;
-    let with = async |variables| start(Some(&per_hour(1)), &format!("{} {variables}", redis_url(&redis))).await;
+    let with = async |variables| {
+        start(
+            Some(&per_hour(1)),
+            &format!("{} {variables}", redis_url(&redis)),
+        )
+        .await
+    };
     let answer = with("LIMIT_RESPONSE_HEADERS_ENABLED=true LIMIT_RESET_HEADER=X-Again RESPONSE_DYNAMIC_METADATA=1")
         .await
         .ask("user=a")
         .await;
-    let headers: Vec<_> =
-        answer.response_headers_to_add.iter().map(|header| format!("{}: {}", header.key, header.value)).collect();
-    assert_eq!(headers, ["ratelimit-limit: 1", "ratelimit-remaining: 0", "x-again: 3600"]);
-    assert!(format!("{:?}", answer.dynamic_metadata.unwrap().fields["descriptors"]).contains("user=a"));
+    let headers: Vec<_> = answer
+        .response_headers_to_add
+        .iter()
+        .map(|header| format!("{}: {}", header.key, header.value))
+        .collect();
+    assert_eq!(
+        headers,
+        [
+            "ratelimit-limit: 1",
+            "ratelimit-remaining: 0",
+            "x-again: 3600"
+        ]
+    );
+    assert!(
+        format!(
+            "{:?}",
+            answer.dynamic_metadata.unwrap().fields["descriptors"]
+        )
+        .contains("user=a")
+    );
 
-    assert_eq!(with("SHADOW_MODE=True").await.ask("user=a").await.overall_code, OK);
+    assert_eq!(
+        with("SHADOW_MODE=True")
+            .await
+            .ask("user=a")
+            .await
+            .overall_code,
+        OK
+    );
     let quotas = with("QUOTA_MODE=true").await;
     assert_eq!(
-        [quotas.ask("user=a user=b").await.overall_code, quotas.ask("user=a user=b").await.overall_code],
+        [
+            quotas.ask("user=a user=b").await.overall_code,
+            quotas.ask("user=a user=b").await.overall_code
+        ],
         [OK, OVER_LIMIT]
     );
-    assert!(!with("WEIR_HEADERS=x-ratelimit").await.ask("user=a").await.raw_body.is_empty());
+    assert!(
+        !with("WEIR_HEADERS=x-ratelimit")
+            .await
+            .ask("user=a")
+            .await
+            .raw_body
+            .is_empty()
+    );
 
     let on_the_clock = with("WEIR_DEFAULT_ALGORITHM=fixed_window CACHE_KEY_PREFIX=team:").await;
     on_the_clock.ask("user=a").await;
@@ -160,8 +265,15 @@ async fn headers_shadow_quota_and_metadata_settings() {
             .1
             .contains("fixed window")
     );
-    let key = redis.counters().into_iter().find(|key| key.starts_with("team:weir1{")).unwrap();
-    assert_eq!(redis.run::<u64>(&format!("PEXPIRETIME {key}")) % 3_600_000, 0);
+    let key = redis
+        .counters()
+        .into_iter()
+        .find(|key| key.starts_with("team:weir1{"))
+        .unwrap();
+    assert_eq!(
+        redis.run::<u64>(&format!("PEXPIRETIME {key}")) % 3_600_000,
+        0
+    );
 }
 
 #[tokio::test]
@@ -170,8 +282,10 @@ async fn sentinel_cluster_socket_and_per_second_settings() {
     let limits = rules(&[
         "key: user, rate_limits: [{unit: hour, requests_per_unit: 9}, {unit: second, requests_per_unit: 9, charge: always}]",
     ]);
-    let (main, per_second) =
-        (RedisServer::start().await, RedisServer::with("unixsocket redis.sock\nuser rl on >p/w ~* +@all").await);
+    let (main, per_second) = (
+        RedisServer::start().await,
+        RedisServer::with("unixsocket redis.sock\nuser rl on >p/w ~* +@all").await,
+    );
     let sentinel = RedisServer::sentinel(&main).await;
     let variables = format!(
         "REDIS_TYPE=SENTINEL REDIS_URL=main,127.0.0.1:{} REDIS_PERSECOND=true REDIS_PERSECOND_URL={}/redis.sock REDIS_PERSECOND_AUTH=rl:p/w",
@@ -180,7 +294,8 @@ async fn sentinel_cluster_socket_and_per_second_settings() {
     );
     let weir = start(Some(&limits), &variables).await;
     let is_in_both = async || {
-        weir.ask("user=a").await.statuses.len() == 1 && (main.counters().len(), per_second.counters().len()) == (1, 1)
+        weir.ask("user=a").await.statuses.len() == 1
+            && (main.counters().len(), per_second.counters().len()) == (1, 1)
     };
     eventually("each limit is in its own Redis", is_in_both).await;
     assert!(per_second.run::<String>("CLIENT LIST").contains("user=rl"));
@@ -188,18 +303,30 @@ async fn sentinel_cluster_socket_and_per_second_settings() {
     let nodes = cluster().await;
     let weir = start(
         Some(&per_hour(1)),
-        &format!("REDIS_TYPE=cluster REDIS_URL=127.0.0.1:{},127.0.0.1:{}", free_port(), nodes[1].port),
+        &format!(
+            "REDIS_TYPE=cluster REDIS_URL=127.0.0.1:{},127.0.0.1:{}",
+            free_port(),
+            nodes[1].port
+        ),
     )
     .await;
     weir.ask("user=a user=b user=c").await;
-    assert_eq!(nodes[..3].iter().map(|node| node.counters().len()).sum::<usize>(), 3);
+    assert_eq!(
+        nodes[..3]
+            .iter()
+            .map(|node| node.counters().len())
+            .sum::<usize>(),
+        3
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn dotted_names_go_to_statsd_and_dogstatsd() {
     let limit = "rate_limit: {unit: hour, requests_per_unit: 9}";
-    let limits = rules(&[&format!("key: a, value: 'x:y', descriptors: [{{key: ip, value_to_metric: true, {limit}}}]")]);
+    let limits = rules(&[&format!(
+        "key: a, value: 'x:y', descriptors: [{{key: ip, value_to_metric: true, {limit}}}]"
+    )]);
     let redis = RedisServer::start().await;
     let send = async |variables: String| {
         let weir = start(
@@ -211,10 +338,12 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
         )
         .await;
         weir.client()
-            .should_rate_limit(envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest {
-                hits_addend: 2,
-                ..request("a=x:y,ip=10.0.0.1")
-            })
+            .should_rate_limit(
+                envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest {
+                    hits_addend: 2,
+                    ..request("a=x:y,ip=10.0.0.1")
+                },
+            )
             .await
             .unwrap();
         weir
@@ -224,17 +353,31 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
     let ((tcp, port), mut received) = (listener(), String::new());
     let _weir = send(format!("USE_STATSD=true STATSD_PORT={port}")).await;
     eventually("statsd has the counts", async || {
-        tcp.accept().await.unwrap().0.read_to_string(&mut received).await.unwrap();
+        tcp.accept()
+            .await
+            .unwrap()
+            .0
+            .read_to_string(&mut received)
+            .await
+            .unwrap();
         received.contains(&format!("{name}.__zone=a:2|c\n"))
             && received.contains("ShouldRateLimit.response_time.__zone=a:")
     })
     .await;
 
-    let (udp, mut datagram) = (tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap(), [0; 2000]);
-    let _weir = send(format!("USE_DOG_STATSD=true STATSD_PORT={}", udp.local_addr().unwrap().port())).await;
+    let (udp, mut datagram) = (
+        tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap(),
+        [0; 2000],
+    );
+    let _weir = send(format!(
+        "USE_DOG_STATSD=true STATSD_PORT={}",
+        udp.local_addr().unwrap().port()
+    ))
+    .await;
     eventually("DogStatsD has the counts", async || {
-        udp.try_recv(&mut datagram)
-            .is_ok_and(|length| String::from_utf8_lossy(&datagram[..length]).contains(&format!("{name}:2|c|#zone:a\n")))
+        udp.try_recv(&mut datagram).is_ok_and(|length| {
+            String::from_utf8_lossy(&datagram[..length]).contains(&format!("{name}:2|c|#zone:a\n"))
+        })
     })
     .await;
 }
@@ -244,43 +387,81 @@ fn what_is_refused_stops_the_start_with_every_reason() {
     let variables = "BACKEND_TYPE=memcache SHADOW_MODE=maybe GRPC_PORT=x REDIS_TLS=true REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=true REDIS_AUTH=hunter2 REDIS_URL=a:b";
     let folder = TempDir::new().unwrap();
     let by_name = run(&mut ratelimit(&folder, variables));
-    let by_argument =
-        run(command().arg("/bin/ratelimit").envs(variables.split(' ').filter_map(|pair| pair.split_once('='))));
+    let by_argument = run(command()
+        .arg("/bin/ratelimit")
+        .envs(variables.split(' ').filter_map(|pair| pair.split_once('='))));
     assert_eq!((by_name.0, &by_name), (1, &by_argument));
-    for cause in ["memcached", "SHADOW_MODE", "GRPC_PORT", "always verifies", "REDIS_URL"] {
-        assert!(by_name.1.contains(cause) && !by_name.1.contains("hunter2"), "{}", by_name.1);
+    for cause in [
+        "memcached",
+        "SHADOW_MODE",
+        "GRPC_PORT",
+        "always verifies",
+        "REDIS_URL",
+    ] {
+        assert!(
+            by_name.1.contains(cause) && !by_name.1.contains("hunter2"),
+            "{}",
+            by_name.1
+        );
     }
 }
 
 /// Calls of many keys, at once, must each be counted on that key's own shard.
 async fn assert_exact_behind_proxy(port: u16, shards: &[RedisServer; 2]) {
-    eventually("the proxy listens", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+    eventually("the proxy listens", async || {
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    })
+    .await;
     let weir = start(Some(&per_hour(5)), &format!("REDIS_URL=127.0.0.1:{port}")).await;
     let users: Vec<_> = (0..40).map(|user| format!("user={user}")).collect();
     for round in 0..7 {
-        let call: Vec<_> = users.iter().cycle().skip(round * 3).take(40).cloned().collect();
-        let answers =
-            futures_util::future::join_all(call.chunks(4).map(async |users| weir.ask(&users.join(" ")).await)).await;
+        let call: Vec<_> = users
+            .iter()
+            .cycle()
+            .skip(round * 3)
+            .take(40)
+            .cloned()
+            .collect();
+        let answers = futures_util::future::join_all(
+            call.chunks(4)
+                .map(async |users| weir.ask(&users.join(" ")).await),
+        )
+        .await;
         for status in answers.iter().flat_map(|answer| &answer.statuses) {
             assert_eq!(
                 (status.code, status.limit_remaining),
-                if round < 5 { (OK, 4 - round as u32) } else { (OVER_LIMIT, 0) }
+                if round < 5 {
+                    (OK, 4 - round as u32)
+                } else {
+                    (OVER_LIMIT, 0)
+                }
             );
         }
     }
     let counts = shards.each_ref().map(|shard| shard.counters().len());
-    assert!(counts[0] + counts[1] == 40 && !counts.contains(&0), "{counts:?}");
+    assert!(
+        counts[0] + counts[1] == 40 && !counts.contains(&0),
+        "{counts:?}"
+    );
     assert_eq!(weir.metric("weir_redis_errors_total").await, 0.0);
 }
 
 #[tokio::test]
 #[ignore = "needs nutcracker and redis-server"]
 async fn counts_stay_exact_behind_twemproxy() {
-    let (shards, port) = ([RedisServer::start().await, RedisServer::start().await], free_port());
-    let servers = format!("    - 127.0.0.1:{}:1 a\n    - 127.0.0.1:{}:1 b\n", shards[0].port, shards[1].port);
+    let (shards, port) = (
+        [RedisServer::start().await, RedisServer::start().await],
+        free_port(),
+    );
+    let servers = format!(
+        "    - 127.0.0.1:{}:1 a\n    - 127.0.0.1:{}:1 b\n",
+        shards[0].port, shards[1].port
+    );
     let folder = folder_with(&[(
         "pool.yml",
-        &format!("pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  hash: murmur\n  servers:\n{servers}"),
+        &format!(
+            "pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  hash: murmur\n  servers:\n{servers}"
+        ),
     )]);
     let _proxy = Process::start(Command::new("nutcracker").current_dir(&folder).args([
         "-c",
@@ -298,7 +479,10 @@ async fn counts_stay_exact_behind_twemproxy() {
 async fn counts_stay_exact_behind_envoys_redis_proxy() {
     let shards = [RedisServer::start().await, RedisServer::start().await];
     let endpoints = shards.each_ref().map(|shard| {
-        format!("{{endpoint: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {}}}}}}}}}", shard.port)
+        format!(
+            "{{endpoint: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {}}}}}}}}}",
+            shard.port
+        )
     });
     let config = r#"
 static_resources:
@@ -315,8 +499,13 @@ static_resources:
   clusters:
     - {name: shards, lb_policy: MAGLEV, load_assignment: {cluster_name: shards, endpoints: [{lb_endpoints: [ENDPOINTS]}]}}
 "#;
-    assert_exact_behind_proxy(Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0).await.port, &shards)
-        .await;
+    assert_exact_behind_proxy(
+        Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0)
+            .await
+            .port,
+        &shards,
+    )
+    .await;
 }
 
 struct Collector(tokio::sync::mpsc::UnboundedSender<ExportTraceServiceRequest>);
@@ -339,7 +528,8 @@ async fn spans_go_over_grpc_under_the_given_service_name() {
     let (exports, mut exported) = tokio::sync::mpsc::unbounded_channel();
     let incoming = tonic::transport::server::TcpIncoming::from(collector);
     tokio::spawn(
-        tonic::transport::Server::builder().serve_with_incoming(TraceServiceServer::new(Collector(exports)), incoming),
+        tonic::transport::Server::builder()
+            .serve_with_incoming(TraceServiceServer::new(Collector(exports)), incoming),
     );
     let variables = format!(
         "{} TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_NAME=edge-limits
@@ -350,5 +540,8 @@ async fn spans_go_over_grpc_under_the_given_service_name() {
     weir.ask("user=ann").await;
     eventually("a span is exported", async || !exported.is_empty()).await;
     let export = format!("{:?}", exported.recv().await);
-    assert!(export.contains("edge-limits") && export.contains("weir.decide"), "{export}");
+    assert!(
+        export.contains("edge-limits") && export.contains("weir.decide"),
+        "{export}"
+    );
 }

@@ -16,7 +16,10 @@ use crate::support::{eventually, per_hour, rules};
 async fn assert_reloads(weir: &Weir, change: impl FnOnce()) {
     weir.ask("user=ann").await;
     change();
-    eventually("the new limit applies", async || weir.limit("user=poll").await == Some(20)).await;
+    eventually("the new limit applies", async || {
+        weir.limit("user=poll").await == Some(20)
+    })
+    .await;
     assert_eq!(weir.ask("user=ann").await.statuses[0].limit_remaining, 18);
     weir.until_metric("weir_reloads_total", 1.0).await;
     assert_eq!(weir.metric("weir_reload_errors_total").await, 0.0);
@@ -42,7 +45,10 @@ async fn a_write_in_place() {
 async fn a_rename_over_the_file() {
     let weir = Weir::start(&per_hour(10), &["--rules", "config/rules.yaml"]).await;
     write_version(&weir.path("new"), 20);
-    assert_reloads(&weir, || fs::rename(weir.path("new/rules.yaml"), weir.path("config/rules.yaml")).unwrap()).await;
+    assert_reloads(&weir, || {
+        fs::rename(weir.path("new/rules.yaml"), weir.path("config/rules.yaml")).unwrap()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -63,7 +69,10 @@ async fn a_config_map_swap() {
     // A second load of that swap would come before this one.
     write_version(&mount.join("..2027_03"), 30);
     swap_link(&mount.join("..data"), "..2027_03");
-    eventually("the next swap applies", async || weir.limit("user=poll").await == Some(30)).await;
+    eventually("the next swap applies", async || {
+        weir.limit("user=poll").await == Some(30)
+    })
+    .await;
     weir.until_metric("weir_reloads_total", 2.0).await;
 }
 
@@ -76,7 +85,10 @@ async fn a_swapped_symlink_root() {
     let weir = Weir::start_in(folder, &[]).await;
     assert_reloads(&weir, || swap_link(&weir.path("config"), "v2")).await;
     write_version(&weir.path("v2"), 30);
-    eventually("an edit behind the new link applies", async || weir.limit("user=poll").await == Some(30)).await;
+    eventually("an edit behind the new link applies", async || {
+        weir.limit("user=poll").await == Some(30)
+    })
+    .await;
 }
 
 /// A write through a hard link in another folder sends no event to this one.
@@ -84,7 +96,10 @@ async fn a_swapped_symlink_root() {
 async fn a_change_that_sends_no_event() {
     let weir = Weir::start(&per_hour(10), &[]).await;
     fs::hard_link(weir.path("config/rules.yaml"), weir.path("elsewhere")).unwrap();
-    assert_reloads(&weir, || fs::write(weir.path("elsewhere"), per_hour(20)).unwrap()).await;
+    assert_reloads(&weir, || {
+        fs::write(weir.path("elsewhere"), per_hour(20)).unwrap()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -96,10 +111,16 @@ async fn a_file_added_and_removed() {
         rules(&["key: user, value: vip, rate_limit: {unit: hour, requests_per_unit: 99}"]),
     )
     .unwrap();
-    eventually("the file is added", async || weir.limit("user=vip").await == Some(99)).await;
+    eventually("the file is added", async || {
+        weir.limit("user=vip").await == Some(99)
+    })
+    .await;
     assert_eq!(weir.limit("user=ann").await, Some(10));
     fs::remove_file(weir.path("config/more.yml")).unwrap();
-    eventually("the file is removed", async || weir.limit("user=vip").await == Some(10)).await;
+    eventually("the file is removed", async || {
+        weir.limit("user=vip").await == Some(10)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -115,21 +136,38 @@ async fn a_broken_empty_cut_or_missing_file_keeps_the_last_good_rules() {
     let weir = Weir::start(&per_hour(10), &[]).await;
     let file = weir.path("config/rules.yaml");
     let cases = [
-        (Some(per_hour(20).replace("unit: hour", "unit: huor")), "config/rules.yaml:3: unknown unit \"huor\""),
+        (
+            Some(per_hour(20).replace("unit: hour", "unit: huor")),
+            "config/rules.yaml:3: unknown unit \"huor\"",
+        ),
         (Some(String::new()), "the file is empty"),
         (Some(per_hour(20)[..45].to_owned()), "not valid YAML"),
-        (Some("domain: api\ndescriptors:\n".to_owned()), "looks cut short"),
+        (
+            Some("domain: api\ndescriptors:\n".to_owned()),
+            "looks cut short",
+        ),
         (None, "has no .yaml or .yml file"),
     ];
     for (errors, (text, cause)) in (1..).zip(cases) {
-        text.map_or_else(|| fs::remove_file(&file), |text| fs::write(&file, text)).unwrap();
-        weir.until_metric("weir_reload_errors_total", errors.into()).await;
+        text.map_or_else(|| fs::remove_file(&file), |text| fs::write(&file, text))
+            .unwrap();
+        weir.until_metric("weir_reload_errors_total", errors.into())
+            .await;
         assert!(weir.process.output().contains(cause), "{cause}");
-        assert_eq!((weir.limit("user=ann").await, weir.metric("weir_rules_stale").await), (Some(10), 1.0));
+        assert_eq!(
+            (
+                weir.limit("user=ann").await,
+                weir.metric("weir_rules_stale").await
+            ),
+            (Some(10), 1.0)
+        );
     }
     fs::write(&file, per_hour(20)).unwrap();
     weir.until_metric("weir_rules_stale", 0.0).await;
-    eventually("the mended file applies", async || weir.limit("user=ann").await == Some(20)).await;
+    eventually("the mended file applies", async || {
+        weir.limit("user=ann").await == Some(20)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -151,8 +189,15 @@ fn bad_rules_or_none_stop_the_start() {
     let mut outcomes = vec![(start(), "config: cannot read the rules")];
     fs::create_dir(folder.path().join("config")).unwrap();
     outcomes.push((start(), "has no .yaml or .yml file"));
-    fs::write(folder.path().join("config/a.yaml"), "domain: api\ndescriptor: []\n").unwrap();
-    outcomes.push((start(), "config/a.yaml:2: unknown field \"descriptor\": did you mean `descriptors`?"));
+    fs::write(
+        folder.path().join("config/a.yaml"),
+        "domain: api\ndescriptor: []\n",
+    )
+    .unwrap();
+    outcomes.push((
+        start(),
+        "config/a.yaml:2: unknown field \"descriptor\": did you mean `descriptors`?",
+    ));
     for ((code, output), cause) in outcomes {
         assert!(code == 1 && output.contains(cause), "{output}");
     }

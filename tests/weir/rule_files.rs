@@ -12,10 +12,9 @@ use crate::support::weir::{command, run};
 use crate::support::{per_hour, per_user, rules};
 
 fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
-    let sheets = files
-        .iter()
-        .zip('a'..)
-        .map(|(bytes, name)| Sheet::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into());
+    let sheets = files.iter().zip('a'..).map(|(bytes, name)| {
+        Sheet::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into()
+    });
     rules::compile(&sheets.collect::<Vec<_>>())
 }
 
@@ -23,9 +22,24 @@ fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
 fn meaning(files: &[&[u8]]) -> Vec<String> {
     let rules = load(files).unwrap_or_else(|problems| panic!("{problems}"));
     let describe = |rule: &rules::Rule| {
-        let shadow = |role| if role == Role::Shadow { " (shadow)" } else { "" };
-        let limits = rule.effect.limits.iter().map(|limit| format!(" {}{}", limit.limit, shadow(limit.role)));
-        format!("{} {}:{}", rule.domain, rule.label, limits.collect::<String>())
+        let shadow = |role| {
+            if role == Role::Shadow {
+                " (shadow)"
+            } else {
+                ""
+            }
+        };
+        let limits = rule
+            .effect
+            .limits
+            .iter()
+            .map(|limit| format!(" {}{}", limit.limit, shadow(limit.role)));
+        format!(
+            "{} {}:{}",
+            rule.domain,
+            rule.label,
+            limits.collect::<String>()
+        )
     };
     rules.written().map(describe).collect()
 }
@@ -47,7 +61,11 @@ descriptors:
 
 #[test]
 fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
-    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let utf16 = |text: &str| {
+        text.encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect::<Vec<_>>()
+    };
     let mut variants = vec![
         format!("\u{FEFF}{CLEAN}").into_bytes(),
         utf16(&format!("\u{FEFF}{CLEAN}")),
@@ -58,7 +76,10 @@ fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
             .replace("      unit", "      shadow_mode: true\n      unit")
             .into(),
         CLEAN
-            .replace("domain", "x-base: &base {unit: minute, requests_per_unit: 1}\ndomain")
+            .replace(
+                "domain",
+                "x-base: &base {unit: minute, requests_per_unit: 1}\ndomain",
+            )
             .replace("  unit: minute", "  <<: *base")
             .into(),
     ];
@@ -79,7 +100,12 @@ fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
     ];
     variants.extend(edits.map(|(from, to)| CLEAN.replace(from, to).into_bytes()));
     for variant in variants {
-        assert_eq!(meaning(&[&variant]), ["api code=007: 1000000 per minute (shadow)"], "{}", variant.escape_ascii());
+        assert_eq!(
+            meaning(&[&variant]),
+            ["api code=007: 1000000 per minute (shadow)"],
+            "{}",
+            variant.escape_ascii()
+        );
     }
 }
 
@@ -92,21 +118,35 @@ fn a_value_keeps_its_spelling() {
         "key: a, value: ''",
         "key: b, value: null",
     ]);
-    assert_eq!(meaning(&[text.as_bytes()]), ["api a=200:", "api a=true:", "api a=1.10:", "api a:", "api b:"]);
+    assert_eq!(
+        meaning(&[text.as_bytes()]),
+        [
+            "api a=200:",
+            "api a=true:",
+            "api a=1.10:",
+            "api a:",
+            "api b:"
+        ]
+    );
 }
 
 #[test]
 fn a_generated_file_with_every_default_written_out_loads() {
-    let flags =
-        "shadow_mode: false, quota_mode: false, detailed_metric: false, value_to_metric: false, share_threshold: false";
+    let flags = "shadow_mode: false, quota_mode: false, detailed_metric: false, value_to_metric: false, share_threshold: false";
     let limit = "{requests_per_unit: 5, unit: SECOND, unlimited: false, name: '', replaces: []}";
     let leaf = format!("{{key: ip, value: '', rate_limit: {limit}, descriptors: [], {flags}}}");
     let exempt = "key: x, rate_limit: {unlimited: true, unit: UNKNOWN, requests_per_unit: 0}";
     let text = format!(
         "name: listener\n{}---\ndomain: bare",
-        rules(&[&format!("key: r, rate_limit: null, descriptors: [{leaf}]"), exempt])
+        rules(&[
+            &format!("key: r, rate_limit: null, descriptors: [{leaf}]"),
+            exempt
+        ])
     );
-    assert_eq!(meaning(&[text.as_bytes()]), ["api r,ip: 5 per second", "api x:"]);
+    assert_eq!(
+        meaning(&[text.as_bytes()]),
+        ["api r,ip: 5 per second", "api x:"]
+    );
 }
 
 #[test]
@@ -120,17 +160,36 @@ fn a_shadow_limit_does_not_rename_its_rule() {
 
 #[test]
 fn files_and_documents_add_to_one_domain() {
-    let tenant = |name| rules(&[&format!("key: plan, descriptors: [{{key: tenant, value: {name}}}]")]);
+    let tenant = |name| {
+        rules(&[&format!(
+            "key: plan, descriptors: [{{key: tenant, value: {name}}}]"
+        )])
+    };
     let (first, second) = (format!("{}---\n{}", tenant("a"), tenant("b")), tenant("c"));
     assert_eq!(
         meaning(&[first.as_bytes(), second.as_bytes()]),
-        ["api plan,tenant=a:", "api plan,tenant=b:", "api plan,tenant=c:"]
+        [
+            "api plan,tenant=a:",
+            "api plan,tenant=b:",
+            "api plan,tenant=c:"
+        ]
     );
 
     let clash = load(&[per_hour(1).as_bytes(), per_hour(2).as_bytes()]).unwrap_err();
-    assert_eq!(clash.to_string(), "b.yaml:3: `user` already has a rule, at a.yaml:3");
-    let policies = load(&[b"domain: a\non_store_failure: deny", b"domain: a\non_store_failure: allow"]).unwrap_err();
-    assert!(policies.to_string().contains("different `on_store_failure` at a.yaml:1"));
+    assert_eq!(
+        clash.to_string(),
+        "b.yaml:3: `user` already has a rule, at a.yaml:3"
+    );
+    let policies = load(&[
+        b"domain: a\non_store_failure: deny",
+        b"domain: a\non_store_failure: allow",
+    ])
+    .unwrap_err();
+    assert!(
+        policies
+            .to_string()
+            .contains("different `on_store_failure` at a.yaml:1")
+    );
 }
 
 #[test]
@@ -138,9 +197,18 @@ fn a_mistake_in_a_limit_is_named() {
     let cases = [
         ("unit: hour", "missing `requests_per_unit`"),
         ("requests_per_unit: 1", "missing `unit`"),
-        ("unit: hour, request_per_unit: 1", "did you mean `requests_per_unit`?"),
-        ("unit: minuet, requests_per_unit: 1", "did you mean `minute`?"),
-        ("unit: hour, window: 1h, requests_per_unit: 1", "`unit` or `window`, not both"),
+        (
+            "unit: hour, request_per_unit: 1",
+            "did you mean `requests_per_unit`?",
+        ),
+        (
+            "unit: minuet, requests_per_unit: 1",
+            "did you mean `minute`?",
+        ),
+        (
+            "unit: hour, window: 1h, requests_per_unit: 1",
+            "`unit` or `window`, not both",
+        ),
         ("window: 30, requests_per_unit: 1", "a number with a unit"),
         ("window: 5M, requests_per_unit: 1", "minutes or months"),
         ("window: 0s, requests_per_unit: 1", "at least 1ms"),
@@ -148,26 +216,56 @@ fn a_mistake_in_a_limit_is_named() {
         ("unit: hour, requests_per_unit: -1", "a whole number"),
         ("unit: hour, requests_per_unit: 1.5", "a whole number"),
         ("unit: hour, requests_per_unit: 1.000", "a whole number"),
-        ("unit: hour, requests_per_unit: 4294967296", "a whole number"),
-        ("unit: hour, requests_per_unit: 1, burst: 5", "`burst` needs `algorithm: token_bucket`"),
+        (
+            "unit: hour, requests_per_unit: 4294967296",
+            "a whole number",
+        ),
+        (
+            "unit: hour, requests_per_unit: 1, burst: 5",
+            "`burst` needs `algorithm: token_bucket`",
+        ),
         ("unit: hour, requests_per_unit: 1, cost: 0", "at least 1"),
-        ("unit: hour, requests_per_unit: 1, algorithm: token_buckit", "did you mean `token_bucket`?"),
-        ("unit: hour, requests_per_unit: 0, algorithm: token_bucket, burst: 1", "ten years"),
-        ("unit: hour, requests_per_unit: 1, penalty: {after: 3}", "missing `block`"),
-        ("unit: hour, requests_per_unit: 1, name: a, replaces: [{name: a}]", "cannot replace itself"),
-        ("unit: hour, requests_per_unit: 1, descriptors: []", "check its indentation"),
+        (
+            "unit: hour, requests_per_unit: 1, algorithm: token_buckit",
+            "did you mean `token_bucket`?",
+        ),
+        (
+            "unit: hour, requests_per_unit: 0, algorithm: token_bucket, burst: 1",
+            "ten years",
+        ),
+        (
+            "unit: hour, requests_per_unit: 1, penalty: {after: 3}",
+            "missing `block`",
+        ),
+        (
+            "unit: hour, requests_per_unit: 1, name: a, replaces: [{name: a}]",
+            "cannot replace itself",
+        ),
+        (
+            "unit: hour, requests_per_unit: 1, descriptors: []",
+            "check its indentation",
+        ),
         (
             "unit: hour, requests_per_unit: 1, consistency: eventual, penalty: {after: 1, block: 1m}",
             "cannot be `eventual`",
         ),
         ("unit: hour, unlimited: true", "contradicts `unlimited`"),
-        ("algorithm: concurrency, max_in_flight: 1, unit: hour", "does not apply to `concurrency`"),
-        ("algorithm: concurrency, max_in_flight: 1, consistency: eventual", "`eventual` is for"),
+        (
+            "algorithm: concurrency, max_in_flight: 1, unit: hour",
+            "does not apply to `concurrency`",
+        ),
+        (
+            "algorithm: concurrency, max_in_flight: 1, consistency: eventual",
+            "`eventual` is for",
+        ),
         ("algorithm: concurrency", "missing `max_in_flight`"),
     ];
     for (limit, cause) in cases {
         let found = problems(&per_user(limit));
-        assert!(found.starts_with("a.yaml:3: ") && found.contains(cause), "{limit}: {found}");
+        assert!(
+            found.starts_with("a.yaml:3: ") && found.contains(cause),
+            "{limit}: {found}"
+        );
     }
 }
 
@@ -182,7 +280,10 @@ fn a_mistake_in_a_descriptor_is_named() {
         ("key: a, cidr: null", "`cidr` is empty"),
         ("key: a, regex: ''", "`regex` is empty"),
         ("key: a, value: !admin ", "starts with `!` in quotes"),
-        ("key: a, value: *.example.com ", "starts with `*` or `&` in quotes"),
+        (
+            "key: a, value: *.example.com ",
+            "starts with `*` or `&` in quotes",
+        ),
         ("key: a, cidr: []", "`cidr` is empty"),
         ("key: a, regex: '(a'", "not a valid regex: unclosed group"),
         ("key: a, regex: '(a{1000}){100000}'", "compile to more than"),
@@ -193,12 +294,26 @@ fn a_mistake_in_a_descriptor_is_named() {
     ];
     for (descriptor, cause) in cases {
         let found = problems(&rules(&[descriptor]));
-        assert!(found.starts_with("a.yaml:3: ") && found.contains(cause), "{descriptor}: {found}");
+        assert!(
+            found.starts_with("a.yaml:3: ") && found.contains(cause),
+            "{descriptor}: {found}"
+        );
     }
-    assert!(problems(&rules(&["key: a", "key: a"])).starts_with("a.yaml:4: \"a\" is already in this list, at line 3"));
+    assert!(
+        problems(&rules(&["key: a", "key: a"]))
+            .starts_with("a.yaml:4: \"a\" is already in this list, at line 3")
+    );
     assert!(problems(&CLEAN.replacen(": ", ":\u{A0}", 1)).contains("line 1 has a no-break space"));
-    for bytes in [&b"domain: a\n# caf\xE9\n"[..], b"domain: a\n\0descriptors: []"] {
-        assert!(load(&[bytes]).unwrap_err().to_string().starts_with("a.yaml:2: this is not UTF-8"));
+    for bytes in [
+        &b"domain: a\n# caf\xE9\n"[..],
+        b"domain: a\n\0descriptors: []",
+    ] {
+        assert!(
+            load(&[bytes])
+                .unwrap_err()
+                .to_string()
+                .starts_with("a.yaml:2: this is not UTF-8")
+        );
     }
 }
 
@@ -208,26 +323,46 @@ fn a_slip_that_envoyproxy_ratelimit_loads_gets_a_note() {
         ("key: a, value: ", "matches every value"),
         ("key: a, rate_limit: ", "has no limit"),
         ("key: remote_address, value: 10.0.0.0/8", "use `cidr`"),
-        ("key: a, rate_limit: {unlimited: true, requests_per_unit: 5}", "no effect beside `unlimited`"),
-        ("key: a, rate_limit: {unlimited: true, replaces: [{name: nothing}]}", "no limit has that name"),
-        ("key: a, shadow_mode: true, descriptors: [{key: b}]", "not inherited"),
+        (
+            "key: a, rate_limit: {unlimited: true, requests_per_unit: 5}",
+            "no effect beside `unlimited`",
+        ),
+        (
+            "key: a, rate_limit: {unlimited: true, replaces: [{name: nothing}]}",
+            "no limit has that name",
+        ),
+        (
+            "key: a, shadow_mode: true, descriptors: [{key: b}]",
+            "not inherited",
+        ),
     ];
     for (descriptor, cause) in cases {
         let notes = Problems(load(&[rules(&[descriptor]).as_bytes()]).unwrap().notes).to_string();
-        assert!(notes.starts_with("a.yaml:3: ") && notes.contains(cause), "{descriptor}: {notes}");
+        assert!(
+            notes.starts_with("a.yaml:3: ") && notes.contains(cause),
+            "{descriptor}: {notes}"
+        );
     }
 }
 
 #[test]
 fn nesting_and_aliases_have_limits_above_real_use() {
     assert!(problems(&format!("domain: {}", "[".repeat(100_000))).starts_with("a.yaml:1: "));
-    let chain: String = (1..100).map(|n| format!("x-{n}: &a{n} [*a{}]\n", n - 1)).collect();
+    let chain: String = (1..100)
+        .map(|n| format!("x-{n}: &a{n} [*a{}]\n", n - 1))
+        .collect();
     assert!(problems(&format!("x-0: &a0 []\n{chain}")).contains("nested more than 64 deep"));
-    let bomb: String = (1..30).map(|n| format!("x-{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
+    let bomb: String = (1..30)
+        .map(|n| format!("x-{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9)))
+        .collect();
     assert!(problems(&format!("x-0: &a0 [x]\n{bomb}")).contains("aliases expand to too much"));
 
-    let tenants: String = (0..5000).map(|n| format!("- {{key: tenant, value: t{n}, rate_limit: *plan}}\n")).collect();
-    let text = format!("x-plan: &plan {{unit: hour, requests_per_unit: 1}}\ndomain: api\ndescriptors:\n{tenants}");
+    let tenants: String = (0..5000)
+        .map(|n| format!("- {{key: tenant, value: t{n}, rate_limit: *plan}}\n"))
+        .collect();
+    let text = format!(
+        "x-plan: &plan {{unit: hour, requests_per_unit: 1}}\ndomain: api\ndescriptors:\n{tenants}"
+    );
     assert_eq!(meaning(&[text.as_bytes()]).len(), 5000);
 }
 
@@ -253,11 +388,28 @@ fn no_damage_to_a_file_makes_the_loader_panic() {
 #[test]
 fn check_reports_every_problem_by_file_and_line() {
     let folder = tempfile::TempDir::new().unwrap();
-    fs::write(folder.path().join("a.yaml"), CLEAN.replace("minute", "minuet").replace("value", "vaule")).unwrap();
-    fs::write(folder.path().join("b.yml"), "domain: b\ndescriptors:\n\t- key: a\n").unwrap();
-    let (code, output) = run(command().current_dir(&folder).args(["check", "a.yaml", "b.yml"]));
-    let places: Vec<_> = output.lines().map(|line| line.split(": ").next().unwrap()).collect();
-    assert_eq!((code, places), (1, vec!["a.yaml:4", "a.yaml:7", "b.yml:3"]), "{output}");
+    fs::write(
+        folder.path().join("a.yaml"),
+        CLEAN.replace("minute", "minuet").replace("value", "vaule"),
+    )
+    .unwrap();
+    fs::write(
+        folder.path().join("b.yml"),
+        "domain: b\ndescriptors:\n\t- key: a\n",
+    )
+    .unwrap();
+    let (code, output) = run(command()
+        .current_dir(&folder)
+        .args(["check", "a.yaml", "b.yml"]));
+    let places: Vec<_> = output
+        .lines()
+        .map(|line| line.split(": ").next().unwrap())
+        .collect();
+    assert_eq!(
+        (code, places),
+        (1, vec!["a.yaml:4", "a.yaml:7", "b.yml:3"]),
+        "{output}"
+    );
 
     let (code, output) = run(command().args(["check", "config"]));
     assert!(code == 0 && output.starts_with("OK: "), "{output}");

@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 use tonic_health::pb::health_client::HealthClient;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus};
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
-use tonic_reflection::pb::v1::{ServerReflectionRequest, server_reflection_client::ServerReflectionClient};
+use tonic_reflection::pb::v1::{
+    ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+};
 use weir::net::{Address, TlsFiles};
 
 use crate::support::certs::Certs;
@@ -22,11 +24,22 @@ use crate::support::weir::*;
 use crate::support::{eventually, per_hour, per_user, rules};
 
 fn headers(response: &RateLimitResponse) -> Vec<String> {
-    response.response_headers_to_add.iter().map(|header| format!("{}: {}", header.key, header.value)).collect()
+    response
+        .response_headers_to_add
+        .iter()
+        .map(|header| format!("{}: {}", header.key, header.value))
+        .collect()
 }
 
 fn metadata(response: &RateLimitResponse, name: &str) -> Option<String> {
-    match response.dynamic_metadata.as_ref()?.fields.get(name)?.kind.clone()? {
+    match response
+        .dynamic_metadata
+        .as_ref()?
+        .fields
+        .get(name)?
+        .kind
+        .clone()?
+    {
         Kind::StringValue(text) => Some(text),
         other => Some(format!("{other:?}")),
     }
@@ -39,52 +52,125 @@ fn unix_seconds() -> u64 {
 #[tokio::test]
 async fn answers_have_statuses_headers_a_body_and_metadata() {
     let limited = "key: user, rate_limit: {name: hourly, unit: hour, requests_per_unit: 1}";
-    let weir = Weir::start(&rules(&[limited, "key: vip, rate_limit: {unlimited: true}"]), &[]).await;
+    let weir = Weir::start(
+        &rules(&[limited, "key: vip, rate_limit: {unlimited: true}"]),
+        &[],
+    )
+    .await;
     assert!(weir.process.output().contains("counts are per process"));
 
     let before = unix_seconds();
     let allowed = weir.ask("other=x user=ann vip=x").await;
-    let [unmatched, user, vip] = &allowed.statuses[..] else { panic!("{allowed:?}") };
+    let [unmatched, user, vip] = &allowed.statuses[..] else {
+        panic!("{allowed:?}")
+    };
     assert_eq!(
-        (allowed.overall_code, unmatched.code, &unmatched.current_limit, vip.limit_remaining),
+        (
+            allowed.overall_code,
+            unmatched.code,
+            &unmatched.current_limit,
+            vip.limit_remaining
+        ),
         (OK, OK, &None, u32::MAX)
     );
     let limit = user.current_limit.as_ref().unwrap();
-    assert_eq!((&*limit.name, limit.requests_per_unit, limit.unit, user.limit_remaining), ("hourly", 1, 3, 0));
+    assert_eq!(
+        (
+            &*limit.name,
+            limit.requests_per_unit,
+            limit.unit,
+            user.limit_remaining
+        ),
+        ("hourly", 1, 3, 0)
+    );
     assert_eq!(user.duration_until_reset.unwrap().seconds, 3600);
-    let [limit, remaining, reset] = &headers(&allowed)[..] else { panic!("{allowed:?}") };
-    assert_eq!((&**limit, &**remaining), ("x-ratelimit-limit: 1", "x-ratelimit-remaining: 0"));
-    let reset: u64 = reset.strip_prefix("x-ratelimit-reset: ").unwrap().parse().unwrap();
+    let [limit, remaining, reset] = &headers(&allowed)[..] else {
+        panic!("{allowed:?}")
+    };
+    assert_eq!(
+        (&**limit, &**remaining),
+        ("x-ratelimit-limit: 1", "x-ratelimit-remaining: 0")
+    );
+    let reset: u64 = reset
+        .strip_prefix("x-ratelimit-reset: ")
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!((before + 3600..=unix_seconds() + 3601).contains(&reset));
     assert!(allowed.raw_body.is_empty() && allowed.dynamic_metadata.is_none());
 
     let denied = weir.ask("other=x user=ann").await;
-    assert_eq!((denied.overall_code, denied.statuses[0].code, denied.statuses[1].code), (OVER_LIMIT, OK, OVER_LIMIT));
+    assert_eq!(
+        (
+            denied.overall_code,
+            denied.statuses[0].code,
+            denied.statuses[1].code
+        ),
+        (OVER_LIMIT, OK, OVER_LIMIT)
+    );
     let wait = denied.statuses[1].duration_until_reset.unwrap();
     assert!(wait.nanos == 0 && wait.seconds >= 3600 - (unix_seconds() - before) as i64);
     assert_eq!(
         headers(&denied)[3..],
-        [format!("retry-after: {}", wait.seconds), "content-type: application/json".into()]
+        [
+            format!("retry-after: {}", wait.seconds),
+            "content-type: application/json".into()
+        ]
     );
     assert_eq!(
         denied.raw_body,
-        format!(r#"{{"error":"Rate limit exceeded","retry_after":{}}}"#, wait.seconds).as_bytes()
+        format!(
+            r#"{{"error":"Rate limit exceeded","retry_after":{}}}"#,
+            wait.seconds
+        )
+        .as_bytes()
     );
-    assert_eq!([metadata(&denied, "verdict").unwrap(), metadata(&denied, "rule").unwrap()], ["over_limit", "hourly"]);
-    assert!(weir.process.output().contains(&metadata(&denied, "rules_version").unwrap()));
+    assert_eq!(
+        [
+            metadata(&denied, "verdict").unwrap(),
+            metadata(&denied, "rule").unwrap()
+        ],
+        ["over_limit", "hourly"]
+    );
+    assert!(
+        weir.process
+            .output()
+            .contains(&metadata(&denied, "rules_version").unwrap())
+    );
 
-    assert_eq!(weir.metric(r#"weir_decisions_total domain="api" rule="hourly" outcome="denied""#).await, 1.0);
-    assert_eq!(weir.metric(r#"weir_unmatched_total domain="api""#).await, 2.0);
-    assert_eq!(weir.metric(r#"weir_call_duration_seconds_bucket le="+Inf""#).await, 2.0);
+    assert_eq!(
+        weir.metric(r#"weir_decisions_total domain="api" rule="hourly" outcome="denied""#)
+            .await,
+        1.0
+    );
+    assert_eq!(
+        weir.metric(r#"weir_unmatched_total domain="api""#).await,
+        2.0
+    );
+    assert_eq!(
+        weir.metric(r#"weir_call_duration_seconds_bucket le="+Inf""#)
+            .await,
+        2.0
+    );
 }
 
 #[tokio::test]
 async fn a_shadow_denial_shows_only_in_metadata() {
     let weir = Weir::start(&per_hour(0), &["--shadow"]).await;
     let answer = weir.ask("user=ann").await;
-    assert_eq!((answer.overall_code, answer.statuses[0].code, headers(&answer)), (OK, OK, vec![]));
     assert_eq!(
-        [metadata(&answer, "verdict").unwrap(), metadata(&answer, "shadow").unwrap()],
+        (
+            answer.overall_code,
+            answer.statuses[0].code,
+            headers(&answer)
+        ),
+        (OK, OK, vec![])
+    );
+    assert_eq!(
+        [
+            metadata(&answer, "verdict").unwrap(),
+            metadata(&answer, "shadow").unwrap()
+        ],
         ["over_limit", "BoolValue(true)"]
     );
 }
@@ -92,9 +178,15 @@ async fn a_shadow_denial_shows_only_in_metadata() {
 #[tokio::test]
 async fn the_header_style_is_a_choice_and_a_name_cannot_add_a_line() {
     let rules = per_user(r#"name: "a\r\nset-cookie: \"x\"", window: 30s, requests_per_unit: 0"#);
-    let answer = Weir::start(&rules, &["--headers", "ietf"]).await.ask("user=ann").await;
+    let answer = Weir::start(&rules, &["--headers", "ietf"])
+        .await
+        .ask("user=ann")
+        .await;
     let name = "a__set-cookie: _x_";
-    assert_eq!(answer.statuses[0].current_limit.as_ref().unwrap().name, name);
+    assert_eq!(
+        answer.statuses[0].current_limit.as_ref().unwrap().name,
+        name
+    );
     let expected = [
         format!(r#"ratelimit-policy: "{name}";q=0;w=30"#),
         format!(r#"ratelimit: "{name}";r=0;t=30"#),
@@ -102,8 +194,14 @@ async fn the_header_style_is_a_choice_and_a_name_cannot_add_a_line() {
     ];
     assert_eq!(headers(&answer)[..3], expected);
 
-    let answer = Weir::start(&rules, &["--headers", "none"]).await.ask("user=ann").await;
-    assert_eq!(headers(&answer), ["retry-after: 30", "content-type: application/json"]);
+    let answer = Weir::start(&rules, &["--headers", "none"])
+        .await
+        .ask("user=ann")
+        .await;
+    assert_eq!(
+        headers(&answer),
+        ["retry-after: 30", "content-type: application/json"]
+    );
 }
 
 #[tokio::test]
@@ -113,10 +211,22 @@ async fn hits_and_limits_come_from_the_request_or_the_descriptor() {
     message.hits_addend = 7;
     message.descriptors[1].hits_addend = Some(UInt64Value { value: 20 });
     message.descriptors[2].hits_addend = Some(UInt64Value { value: 0 });
-    message.descriptors[3].limit = Some(RateLimitOverride { requests_per_unit: 9, unit: 4 });
+    message.descriptors[3].limit = Some(RateLimitOverride {
+        requests_per_unit: 9,
+        unit: 4,
+    });
     let left = async |message| {
-        let answer = weir.client().should_rate_limit(message).await.unwrap().into_inner();
-        answer.statuses.iter().map(|status| status.limit_remaining).collect::<Vec<_>>()
+        let answer = weir
+            .client()
+            .should_rate_limit(message)
+            .await
+            .unwrap()
+            .into_inner();
+        answer
+            .statuses
+            .iter()
+            .map(|status| status.limit_remaining)
+            .collect::<Vec<_>>()
     };
     assert_eq!(left(message.clone()).await, [93, 80, 100, 2]);
     message.descriptors.truncate(2);
@@ -124,8 +234,17 @@ async fn hits_and_limits_come_from_the_request_or_the_descriptor() {
     assert_eq!(left(message.clone()).await, [86, 100]);
 
     message.descriptors[0].hits_addend = Some(UInt64Value { value: u64::MAX });
-    let answer = weir.client().should_rate_limit(message).await.unwrap().into_inner();
-    assert!(String::from_utf8(answer.raw_body).unwrap().contains("can never be admitted"));
+    let answer = weir
+        .client()
+        .should_rate_limit(message)
+        .await
+        .unwrap()
+        .into_inner();
+    assert!(
+        String::from_utf8(answer.raw_body)
+            .unwrap()
+            .contains("can never be admitted")
+    );
 }
 
 #[tokio::test]
@@ -135,11 +254,29 @@ async fn a_malformed_call_is_an_error_but_a_huge_one_is_denied() {
     no_domain.domain.clear();
     no_descriptors.descriptors.clear();
     for message in [no_domain, no_descriptors] {
-        assert_eq!(weir.client().should_rate_limit(message).await.unwrap_err().code(), tonic::Code::InvalidArgument);
+        assert_eq!(
+            weir.client()
+                .should_rate_limit(message)
+                .await
+                .unwrap_err()
+                .code(),
+            tonic::Code::InvalidArgument
+        );
     }
     assert_eq!(weir.ask("no-entries").await.overall_code, OK);
-    assert_eq!(weir.ask(&format!("user={}", "x".repeat(4_000_000))).await.statuses[0].limit_remaining, 99);
-    assert_eq!(weir.ask(&format!("user={}", "x".repeat(5_000_000))).await.overall_code, OVER_LIMIT);
+    assert_eq!(
+        weir.ask(&format!("user={}", "x".repeat(4_000_000)))
+            .await
+            .statuses[0]
+            .limit_remaining,
+        99
+    );
+    assert_eq!(
+        weir.ask(&format!("user={}", "x".repeat(5_000_000)))
+            .await
+            .overall_code,
+        OVER_LIMIT
+    );
     assert_eq!(weir.ask("user=a").await.overall_code, OK);
 }
 
@@ -147,8 +284,12 @@ async fn a_malformed_call_is_an_error_but_a_huge_one_is_denied() {
 async fn json_is_the_same_api() {
     let weir = Weir::start(&per_user("window: 2h, requests_per_unit: 3"), &[]).await;
     let post = async |body: String| {
-        let response =
-            http().post(format!("http://127.0.0.1:{}/json", weir.http_port)).body(body).send().await.unwrap();
+        let response = http()
+            .post(format!("http://127.0.0.1:{}/json", weir.http_port))
+            .body(body)
+            .send()
+            .await
+            .unwrap();
         (
             response.status().as_u16(),
             response.headers().contains_key("retry-after"),
@@ -156,59 +297,110 @@ async fn json_is_the_same_api() {
         )
     };
     let call = |hits: &str| {
-        format!(r#"{{"domain": "api", {hits}: 2, "descriptors": [{{"entries": [{{"key": "user", "value": "é"}}]}}]}}"#)
+        format!(
+            r#"{{"domain": "api", {hits}: 2, "descriptors": [{{"entries": [{{"key": "user", "value": "é"}}]}}]}}"#
+        )
     };
     let (status, has_retry, answer) = post(call(r#""hitsAddend""#)).await;
-    assert_eq!((status, has_retry, &answer["overallCode"]), (200, false, &json!("OK")));
+    assert_eq!(
+        (status, has_retry, &answer["overallCode"]),
+        (200, false, &json!("OK"))
+    );
     let limit = json!({"requestsPerUnit": 3, "unit": "HOUR", "unitMultiplier": 2});
     assert_eq!(
         answer["statuses"],
         json!([{"code": "OK", "currentLimit": limit, "limitRemaining": 1, "durationUntilReset": "7200s"}])
     );
     let (status, has_retry, answer) = post(call(r#""hits_addend""#)).await;
-    assert_eq!((status, has_retry, &answer["dynamicMetadata"]["verdict"]), (429, true, &json!("over_limit")));
+    assert_eq!(
+        (status, has_retry, &answer["dynamicMetadata"]["verdict"]),
+        (429, true, &json!("over_limit"))
+    );
 
-    for (body, cause) in
-        [(call(r#""hits""#), "hits"), ("{".into(), "EOF"), ("{}".into(), "domain"), ("[".repeat(100_000), "expected")]
-    {
+    for (body, cause) in [
+        (call(r#""hits""#), "hits"),
+        ("{".into(), "EOF"),
+        ("{}".into(), "domain"),
+        ("[".repeat(100_000), "expected"),
+    ] {
         let (status, _, answer) = post(body).await;
-        assert!(status == 400 && answer["error"].as_str().unwrap().contains(cause), "{answer}");
+        assert!(
+            status == 400 && answer["error"].as_str().unwrap().contains(cause),
+            "{answer}"
+        );
     }
 }
 
 #[tokio::test]
 async fn health_and_reflection_are_served() {
-    let weir = Weir::start(&per_hour(1), &["--drain-delay", "60s", "--log-format", "json"]).await;
+    let weir = Weir::start(
+        &per_hour(1),
+        &["--drain-delay", "60s", "--log-format", "json"],
+    )
+    .await;
     assert!(
-        weir.process.output().lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
+        weir.process
+            .output()
+            .lines()
+            .all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
     );
     let service = "envoy.service.ratelimit.v3.RateLimitService";
-    let ask = |question| ServerReflectionRequest { host: String::new(), message_request: Some(question) };
-    let questions =
-        [ask(MessageRequest::ListServices(String::new())), ask(MessageRequest::FileContainingSymbol(service.into()))];
+    let ask = |question| ServerReflectionRequest {
+        host: String::new(),
+        message_request: Some(question),
+    };
+    let questions = [
+        ask(MessageRequest::ListServices(String::new())),
+        ask(MessageRequest::FileContainingSymbol(service.into())),
+    ];
     let mut client = ServerReflectionClient::new(weir.channel.clone());
-    let mut answers = client.server_reflection_info(futures_util::stream::iter(questions)).await.unwrap().into_inner();
+    let mut answers = client
+        .server_reflection_info(futures_util::stream::iter(questions))
+        .await
+        .unwrap()
+        .into_inner();
     assert!(format!("{:?}", answers.message().await.unwrap()).contains(service));
     assert!(format!("{:?}", answers.message().await.unwrap()).contains("FileDescriptorResponse"));
 
     let mut health = HealthClient::new(weir.channel.clone());
-    let mut changes = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
-    assert_eq!(changes.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
-    assert_eq!((weir.get("/healthcheck").await.0, weir.get("/ready").await.0), (200, 200));
+    let mut changes = health
+        .watch(HealthCheckRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
+    assert_eq!(
+        changes.message().await.unwrap().unwrap().status(),
+        ServingStatus::Serving
+    );
+    assert_eq!(
+        (weir.get("/healthcheck").await.0, weir.get("/ready").await.0),
+        (200, 200)
+    );
 
     weir.process.signal(Signal::SIGTERM);
-    assert_eq!(changes.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
-    assert_eq!((weir.get("/healthcheck").await.0, weir.get("/ready").await.0), (200, 503));
+    assert_eq!(
+        changes.message().await.unwrap().unwrap().status(),
+        ServingStatus::NotServing
+    );
+    assert_eq!(
+        (weir.get("/healthcheck").await.0, weir.get("/ready").await.0),
+        (200, 503)
+    );
     assert_eq!(weir.ask("user=ann").await.overall_code, OK);
 }
 
 #[tokio::test]
 async fn a_call_in_flight_is_finished_before_the_exit() {
     let limit = "algorithm: leaky_bucket, window: 2s, requests_per_unit: 1, max_delay: 60s";
-    let mut weir = Weir::start(&per_user(limit), &["--drain-delay", "0s", "--drain-timeout", "60s"]).await;
+    let mut weir = Weir::start(
+        &per_user(limit),
+        &["--drain-delay", "0s", "--drain-timeout", "60s"],
+    )
+    .await;
     weir.ask("user=ann").await;
     let stop = async {
-        weir.until_metric("weir_call_duration_seconds_count", 2.0).await;
+        weir.until_metric("weir_call_duration_seconds_count", 2.0)
+            .await;
         weir.process.signal(Signal::SIGTERM);
     };
     assert_eq!(tokio::join!(weir.ask("user=ann"), stop).0.overall_code, OK);
@@ -217,7 +409,11 @@ async fn a_call_in_flight_is_finished_before_the_exit() {
 
 #[tokio::test]
 async fn the_exit_does_not_wait_past_its_deadline() {
-    let mut weir = Weir::start(&per_hour(1), &["--drain-delay", "0s", "--drain-timeout", "100ms"]).await;
+    let mut weir = Weir::start(
+        &per_hour(1),
+        &["--drain-delay", "0s", "--drain-timeout", "100ms"],
+    )
+    .await;
     let mut client = RawClient::connect(weir.grpc_port).await;
     let _never_finished = client.open(RATE_LIMIT, None).await;
     client.call(RATE_LIMIT, &[], None).await;
@@ -244,10 +440,21 @@ async fn resets_of_timed_out_calls_do_not_cost_the_connection() {
 async fn an_old_connection_is_closed_without_failing_a_call() {
     let weir = Weir::start(&per_hour(1), &["--max-connection-age", "100ms"]).await;
     let (mut client, connection) =
-        h2::client::handshake(loopback(weir.grpc_port).connect().await.unwrap()).await.unwrap();
-    let (answer, _) =
-        client.send_request(http::Request::post(format!("http://weir{RATE_LIMIT}")).body(()).unwrap(), true).unwrap();
-    tokio::time::timeout(crate::support::rig::PATIENT, connection).await.unwrap().unwrap();
+        h2::client::handshake(loopback(weir.grpc_port).connect().await.unwrap())
+            .await
+            .unwrap();
+    let (answer, _) = client
+        .send_request(
+            http::Request::post(format!("http://weir{RATE_LIMIT}"))
+                .body(())
+                .unwrap(),
+            true,
+        )
+        .unwrap();
+    tokio::time::timeout(crate::support::rig::PATIENT, connection)
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(answer.await.unwrap().status(), 200);
 }
 
@@ -257,7 +464,10 @@ async fn a_unix_socket_is_served_and_taken_over_after_a_crash() {
     for _ in 0..2 {
         weir.channel = channel(Address::Unix(weir.path("weir.sock")), None);
         assert_eq!(
-            [weir.ask("user=ann").await.overall_code, weir.ask("user=ann").await.overall_code],
+            [
+                weir.ask("user=ann").await.overall_code,
+                weir.ask("user=ann").await.overall_code
+            ],
             [OK, OVER_LIMIT]
         );
         weir.process.kill();
@@ -270,42 +480,97 @@ async fn mutual_tls_follows_its_files() {
     let (served, first, second) = (Certs::new(), Certs::new(), Certs::new());
     first.copy_to(&served);
     let [cert, key, ca] = ["server.pem", "server.key", "ca.pem"].map(|file| served.path(file));
-    let weir = Weir::start(&per_hour(1), &["--grpc-cert", &cert, "--grpc-key", &key, "--grpc-client-ca", &ca]).await;
+    let weir = Weir::start(
+        &per_hour(1),
+        &[
+            "--grpc-cert",
+            &cert,
+            "--grpc-key",
+            &key,
+            "--grpc-client-ca",
+            &ca,
+        ],
+    )
+    .await;
     let is_served = async |tls| {
         let mut client = RateLimitServiceClient::new(channel(loopback(weir.grpc_port), tls));
         client.should_rate_limit(request("user=ann")).await.is_ok()
     };
     assert!(is_served(Some(first.client())).await);
     for identity in [None, second.client().identity] {
-        assert!(!is_served(Some(TlsFiles { identity, ..first.client() })).await);
+        assert!(
+            !is_served(Some(TlsFiles {
+                identity,
+                ..first.client()
+            }))
+            .await
+        );
     }
     assert!(!is_served(None).await);
     for (name, is_ok) in [("localhost", true), ("another.example", false)] {
         let picky = Weir::start(
             &per_hour(1),
-            &["--grpc-cert", &cert, "--grpc-key", &key, "--grpc-client-ca", &ca, "--grpc-client-name", name],
+            &[
+                "--grpc-cert",
+                &cert,
+                "--grpc-key",
+                &key,
+                "--grpc-client-ca",
+                &ca,
+                "--grpc-client-name",
+                name,
+            ],
         )
         .await;
-        let mut client = RateLimitServiceClient::new(channel(loopback(picky.grpc_port), Some(first.client())));
-        assert_eq!(client.should_rate_limit(request("user=ann")).await.is_ok(), is_ok);
+        let mut client =
+            RateLimitServiceClient::new(channel(loopback(picky.grpc_port), Some(first.client())));
+        assert_eq!(
+            client.should_rate_limit(request("user=ann")).await.is_ok(),
+            is_ok
+        );
     }
 
     std::fs::write(&key, "half a key").unwrap();
-    eventually("the bad key is refused", async || weir.process.output().contains("last good TLS")).await;
+    eventually("the bad key is refused", async || {
+        weir.process.output().contains("last good TLS")
+    })
+    .await;
     assert!(is_served(Some(first.client())).await);
     second.copy_to(&served);
-    eventually("the new certificates are served", async || is_served(Some(second.client())).await).await;
-    assert!(!is_served(Some(TlsFiles { identity: first.client().identity, ..second.client() })).await);
+    eventually("the new certificates are served", async || {
+        is_served(Some(second.client())).await
+    })
+    .await;
+    assert!(
+        !is_served(Some(TlsFiles {
+            identity: first.client().identity,
+            ..second.client()
+        }))
+        .await
+    );
 }
 
 async fn passing_of_2000(replicas: &[&Weir]) -> usize {
-    let answers = join_all(replicas.iter().cycle().take(2000).map(|weir| weir.ask("user=ann"))).await;
-    answers.iter().filter(|answer| answer.overall_code == OK).count()
+    let answers = join_all(
+        replicas
+            .iter()
+            .cycle()
+            .take(2000)
+            .map(|weir| weir.ask("user=ann")),
+    )
+    .await;
+    answers
+        .iter()
+        .filter(|answer| answer.overall_code == OK)
+        .count()
 }
 
 #[tokio::test]
 async fn exactly_100_of_2000_concurrent_calls_pass_in_memory() {
-    assert_eq!(passing_of_2000(&[&Weir::start(&per_hour(100), &[]).await]).await, 100);
+    assert_eq!(
+        passing_of_2000(&[&Weir::start(&per_hour(100), &[]).await]).await,
+        100
+    );
 }
 
 #[tokio::test]
@@ -313,16 +578,26 @@ async fn exactly_100_of_2000_concurrent_calls_pass_in_memory() {
 async fn exactly_100_of_2000_concurrent_calls_pass_across_two_processes() {
     let redis = RedisServer::start().await;
     let start = async || Weir::start(&per_hour(100), &["--redis", &redis.url()]).await;
-    assert_eq!(passing_of_2000(&[&start().await, &start().await]).await, 100);
+    assert_eq!(
+        passing_of_2000(&[&start().await, &start().await]).await,
+        100
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn time_comes_from_redis() {
     let redis = RedisServer::start().await;
-    let weir = Weir::start(&per_user("window: 300ms, requests_per_unit: 1"), &["--redis", &redis.url()]).await;
+    let weir = Weir::start(
+        &per_user("window: 300ms, requests_per_unit: 1"),
+        &["--redis", &redis.url()],
+    )
+    .await;
     for code in [OVER_LIMIT, OK] {
-        eventually("the window moves", async || weir.ask("user=ann").await.overall_code == code).await;
+        eventually("the window moves", async || {
+            weir.ask("user=ann").await.overall_code == code
+        })
+        .await;
     }
     eventually("the key expires", async || redis.counters().is_empty()).await;
 }
@@ -330,14 +605,31 @@ async fn time_comes_from_redis() {
 #[test]
 fn a_bad_setting_stops_the_start_and_shows_no_password() {
     let cases: [(&[&str], &str); 5] = [
-        (&["--redis", "http://:hunter2@host"], "must start with redis://"),
-        (&["--redis", "redis://:hunter2@host", "--redis-ca", "ca.pem"], "need a rediss:// URL"),
-        (&["--redis", "redis://host", "--redis-password-file", "missing"], "cannot read missing"),
+        (
+            &["--redis", "http://:hunter2@host"],
+            "must start with redis://",
+        ),
+        (
+            &["--redis", "redis://:hunter2@host", "--redis-ca", "ca.pem"],
+            "need a rediss:// URL",
+        ),
+        (
+            &[
+                "--redis",
+                "redis://host",
+                "--redis-password-file",
+                "missing",
+            ],
+            "cannot read missing",
+        ),
         (&["--grpc", "8081"], "HOST:PORT"),
         (&["--rules", "missing"], "missing: cannot read the rules"),
     ];
     for (args, cause) in cases {
         let (code, output) = run(command().args(args));
-        assert!(code != 0 && output.contains(cause) && !output.contains("hunter2"), "{output}");
+        assert!(
+            code != 0 && output.contains(cause) && !output.contains("hunter2"),
+            "{output}"
+        );
     }
 }

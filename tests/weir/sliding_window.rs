@@ -25,7 +25,10 @@ async fn call_100_passes_and_call_101_does_not(on: On) {
     assert_eq!(rig.passing(98, "user=ann").await, 98);
     for left in [1, 0] {
         let decision = rig.ask("user=ann").await;
-        assert_eq!((decision.outcome(), decision.left(0)), (Outcome::Allowed, left));
+        assert_eq!(
+            (decision.outcome(), decision.left(0)),
+            (Outcome::Allowed, left)
+        );
     }
     assert_eq!(rig.ask("user=ann").await.retry(), Some(MINUTE));
     assert_eq!(rig.ask("user=bob").await.left(0), 99);
@@ -49,11 +52,22 @@ async fn no_trailing_window_holds_more_than_the_limit(on: On) {
 
 async fn a_denied_call_costs_nothing_on_any_limit(on: On) {
     let group = "key: group, rate_limit: {unit: minute, requests_per_unit: 10}";
-    let rig = Rig::new(on, &rules(&[group, "key: route, rate_limit: {unit: minute, requests_per_unit: 3}"])).await;
+    let rig = Rig::new(
+        on,
+        &rules(&[
+            group,
+            "key: route, rate_limit: {unit: minute, requests_per_unit: 3}",
+        ]),
+    )
+    .await;
     assert_eq!(rig.passing(4, "group=g route=r").await, 3);
     let fifth = rig.ask("group=g route=r").await;
     assert_eq!(
-        (fifth.left(0), fifth.statuses[0].outcome, fifth.statuses[1].outcome),
+        (
+            fifth.left(0),
+            fifth.statuses[0].outcome,
+            fifth.statuses[1].outcome
+        ),
         (7, Outcome::Allowed, Outcome::Denied)
     );
     assert_eq!(rig.ask("group=g").await.left(0), 6);
@@ -65,7 +79,10 @@ async fn steady_excess_passes_at_the_limit_for_ever(on: On) {
     for minute in 0..30 {
         let mut passed = 0;
         for call in 0..12 {
-            passed += rig.at(minute * MINUTE + call * 5 * SECOND).passing(1, "user=ann").await;
+            passed += rig
+                .at(minute * MINUTE + call * 5 * SECOND)
+                .passing(1, "user=ann")
+                .await;
         }
         assert_eq!(passed, 10, "minute {minute}");
     }
@@ -88,18 +105,28 @@ async fn a_large_limit_is_never_passed_and_loses_little(on: On) {
             admitted.push(time);
         }
     }
-    assert!(admitted.windows(101).all(|calls| calls[100] - calls[0] >= 6400));
+    assert!(
+        admitted
+            .windows(101)
+            .all(|calls| calls[100] - calls[0] >= 6400)
+    );
     assert!(admitted.len() >= 985, "{} of 1000", admitted.len());
 }
 
 async fn retry_after_is_the_longest_wait(on: On) {
     let limits = "[{name: short, unit: second, requests_per_unit: 1}, {name: long, unit: hour, requests_per_unit: 2}]";
     let rig = Rig::new(on, &rules(&[&format!("key: user, rate_limits: {limits}")])).await;
-    assert_eq!(rig.ask("user=ann").await.headline.unwrap().name.as_deref(), Some("short"));
+    assert_eq!(
+        rig.ask("user=ann").await.headline.unwrap().name.as_deref(),
+        Some("short")
+    );
     assert_eq!(rig.ask("user=ann").await.retry(), Some(SECOND));
     assert!(rig.at(SECOND).ask("user=ann").await.passed());
     let denied = rig.ask("user=ann").await;
-    assert_eq!((denied.retry(), &*denied.denial().unwrap().rule), (Some(HOUR - SECOND), "long"));
+    assert_eq!(
+        (denied.retry(), &*denied.denial().unwrap().rule),
+        (Some(HOUR - SECOND), "long")
+    );
     assert_eq!(denied.headline.unwrap().limit.amount, 2);
 }
 
@@ -114,28 +141,52 @@ async fn similar_descriptors_have_their_own_counters(on: On) {
 
 async fn any_bytes_are_a_value_like_any_other(on: On) {
     let rig = Rig::new(on, &per_hour(1)).await;
-    for value in [vec![0xFF], vec![0xFE], vec![b'x'; 60_000], vec![], b"a\r\nb: c".to_vec()] {
-        let entries = vec![Entry { key: Bytes::from("user"), value: value.into() }];
-        let descriptor = Descriptor { entries, ..Descriptor::default() };
+    for value in [
+        vec![0xFF],
+        vec![0xFE],
+        vec![b'x'; 60_000],
+        vec![],
+        b"a\r\nb: c".to_vec(),
+    ] {
+        let entries = vec![Entry {
+            key: Bytes::from("user"),
+            value: value.into(),
+        }];
+        let descriptor = Descriptor {
+            entries,
+            ..Descriptor::default()
+        };
         assert!(rig.decide([descriptor.clone()]).await.passed());
         assert_eq!(rig.decide([descriptor]).await.outcome(), Outcome::Denied);
     }
-    assert_eq!(rig.decide([Descriptor::default()]).await.outcome(), Outcome::Unmatched);
+    assert_eq!(
+        rig.decide([Descriptor::default()]).await.outcome(),
+        Outcome::Unmatched
+    );
 }
 
 async fn a_repeated_descriptor_spends_twice(on: On) {
     let rig = Rig::new(on, &per_hour(5)).await;
     assert_eq!(rig.passing(5, "user=ann user=bob user=ann").await, 2);
     let decision = rig.ask("user=ann user=bob").await;
-    assert_eq!((decision.passed(), decision.left(0), decision.left(1)), (true, 0, 2));
+    assert_eq!(
+        (decision.passed(), decision.left(0), decision.left(1)),
+        (true, 0, 2)
+    );
 }
 
 #[tokio::test]
 async fn a_flood_of_new_keys_does_not_evict_a_counter_at_its_limit() {
-    let rig = Rig::with(On::Memory, &per_hour(3), |settings| settings.max_counters = 100).await;
+    let rig = Rig::with(On::Memory, &per_hour(3), |settings| {
+        settings.max_counters = 100
+    })
+    .await;
     assert_eq!(rig.passing(3, "user=ann").await, 3);
     for user in 0..10_000 {
-        assert_eq!(rig.ask(&format!("user={user}")).await.outcome(), Outcome::Allowed);
+        assert_eq!(
+            rig.ask(&format!("user={user}")).await.outcome(),
+            Outcome::Allowed
+        );
     }
     assert_eq!(rig.limiter.shared.memory.counters(), 100);
     assert!(!rig.ask("user=ann").await.passed());
@@ -143,7 +194,10 @@ async fn a_flood_of_new_keys_does_not_evict_a_counter_at_its_limit() {
 
 #[tokio::test]
 async fn a_store_full_of_exhausted_counters_keeps_them_and_follows_the_policy() {
-    let rig = Rig::with(On::Memory, &per_hour(1), |settings| settings.max_counters = 10).await;
+    let rig = Rig::with(On::Memory, &per_hour(1), |settings| {
+        settings.max_counters = 10
+    })
+    .await;
     for user in 0..10 {
         rig.ask(&format!("user={user}")).await;
     }
@@ -169,36 +223,76 @@ async fn a_flood_on_an_exhausted_key_stays_away_from_redis() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn counters_are_small_expire_and_hide_their_values() {
-    let rig = Rig::new(On::Redis, &per_user("unit: year, requests_per_unit: 128, charge: always")).await;
-    let used = || rig.server().run::<redis::InfoDict>("INFO memory").get::<usize>("used_memory").unwrap();
+    let rig = Rig::new(
+        On::Redis,
+        &per_user("unit: year, requests_per_unit: 128, charge: always"),
+    )
+    .await;
+    let used = || {
+        rig.server()
+            .run::<redis::InfoDict>("INFO memory")
+            .get::<usize>("used_memory")
+            .unwrap()
+    };
     let burst = async |first| {
-        rig.ask(&(first..first + 500).map(|n| format!("user=secret{n}")).collect::<Vec<_>>().join(" ")).await
+        rig.ask(
+            &(first..first + 500)
+                .map(|n| format!("user=secret{n}"))
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
+        .await
     };
     burst(0).await;
     let before = used();
     for first in (500..20_500).step_by(500) {
         burst(first).await;
     }
-    assert!((used() - before) / 20_000 <= 190, "{} bytes each", (used() - before) / 20_000);
-    assert!(rig.server().counters().iter().all(|key| key.starts_with("weir1{") && !key.contains("secret")));
+    assert!(
+        (used() - before) / 20_000 <= 190,
+        "{} bytes each",
+        (used() - before) / 20_000
+    );
+    assert!(
+        rig.server()
+            .counters()
+            .iter()
+            .all(|key| key.starts_with("weir1{") && !key.contains("secret"))
+    );
     let space: String = rig.server().run("INFO keyspace");
-    let count = |name| space.split([':', ',']).find_map(|field| field.strip_prefix(name)).unwrap();
+    let count = |name| {
+        space
+            .split([':', ','])
+            .find_map(|field| field.strip_prefix(name))
+            .unwrap()
+    };
     assert_eq!(count("keys="), count("expires="));
 
     rig.server().exec("FLUSHALL");
     for hour in 0..2000 {
         rig.at(hour * 4 * HOUR).ask("user=ann").await;
     }
-    assert!(rig.server().run::<usize>(&format!("STRLEN {}", rig.server().counters()[0])) < 2048);
+    assert!(
+        rig.server()
+            .run::<usize>(&format!("STRLEN {}", rig.server().counters()[0]))
+            < 2048
+    );
 }
 
 #[tokio::test]
 async fn a_call_denied_for_a_full_store_costs_its_other_limits_nothing() {
     let closed = "key: new, rate_limit: {unit: hour, requests_per_unit: 9, on_store_failure: deny}";
-    let rules = rules(&["key: user, rate_limit: {unit: hour, requests_per_unit: 2}", closed]);
+    let rules = rules(&[
+        "key: user, rate_limit: {unit: hour, requests_per_unit: 2}",
+        closed,
+    ]);
     let rig = Rig::with(On::Memory, &rules, |settings| settings.max_counters = 1).await;
     assert_eq!(
-        [rig.passing(1, "user=ann").await, rig.passing(1, "user=ann new=a").await, rig.passing(2, "user=ann").await],
+        [
+            rig.passing(1, "user=ann").await,
+            rig.passing(1, "user=ann new=a").await,
+            rig.passing(2, "user=ann").await
+        ],
         [1, 0, 1]
     );
 }

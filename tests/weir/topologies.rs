@@ -28,9 +28,19 @@ async fn a_sentinel_failover_is_followed() {
     let (master, replica) = (RedisServer::start().await, RedisServer::start().await);
     replica.replicate(&master).await;
     let sentinel = RedisServer::sentinel(&master).await;
-    let knows_replica = || format!("{:?}", sentinel.run::<redis::Value>("SENTINEL REPLICAS main")).contains("\"ok\"");
+    let knows_replica = || {
+        format!(
+            "{:?}",
+            sentinel.run::<redis::Value>("SENTINEL REPLICAS main")
+        )
+        .contains("\"ok\"")
+    };
     eventually("the Sentinel knows the replica", async || knows_replica()).await;
-    let url = format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port);
+    let url = format!(
+        "redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main",
+        free_port(),
+        sentinel.port
+    );
     let rig = Rig::on_url(&url, &per_hour(10)).await;
     assert_eq!(rig.passing(3, "user=ann").await, 3);
     replica.catch_up(&master).await;
@@ -38,7 +48,9 @@ async fn a_sentinel_failover_is_followed() {
     // Frozen and not killed, so that Weir's connection to it gives no sign.
     master.process.signal(Signal::SIGSTOP);
     eventually("Weir writes to the new master", async || {
-        replica.run::<String>("INFO commandstats").contains("cmdstat_evalsha")
+        replica
+            .run::<String>("INFO commandstats")
+            .contains("cmdstat_evalsha")
     })
     .await;
     until_left(&rig, 7).await;
@@ -48,8 +60,18 @@ async fn a_sentinel_failover_is_followed() {
 async fn behind_a_name(port: u16) -> (Rig, Arc<AtomicU16>) {
     let target = Arc::new(AtomicU16::new(port));
     let current = target.clone();
-    let resolver = Arc::new(move |_: &str, _| Ok(vec![([127, 0, 0, 1], current.load(Ordering::SeqCst)).into()]));
-    (Rig::on_redis("redis://redis.test", &per_hour(10), |redis| redis.resolver = resolver.clone()).await, target)
+    let resolver = Arc::new(move |_: &str, _| {
+        Ok(vec![
+            ([127, 0, 0, 1], current.load(Ordering::SeqCst)).into(),
+        ])
+    });
+    (
+        Rig::on_redis("redis://redis.test", &per_hour(10), |redis| {
+            redis.resolver = resolver.clone()
+        })
+        .await,
+        target,
+    )
 }
 
 #[tokio::test]
@@ -84,13 +106,26 @@ async fn a_name_that_moves_is_followed_though_the_old_server_still_answers() {
 #[ignore = "needs redis-server"]
 async fn tls_takes_a_private_ca_and_a_client_certificate() {
     let (certs, stranger, port) = (Certs::new(), Certs::new(), free_port());
-    let [ca, cert, key, client_cert, client_key] =
-        ["ca.pem", "server.pem", "server.key", "client.pem", "client.key"].map(|file| certs.path(file));
-    let redis =
-        RedisServer::with(&format!("tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}"))
-            .await;
+    let [ca, cert, key, client_cert, client_key] = [
+        "ca.pem",
+        "server.pem",
+        "server.key",
+        "client.pem",
+        "client.key",
+    ]
+    .map(|file| certs.path(file));
+    let redis = RedisServer::with(&format!(
+        "tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}"
+    ))
+    .await;
     let url = format!("rediss://localhost:{port}");
-    for wrong in [stranger.client(), weir::net::TlsFiles { identity: None, ..certs.client() }] {
+    for wrong in [
+        stranger.client(),
+        weir::net::TlsFiles {
+            identity: None,
+            ..certs.client()
+        },
+    ] {
         assert!(
             Rig::on_redis(&url, &per_hour(1), |redis| redis.tls = wrong.clone())
                 .await
@@ -102,28 +137,59 @@ async fn tls_takes_a_private_ca_and_a_client_certificate() {
     }
     let weir = Weir::start(
         &per_hour(1),
-        &["--redis", &url, "--redis-ca", &ca, "--redis-cert", &client_cert, "--redis-key", &client_key],
+        &[
+            "--redis",
+            &url,
+            "--redis-ca",
+            &ca,
+            "--redis-cert",
+            &client_cert,
+            "--redis-key",
+            &client_key,
+        ],
     )
     .await;
     weir.ask("user=ann").await;
-    eventually("the counter is in Redis", async || redis.counters().len() == 1).await;
+    eventually("the counter is in Redis", async || {
+        redis.counters().len() == 1
+    })
+    .await;
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_documented_acl_is_enough_and_a_password_file_is_read_again() {
     let docs = repo_text("docs/redis.md");
-    let acl = docs.lines().find(|line| line.starts_with("ACL SETUSER weir")).unwrap();
+    let acl = docs
+        .lines()
+        .find(|line| line.starts_with("ACL SETUSER weir"))
+        .unwrap();
     let redis = RedisServer::start().await;
     redis.exec(&acl.replace("PASSWORD", "first-secret"));
     let file = redis.folder.path().join("password");
     std::fs::write(&file, "first-secret\n").unwrap();
     let url = format!("redis://weir@127.0.0.1:{}", redis.port);
-    let args = ["--redis", &url, "--redis-password-file", file.to_str().unwrap(), "--log-level", "debug"];
-    let (weir, _other) = (Weir::start(&per_hour(9), &args).await, Weir::start(&per_hour(9), &args).await);
+    let args = [
+        "--redis",
+        &url,
+        "--redis-password-file",
+        file.to_str().unwrap(),
+        "--log-level",
+        "debug",
+    ];
+    let (weir, _other) = (
+        Weir::start(&per_hour(9), &args).await,
+        Weir::start(&per_hour(9), &args).await,
+    );
     weir.until_metric("weir_replicas", 2.0).await;
     weir.ask("user=ann").await;
-    assert_eq!((redis.counters().len(), redis.run::<Vec<redis::Value>>("ACL LOG")), (1, vec![]));
+    assert_eq!(
+        (
+            redis.counters().len(),
+            redis.run::<Vec<redis::Value>>("ACL LOG")
+        ),
+        (1, vec![])
+    );
 
     redis.exec("ACL SETUSER weir resetpass >second-secret");
     redis.exec("CLIENT KILL USER weir");
@@ -138,27 +204,63 @@ async fn the_documented_acl_is_enough_and_a_password_file_is_read_again() {
 #[ignore = "needs redis-server"]
 async fn a_unix_socket_a_password_and_a_database() {
     let redis = RedisServer::with("unixsocket redis.sock\nuser weir on >p@ss ~* +@all").await;
-    let url = format!("redis+unix://{}/redis.sock?db=2&user=weir&pass=p%40ss", redis.folder.path().display());
-    assert_eq!(Rig::on_url(&url, &per_hour(1)).await.ask("user=ann").await.outcome(), Outcome::Allowed);
+    let url = format!(
+        "redis+unix://{}/redis.sock?db=2&user=weir&pass=p%40ss",
+        redis.folder.path().display()
+    );
+    assert_eq!(
+        Rig::on_url(&url, &per_hour(1))
+            .await
+            .ask("user=ann")
+            .await
+            .outcome(),
+        Outcome::Allowed
+    );
     assert!(redis.run::<String>("INFO keyspace").contains("db2:"));
 }
 
 async fn assert_every_algorithm_counts(variable: &str, version: &str) {
-    let server = RedisServer::launch(&std::env::var(variable).expect("tests/run.sh sets it"), "", &[]).await;
+    let server = RedisServer::launch(
+        &std::env::var(variable).expect("tests/run.sh sets it"),
+        "",
+        &[],
+    )
+    .await;
     assert!(server.run::<String>("INFO server").contains(version));
     let rig = Rig::on_url(&server.url(), &per_hour(1)).await;
-    let rates = ["sliding_window", "fixed_window", "token_bucket", "leaky_bucket"];
-    let limits = rates
-        .map(|name| format!("algorithm: {name}, unit: month, requests_per_unit: 1, penalty: {{after: 2, block: 1m}}"));
-    for limit in limits.iter().map(String::as_str).chain(["algorithm: concurrency, max_in_flight: 1"]) {
+    let rates = [
+        "sliding_window",
+        "fixed_window",
+        "token_bucket",
+        "leaky_bucket",
+    ];
+    let limits = rates.map(|name| {
+        format!(
+            "algorithm: {name}, unit: month, requests_per_unit: 1, penalty: {{after: 2, block: 1m}}"
+        )
+    });
+    for limit in limits
+        .iter()
+        .map(String::as_str)
+        .chain(["algorithm: concurrency, max_in_flight: 1"])
+    {
         rig.reload(&per_user(limit));
-        for outcome in [Outcome::Allowed, Outcome::Denied, Outcome::Denied, Outcome::Denied] {
+        for outcome in [
+            Outcome::Allowed,
+            Outcome::Denied,
+            Outcome::Denied,
+            Outcome::Denied,
+        ] {
             assert_eq!(rig.ask("user=ann").await.outcome(), outcome, "{limit}");
         }
     }
     let weir = Weir::start(&per_hour(5), &["--redis", &server.url()]).await;
     weir.ask("user=bob").await;
-    assert_eq!(weir.metric(r#"weir_decisions_total outcome="allowed""#).await, 1.0);
+    assert_eq!(
+        weir.metric(r#"weir_decisions_total outcome="allowed""#)
+            .await,
+        1.0
+    );
 }
 
 #[tokio::test]

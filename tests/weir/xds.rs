@@ -13,25 +13,49 @@ async fn good_rules_are_acked_and_bad_ones_nacked_across_reconnections() {
     let from_file = rules(&["key: file, rate_limit: {unit: hour, requests_per_unit: 1}"]);
     let first_rules = async {
         let (mut session, hello) = server.accept().await;
-        assert_eq!((&*hello.type_url, &*hello.version_info, &*hello.node.unwrap().id), (TYPE_URL, "", "edge-1"));
+        assert_eq!(
+            (
+                &*hello.type_url,
+                &*hello.version_info,
+                &*hello.node.unwrap().id
+            ),
+            (TYPE_URL, "", "edge-1")
+        );
         let ack = session.send("1", &[per_user_config(10, 3)]).await;
-        assert_eq!((&*ack.version_info, &*ack.response_nonce, ack.error_detail), ("1", "nonce-1", None));
+        assert_eq!(
+            (&*ack.version_info, &*ack.response_nonce, ack.error_detail),
+            ("1", "nonce-1", None)
+        );
         session
     };
     let args = ["--rules", "config", "--rules", &url, "--xds-node", "edge-1"];
     let (weir, mut session) = tokio::join!(Weir::start(&from_file, &args), first_rules);
-    assert_eq!((weir.limit("user=ann").await, weir.limit("file=a").await), (Some(10), Some(1)));
+    assert_eq!(
+        (weir.limit("user=ann").await, weir.limit("file=a").await),
+        (Some(10), Some(1))
+    );
 
     let nack = session.send("2", &[per_user_config(20, 0)]).await;
-    assert_eq!((&*nack.version_info, &*nack.response_nonce), ("1", "nonce-2"));
-    assert!(nack.error_detail.unwrap().message.contains("xds:default/policy:1: unknown unit"));
+    assert_eq!(
+        (&*nack.version_info, &*nack.response_nonce),
+        ("1", "nonce-2")
+    );
+    assert!(
+        nack.error_detail
+            .unwrap()
+            .message
+            .contains("xds:default/policy:1: unknown unit")
+    );
     assert_eq!(weir.limit("user=ann").await, Some(10));
 
     drop(session);
     let (mut session, _) = server.accept().await;
     assert_eq!(weir.limit("user=ann").await, Some(10));
     let mut config = per_user_config(0, 7);
-    let rate_limit = Some(RateLimitPolicy { unlimited: true, ..Default::default() });
+    let rate_limit = Some(RateLimitPolicy {
+        unlimited: true,
+        ..Default::default()
+    });
     config.descriptors.push(RateLimitDescriptor {
         key: "user".into(),
         value: "\"007\" \u{e9}\n".into(),
@@ -42,8 +66,19 @@ async fn good_rules_are_acked_and_bad_ones_nacked_across_reconnections() {
     assert_eq!(weir.ask("user=ann").await.overall_code, OVER_LIMIT);
     let mut odd = request("user=x");
     odd.descriptors[0].entries[0].value = "\"007\" \u{e9}\n".into();
-    assert_eq!(weir.client().should_rate_limit(odd).await.unwrap().into_inner().overall_code, OK);
+    assert_eq!(
+        weir.client()
+            .should_rate_limit(odd)
+            .await
+            .unwrap()
+            .into_inner()
+            .overall_code,
+        OK
+    );
 
     assert_eq!(session.send("4", &[]).await.version_info, "4");
-    eventually("the rules are gone", async || weir.limit("user=ann").await.is_none()).await;
+    eventually("the rules are gone", async || {
+        weir.limit("user=ann").await.is_none()
+    })
+    .await;
 }

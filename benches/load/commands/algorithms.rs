@@ -62,7 +62,10 @@ pub fn run(options: &Options) -> Result<()> {
         let figures = trial.run(options.weir.program(), &options.method)?;
         let rate = figures.median.run.rate;
         let share = 100.0 * rate / *baseline.get_or_insert(rate);
-        let mut row = vec![("Limit", name(&variant)), ("Of sliding window", format!("{share:.0} %"))];
+        let mut row = vec![
+            ("Limit", name(&variant)),
+            ("Of sliding window", format!("{share:.0} %")),
+        ];
         row.extend(trial_cells(&figures));
         rows.push(row);
     }

@@ -139,7 +139,10 @@ impl Contest {
             Score::Rate(rate) => Some((name, rate)),
             _ => None,
         });
-        Some(chart::Group { title: self.title, bars: bars.collect::<Option<_>>()? })
+        Some(chart::Group {
+            title: self.title,
+            bars: bars.collect::<Option<_>>()?,
+        })
     }
 }
 
@@ -167,7 +170,8 @@ pub fn run(options: &Options) -> Result<()> {
     print_table(2, &details);
     if let Some(path) = &options.chart {
         let groups: Vec<_> = contests.iter().filter_map(Contest::bars).collect();
-        std::fs::write(path, chart::svg(&groups)).with_context(|| format!("cannot write {}", path.display()))?;
+        std::fs::write(path, chart::svg(&groups))
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
 }

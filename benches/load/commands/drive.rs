@@ -36,8 +36,11 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let traffic =
-        Traffic { domain: options.domain.clone(), descriptors: options.descriptors, ..options.traffic.clone() };
+    let traffic = Traffic {
+        domain: options.domain.clone(),
+        descriptors: options.descriptors,
+        ..options.traffic.clone()
+    };
     let pace = options.rate.map_or(Pace::ClosedLoop, Pace::PerSecond);
     let pids = Pids {
         service: options.service_pid.map(Pid::from_raw),

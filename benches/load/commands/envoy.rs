@@ -48,7 +48,10 @@ pub fn run(options: &Options) -> Result<()> {
             Limiter::Weir => with_weir(options)?,
         };
         let mut row = vec![("Limiter", name(limiter))];
-        row.extend(columns(median_cells(&median), &["p50", "p99", "Errors, all runs"]));
+        row.extend(columns(
+            median_cells(&median),
+            &["p50", "p99", "Errors, all runs"],
+        ));
         row.extend([
             ("Requests, all runs", count(median.calls)),
             ("Counted, with warm-up", count(counted)),
@@ -59,14 +62,21 @@ pub fn run(options: &Options) -> Result<()> {
     }
     print_table(1, &rows);
 
-    if let [(Limiter::None, without), (Limiter::Weir, with)] | [(Limiter::Weir, with), (Limiter::None, without)] =
-        &medians[..]
+    if let [(Limiter::None, without), (Limiter::Weir, with)]
+    | [(Limiter::Weir, with), (Limiter::None, without)] = &medians[..]
     {
         let added = |quantile| {
-            let [with, without] = [with, without].map(|it| it.run.tally.latency(quantile).as_secs_f64());
+            let [with, without] =
+                [with, without].map(|it| it.run.tally.latency(quantile).as_secs_f64());
             format!("{:+.3} ms", (with - without) * 1e3)
         };
-        print_table(0, &[vec![("Added at p50", added(0.5)), ("Added at p99", added(0.99))]]);
+        print_table(
+            0,
+            &[vec![
+                ("Added at p50", added(0.5)),
+                ("Added at p99", added(0.99)),
+            ]],
+        );
     }
     Ok(())
 }
@@ -74,19 +84,42 @@ pub fn run(options: &Options) -> Result<()> {
 /// Also returns how many calls Weir decided with Redis, and without.
 fn with_weir(options: &Options) -> Result<(Median, u64, u64)> {
     let redis = Redis::start()?;
-    let weir = Service::start(options.weir.program(), Limit::NEVER_REACHED, &Traffic::default(), Some(&redis.url()))?;
+    let weir = Service::start(
+        options.weir.program(),
+        Limit::NEVER_REACHED,
+        &Traffic::default(),
+        Some(&redis.url()),
+    )?;
     let median = through_envoy(options, Some(&weir))?;
 
     weir.ensure_calls_were_counted()?;
     let metrics = weir.metrics()?;
-    let (decided, answered) = (metrics.exact + metrics.fallbacks, median.calls - median.errors);
-    ensure!(decided >= answered, "Envoy answered {answered} requests, but Weir decided only {decided}");
+    let (decided, answered) = (
+        metrics.exact + metrics.fallbacks,
+        median.calls - median.errors,
+    );
+    ensure!(
+        decided >= answered,
+        "Envoy answered {answered} requests, but Weir decided only {decided}"
+    );
     Ok((median, metrics.exact, metrics.fallbacks))
 }
 
 fn through_envoy(options: &Options, weir: Option<&Service>) -> Result<Median> {
-    let envoy = Envoy::start(&options.envoy, weir.map(|weir| weir.endpoint.address.parse()).transpose()?)?;
-    let traffic = Traffic { api: Api::Page, connections: CONNECTIONS, ..Traffic::default() };
-    let pids = Pids { service: Some(envoy.process.pid()), ..Pids::default() };
-    options.method.warm_median(&mut Generator::new(&envoy.endpoint, &traffic)?, PACE, &pids)
+    let envoy = Envoy::start(
+        &options.envoy,
+        weir.map(|weir| weir.endpoint.address.parse()).transpose()?,
+    )?;
+    let traffic = Traffic {
+        api: Api::Page,
+        connections: CONNECTIONS,
+        ..Traffic::default()
+    };
+    let pids = Pids {
+        service: Some(envoy.process.pid()),
+        ..Pids::default()
+    };
+    options
+        .method
+        .warm_median(&mut Generator::new(&envoy.endpoint, &traffic)?, PACE, &pids)
 }

@@ -92,11 +92,22 @@ fn inflict(fault: Fault, options: &Options) -> Result<Row> {
 
 /// Keeps Weir under load before, during and after `fault`, which takes about `outage` and returns
 /// as soon as Redis can be reached again.
-fn observe(weir: Program, redis_url: &str, outage: Duration, fault: impl FnOnce() -> Result<()>) -> Result<Row> {
-    let traffic = Traffic { keys: KEYS, timeout: ENVOY_TIMEOUT, ..Traffic::default() };
+fn observe(
+    weir: Program,
+    redis_url: &str,
+    outage: Duration,
+    fault: impl FnOnce() -> Result<()>,
+) -> Result<Row> {
+    let traffic = Traffic {
+        keys: KEYS,
+        timeout: ENVOY_TIMEOUT,
+        ..Traffic::default()
+    };
     let weir = Service::start(weir, LIMIT, &traffic, Some(redis_url))?;
     // Whole windows, so that the most that the limit allows is a plain product.
-    let windows = (BEFORE + outage + AFTER).div_duration_f64(LIMIT.window).ceil() as u32;
+    let windows = (BEFORE + outage + AFTER)
+        .div_duration_f64(LIMIT.window)
+        .ceil() as u32;
     let duration = LIMIT.window * windows;
     let end = Instant::now() + duration;
 
@@ -113,7 +124,10 @@ fn observe(weir: Program, redis_url: &str, outage: Duration, fault: impl FnOnce(
         row.extend([
             ("Fallbacks", count(weir.metrics()?.fallbacks)),
             ("Memory before", megabytes(resident_before)),
-            ("Peak memory", megabytes(weir.process.peak_resident_bytes()?)),
+            (
+                "Peak memory",
+                megabytes(weir.process.peak_resident_bytes()?),
+            ),
             ("Exact again after", recovery),
         ]);
         Ok(row)
@@ -147,6 +161,9 @@ fn answer_cells(answers: &[Answer], allowance: u32) -> Row {
         ("In time", format!("{in_time:.3} %")),
         ("p99", milliseconds(tally.latency(0.99))),
         ("Admitted", out_of(tally.allowed, allowance)),
-        ("Fullest window", out_of(fullest_window(answers, LIMIT.window), LIMIT.amount)),
+        (
+            "Fullest window",
+            out_of(fullest_window(answers, LIMIT.window), LIMIT.amount),
+        ),
     ]
 }

@@ -67,10 +67,18 @@ pub fn run(options: &Options) -> Result<()> {
     for part in chosen(&options.only) {
         eprintln!("{}", name(part));
         let rows: Result<Vec<_>> = match part {
-            Part::Rules => options.rules.iter().map(|&size| rules(options, size)).collect(),
+            Part::Rules => options
+                .rules
+                .iter()
+                .map(|&size| rules(options, size))
+                .collect(),
             Part::Reload => reload(options, options.reloaded_rules).map(|row| vec![row]),
             Part::Counters => counters(options, options.counters).map(|row| vec![row]),
-            Part::ApiKeys => options.api_keys.iter().map(|&size| api_keys(options, size)).collect(),
+            Part::ApiKeys => options
+                .api_keys
+                .iter()
+                .map(|&size| api_keys(options, size))
+                .collect(),
         };
         print_table(0, &rows?);
     }
@@ -78,25 +86,49 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn start_with_tenants(options: &Options, tenants: u32) -> Result<(Service, Traffic)> {
-    let traffic = Traffic { keys: tenants, matching: Matching::Value, ..Traffic::default() };
-    Ok((Service::start(options.weir.program(), Limit::NEVER_REACHED, &traffic, None)?, traffic))
+    let traffic = Traffic {
+        keys: tenants,
+        matching: Matching::Value,
+        ..Traffic::default()
+    };
+    Ok((
+        Service::start(options.weir.program(), Limit::NEVER_REACHED, &traffic, None)?,
+        traffic,
+    ))
 }
 
 fn rules(options: &Options, tenants: u32) -> Result<Row> {
     let (weir, traffic) = start_with_tenants(options, tenants)?;
     // Before any call, so that counters are not charged to the rules.
-    let (peak, resident) = (weir.process.peak_resident_bytes()?, weir.process.resident_bytes()?);
+    let (peak, resident) = (
+        weir.process.peak_resident_bytes()?,
+        weir.process.resident_bytes()?,
+    );
 
     let calls_from = |keys| {
-        let mut generator = Generator::new(&weir.endpoint, &Traffic { keys, ..traffic.clone() })?;
-        options.method.warm_median(&mut generator, Pace::ClosedLoop, &Pids::default())
+        let mut generator = Generator::new(
+            &weir.endpoint,
+            &Traffic {
+                keys,
+                ..traffic.clone()
+            },
+        )?;
+        options
+            .method
+            .warm_median(&mut generator, Pace::ClosedLoop, &Pids::default())
     };
     let (few, all) = (calls_from(tenants.min(FEW_TENANTS))?, calls_from(tenants)?);
     let scrape = time(|| weir.metrics_page())?;
     weir.ensure_calls_were_counted()?;
 
     let tool = |args: &[&str]| {
-        time(|| succeed(Command::new(&options.weir.weir).args(args).env("WEIR_RULES", &weir.rules_file)))
+        time(|| {
+            succeed(
+                Command::new(&options.weir.weir)
+                    .args(args)
+                    .env("WEIR_RULES", &weir.rules_file),
+            )
+        })
     };
     let last_tenant = format!("user={}", traffic.user(tenants - 1));
     Ok(vec![
@@ -108,7 +140,10 @@ fn rules(options: &Options, tenants: u32) -> Result<Row> {
         ("Decisions/s, all call", count(all.run.rate as u64)),
         ("Errors", count(few.errors + all.errors)),
         ("check", seconds(tool(&["check"])?)),
-        ("explain", seconds(tool(&["explain", DOMAIN, &last_tenant])?)),
+        (
+            "explain",
+            seconds(tool(&["explain", DOMAIN, &last_tenant])?),
+        ),
         ("Scrape", milliseconds(scrape)),
     ])
 }
@@ -117,11 +152,14 @@ fn rules(options: &Options, tenants: u32) -> Result<Row> {
 fn reload(options: &Options, tenants: u32) -> Result<Row> {
     let (weir, traffic) = start_with_tenants(options, tenants)?;
     let mut generator = Generator::new(&weir.endpoint, &traffic)?;
-    let calm = options.method.warm_median(&mut generator, STEADY_PACE, &Pids::default())?;
+    let calm = options
+        .method
+        .warm_median(&mut generator, STEADY_PACE, &Pids::default())?;
 
     weir.revise_rules(1)?;
     let took = thread::scope(|scope| {
-        let watch = scope.spawn(|| time(|| weir.wait_for("reload", |metrics| metrics.reloads == 1)));
+        let watch =
+            scope.spawn(|| time(|| weir.wait_for("reload", |metrics| metrics.reloads == 1)));
         while !watch.is_finished() {
             generator.run(STEADY_PACE, AFTER_RELOAD, |_| {})?;
         }
@@ -130,7 +168,10 @@ fn reload(options: &Options, tenants: u32) -> Result<Row> {
 
     weir.revise_rules(2)?;
     let across = Tally::of(&generator.record(STEADY_PACE, took + AFTER_RELOAD)?);
-    ensure!(weir.metrics()?.reloads == 2, "the second reload outlasted the load: is the machine busy?");
+    ensure!(
+        weir.metrics()?.reloads == 2,
+        "the second reload outlasted the load: is the machine busy?"
+    );
     weir.ensure_calls_were_counted()?;
     Ok(vec![
         ("Rules reloaded", count(tenants.into())),
@@ -144,7 +185,10 @@ fn reload(options: &Options, tenants: u32) -> Result<Row> {
 }
 
 fn counters(options: &Options, keys: u32) -> Result<Row> {
-    let traffic = Traffic { keys, ..Traffic::default() };
+    let traffic = Traffic {
+        keys,
+        ..Traffic::default()
+    };
     let weir = Service::start(options.weir.program(), LASTING_LIMIT, &traffic, None)?;
     let empty = weir.process.resident_bytes()?;
     let mut generator = Generator::new(&weir.endpoint, &traffic)?.with_each_key_once();
@@ -161,10 +205,20 @@ fn counters(options: &Options, keys: u32) -> Result<Row> {
 }
 
 fn api_keys(options: &Options, keys: u32) -> Result<Row> {
-    let traffic = Traffic { keys, api: Api::Authz, ..Traffic::default() };
-    let trial = Trial { store: StoreKind::Memory, ..Trial::new(&traffic) };
+    let traffic = Traffic {
+        keys,
+        api: Api::Authz,
+        ..Traffic::default()
+    };
+    let trial = Trial {
+        store: StoreKind::Memory,
+        ..Trial::new(&traffic)
+    };
     let figures = trial.run(options.weir.program(), &options.method)?;
-    let cells = columns(trial_cells(&figures), &["Decisions/s", "Errors, all runs", "Service CPU", "Resident"]);
+    let cells = columns(
+        trial_cells(&figures),
+        &["Decisions/s", "Errors, all runs", "Service CPU", "Resident"],
+    );
     Ok([vec![("API keys", count(keys.into()))], cells].concat())
 }
 

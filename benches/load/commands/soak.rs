@@ -73,16 +73,25 @@ pub fn run(options: &Options) -> Result<()> {
     );
     let mut redis = Redis::start()?;
     let proxy = Proxy::start(redis.address, Duration::ZERO)?;
-    let traffic = Traffic { skew: SKEW, timeout: options.timeout, ..Traffic::default() };
+    let traffic = Traffic {
+        skew: SKEW,
+        timeout: options.timeout,
+        ..Traffic::default()
+    };
     let weir = Service::start(options.weir.program(), LIMIT, &traffic, Some(&proxy.url()))?;
 
     let end = Instant::now() + options.duration;
     let (answers, revisions, stretches) = thread::scope(|scope| {
-        let load = scope.spawn(|| Generator::new(&weir.endpoint, &traffic)?.record(PACE, options.duration));
+        let load = scope
+            .spawn(|| Generator::new(&weir.endpoint, &traffic)?.record(PACE, options.duration));
         let reloads = scope.spawn(|| keep_revising(&weir, end));
         let stretches = keep_breaking(options, &weir, &mut redis, &proxy, end)?;
         let answers = load.join().expect("the generator does not panic")?;
-        anyhow::Ok((answers, reloads.join().expect("writing rules does not panic")?, stretches))
+        anyhow::Ok((
+            answers,
+            reloads.join().expect("writing rules does not panic")?,
+            stretches,
+        ))
     })?;
     weir.ensure_calls_were_counted()?;
     report(&weir, &answers, revisions, &stretches)
@@ -114,7 +123,12 @@ fn keep_breaking(
             break;
         }
         let stretch = stay_healthy(weir, options.healthy)?;
-        eprintln!("{} s left, {} resident: {}", time_left().as_secs(), megabytes(stretch.resident_bytes), name(fault));
+        eprintln!(
+            "{} s left, {} resident: {}",
+            time_left().as_secs(),
+            megabytes(stretch.resident_bytes),
+            name(fault)
+        );
         stretches.push(stretch);
         match fault {
             Fault::Freeze => redis.freeze_for(options.outage)?,
@@ -138,7 +152,12 @@ fn stay_healthy(weir: &Service, length: Duration) -> Result<HealthyStretch> {
     })
 }
 
-fn report(weir: &Service, answers: &[Answer], revisions: u32, stretches: &[HealthyStretch]) -> Result<()> {
+fn report(
+    weir: &Service,
+    answers: &[Answer],
+    revisions: u32,
+    stretches: &[HealthyStretch],
+) -> Result<()> {
     let (tally, metrics) = (Tally::of(answers), weir.metrics()?);
     let resident = |index: usize| megabytes(stretches[index].resident_bytes);
     let faults = stretches.len() - 1;
@@ -152,17 +171,24 @@ fn report(weir: &Service, answers: &[Answer], revisions: u32, stretches: &[Healt
     ];
     print_table(0, &[memory]);
 
-    let fullest_in =
-        |stretch: &HealthyStretch| fullest_window(answers.iter().filter(|it| stretch.holds(it)), LIMIT.window);
+    let fullest_in = |stretch: &HealthyStretch| {
+        fullest_window(answers.iter().filter(|it| stretch.holds(it)), LIMIT.window)
+    };
     let fullest = stretches.iter().map(fullest_in).max().unwrap_or(0);
     let calls = vec![
         ("Calls", count(tally.calls())),
         ("Errors", count(tally.errors)),
         ("Fallbacks", count(metrics.fallbacks)),
-        ("Fallbacks while healthy", count(stretches.iter().map(|it| it.fallbacks).sum())),
+        (
+            "Fallbacks while healthy",
+            count(stretches.iter().map(|it| it.fallbacks).sum()),
+        ),
         ("Fullest healthy window", out_of(fullest, LIMIT.amount)),
     ];
     print_table(0, &[calls]);
-    ensure!(fullest <= LIMIT.amount.into(), "a limit was passed while Redis was healthy");
+    ensure!(
+        fullest <= LIMIT.amount.into(),
+        "a limit was passed while Redis was healthy"
+    );
     Ok(())
 }

@@ -10,8 +10,15 @@ use crate::report::{columns, print_table, trial_cells};
 use crate::servers::StoreKind;
 use crate::trial::Trial;
 
-const COLUMNS: &[&str] =
-    &["Decisions/s", "Errors, all runs", "Service CPU", "Redis CPU", "Generator CPU", "Fallbacks", "Resident"];
+const COLUMNS: &[&str] = &[
+    "Decisions/s",
+    "Errors, all runs",
+    "Service CPU",
+    "Redis CPU",
+    "Generator CPU",
+    "Fallbacks",
+    "Resident",
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -97,8 +104,16 @@ pub fn run(options: &Options) -> Result<()> {
     let mut rows = Vec::new();
     for input in chosen(&options.only) {
         eprintln!("{}", name(input));
-        let figures = input.trial(options).run(options.weir.program(), &options.method)?;
-        rows.push([vec![("Input", name(input))], columns(trial_cells(&figures), COLUMNS)].concat());
+        let figures = input
+            .trial(options)
+            .run(options.weir.program(), &options.method)?;
+        rows.push(
+            [
+                vec![("Input", name(input))],
+                columns(trial_cells(&figures), COLUMNS),
+            ]
+            .concat(),
+        );
     }
     print_table(1, &rows);
     Ok(())

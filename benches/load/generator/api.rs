@@ -42,10 +42,15 @@ impl Api {
             Self::Authz => grpc_message(&check_request(user)),
             Self::Json => {
                 let body = json_request(domain, descriptors, user);
-                let headers = format!("content-type: application/json\r\ncontent-length: {}", body.len());
+                let headers = format!(
+                    "content-type: application/json\r\ncontent-length: {}",
+                    body.len()
+                );
                 format!("POST {path} HTTP/1.1\r\nhost: bench\r\n{headers}\r\n\r\n{body}").into()
             }
-            Self::Page => format!("GET {path} HTTP/1.1\r\nhost: bench\r\nx-user-id: {user}\r\n\r\n").into(),
+            Self::Page => {
+                format!("GET {path} HTTP/1.1\r\nhost: bench\r\nx-user-id: {user}\r\n\r\n").into()
+            }
         }
     }
 
@@ -96,9 +101,14 @@ fn rate_limit_request(domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
 
 fn json_request(domain: &str, descriptors: usize, user: &str) -> String {
     let entries = |index| -> Value {
-        descriptor(index, user).iter().map(|(key, value)| json!({"key": key, "value": value})).collect()
+        descriptor(index, user)
+            .iter()
+            .map(|(key, value)| json!({"key": key, "value": value}))
+            .collect()
     };
-    let descriptors: Value = (0..descriptors).map(|index| json!({"entries": entries(index)})).collect();
+    let descriptors: Value = (0..descriptors)
+        .map(|index| json!({"entries": entries(index)}))
+        .collect();
     json!({"domain": domain, "descriptors": descriptors}).to_string()
 }
 
@@ -137,8 +147,11 @@ fn check_request(api_key: &str) -> Vec<u8> {
         field(6, "https"),
         field(10, "HTTP/2"),
     ];
-    let attributes =
-        [field(1, peer("203.0.113.9", 51_724)), field(2, peer("198.51.100.1", 443)), field(4, field(2, http.concat()))];
+    let attributes = [
+        field(1, peer("203.0.113.9", 51_724)),
+        field(2, peer("198.51.100.1", 443)),
+        field(4, field(2, http.concat())),
+    ];
     field(1, attributes.concat())
 }
 

@@ -35,10 +35,21 @@ pub trait Connection {
 }
 
 pub fn open(endpoint: &Endpoint, traffic: &Traffic) -> Result<Box<dyn Connection>> {
-    let socket = endpoint.connect().with_context(|| format!("cannot connect to {}", endpoint.address))?;
-    let Traffic { api, authority, timeout, .. } = *traffic;
+    let socket = endpoint
+        .connect()
+        .with_context(|| format!("cannot connect to {}", endpoint.address))?;
+    let Traffic {
+        api,
+        authority,
+        timeout,
+        ..
+    } = *traffic;
     Ok(if api.is_grpc() {
-        Box::new(Http2::new(socket, api, RequestHeaders::new(authority, api.path(), timeout)))
+        Box::new(Http2::new(
+            socket,
+            api,
+            RequestHeaders::new(authority, api.path(), timeout),
+        ))
     } else {
         Box::new(Http1::new(socket, api))
     })

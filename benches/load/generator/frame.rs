@@ -51,7 +51,12 @@ impl<'a> Frame<'a> {
         let (mut header, rest) = input.split_at_checked(HEADER_LENGTH)?;
         let (payload, rest) = rest.split_at_checked(header.get_uint(3) as usize)?;
         *input = rest;
-        Some(Self { kind: header.get_u8(), flags: header.get_u8(), stream: header.get_u32() & MAX_U31, payload })
+        Some(Self {
+            kind: header.get_u8(),
+            flags: header.get_u8(),
+            stream: header.get_u32() & MAX_U31,
+            payload,
+        })
     }
 
     pub fn has(&self, flag: u8) -> bool {
@@ -61,10 +66,15 @@ impl<'a> Frame<'a> {
     /// The payload of DATA or HEADERS, without padding and priority.
     pub fn content(&self) -> Result<&'a [u8]> {
         let mut payload = self.payload;
-        let padding = if self.has(flag::PADDED) { payload.try_get_u8()? } else { 0 };
+        let padding = if self.has(flag::PADDED) {
+            payload.try_get_u8()?
+        } else {
+            0
+        };
         let start = usize::from(self.has(flag::PRIORITY)) * PRIORITY_LENGTH;
         let end = payload.len().checked_sub(padding.into());
-        end.and_then(|end| payload.get(start..end)).context("a frame is shorter than its padding")
+        end.and_then(|end| payload.get(start..end))
+            .context("a frame is shorter than its padding")
     }
 
     /// The number that GOAWAY and WINDOW_UPDATE begin with.

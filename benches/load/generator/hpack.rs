@@ -51,7 +51,10 @@ impl RequestHeaders {
         }
         // The newest entry has the lowest index.
         let indexes = (0..headers.len()).rev().map(|n| FIRST_DYNAMIC_INDEX + n);
-        Self { spelled_out, indexed: indexes.map(|index| INDEXED | index as u8).collect() }
+        Self {
+            spelled_out,
+            indexed: indexes.map(|index| INDEXED | index as u8).collect(),
+        }
     }
 }
 

@@ -23,7 +23,14 @@ pub struct Http1 {
 
 impl Http1 {
     pub fn new(socket: Box<dyn Socket>, api: Api) -> Self {
-        Self { socket, api, call: None, unsent: Vec::new(), response: Vec::new(), is_closing: false }
+        Self {
+            socket,
+            api,
+            call: None,
+            unsent: Vec::new(),
+            response: Vec::new(),
+            is_closing: false,
+        }
     }
 
     fn end(&mut self, outcome: Outcome, ended: &mut Ended) {
@@ -80,11 +87,17 @@ impl Connection for Http1 {
 }
 
 fn is_whole(response: &[u8]) -> Result<bool> {
-    let Some(head_length) = response.windows(END_OF_HEAD.len()).position(|it| it == END_OF_HEAD) else {
+    let Some(head_length) = response
+        .windows(END_OF_HEAD.len())
+        .position(|it| it == END_OF_HEAD)
+    else {
         return Ok(false);
     };
-    let mut headers = str::from_utf8(&response[..head_length])?.lines().filter_map(|line| line.split_once(':'));
-    let (_, body_length) =
-        headers.find(|(name, _)| name.eq_ignore_ascii_case("content-length")).context("no content-length")?;
+    let mut headers = str::from_utf8(&response[..head_length])?
+        .lines()
+        .filter_map(|line| line.split_once(':'));
+    let (_, body_length) = headers
+        .find(|(name, _)| name.eq_ignore_ascii_case("content-length"))
+        .context("no content-length")?;
     Ok(response.len() >= head_length + END_OF_HEAD.len() + body_length.trim().parse::<usize>()?)
 }

@@ -32,7 +32,11 @@ impl Stream {
         while !self.unsent.is_empty() && self.window > 0 && *shared_window > 0 {
             let window = self.window.min(*shared_window) as usize;
             let length = self.unsent.len().min(window).min(MAX_PAYLOAD);
-            let flags = if length == self.unsent.len() { flag::END_STREAM } else { flag::NONE };
+            let flags = if length == self.unsent.len() {
+                flag::END_STREAM
+            } else {
+                flag::NONE
+            };
             outbox.put(kind::DATA, flags, self.id, &self.unsent[..length]);
             self.unsent.drain(..length);
             self.window -= length as i64;
@@ -68,7 +72,10 @@ pub struct Http2 {
 impl Http2 {
     pub fn new(socket: Box<dyn Socket>, api: Api, headers: RequestHeaders) -> Self {
         let mut outbox = Outbox(frame::PREFACE.to_vec());
-        outbox.put_settings(&[(setting::ENABLE_PUSH, 0), (setting::INITIAL_WINDOW_SIZE, RECEIVE_WINDOW)]);
+        outbox.put_settings(&[
+            (setting::ENABLE_PUSH, 0),
+            (setting::INITIAL_WINDOW_SIZE, RECEIVE_WINDOW),
+        ]);
         outbox.put_number(kind::WINDOW_UPDATE, 0, RECEIVE_WINDOW - DEFAULT_WINDOW);
         Self {
             socket,
@@ -111,8 +118,15 @@ impl Connection for Http2 {
             1 => &self.headers.spelled_out,
             _ => &self.headers.indexed,
         };
-        self.outbox.put(kind::HEADERS, flag::END_HEADERS, id, headers);
-        let mut stream = Stream { id, call, window: self.initial_window, unsent: request, reply: Vec::new() };
+        self.outbox
+            .put(kind::HEADERS, flag::END_HEADERS, id, headers);
+        let mut stream = Stream {
+            id,
+            call,
+            window: self.initial_window,
+            unsent: request,
+            reply: Vec::new(),
+        };
         stream.send(&mut self.shared_window, &mut self.outbox);
         self.streams.push_back(stream);
         self.next_id += 2;
@@ -125,7 +139,8 @@ impl Connection for Http2 {
     fn expire(&mut self, now: Instant, ended: &mut Ended) {
         while self.deadline().is_some_and(|deadline| deadline <= now) {
             let id = self.streams[0].id;
-            self.outbox.put_number(kind::RST_STREAM, id, frame::INTERNAL_ERROR);
+            self.outbox
+                .put_number(kind::RST_STREAM, id, frame::INTERNAL_ERROR);
             self.end(id, Outcome::Error, ended);
         }
     }
@@ -255,6 +270,8 @@ impl Http2 {
         if self.streams.front()?.id == id {
             return Some(0);
         }
-        self.streams.binary_search_by_key(&id, |stream| stream.id).ok()
+        self.streams
+            .binary_search_by_key(&id, |stream| stream.id)
+            .ok()
     }
 }

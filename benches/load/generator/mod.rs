@@ -96,7 +96,12 @@ impl Generator {
     }
 
     /// Makes calls for `duration`, waits for the last of them, and reports each exactly once.
-    pub fn run(&mut self, pace: Pace, duration: Duration, mut report: impl FnMut(Answer)) -> Result<()> {
+    pub fn run(
+        &mut self,
+        pace: Pace,
+        duration: Duration,
+        mut report: impl FnMut(Answer),
+    ) -> Result<()> {
         let start = Instant::now();
         let end = start + duration;
         let mut scheduled = 0;
@@ -188,7 +193,11 @@ impl Generator {
     }
 
     fn next_call(&mut self, due: Instant) -> Option<Call> {
-        Some(Call { key: self.keys.next()?, due, deadline: due + self.traffic.timeout })
+        Some(Call {
+            key: self.keys.next()?,
+            due,
+            deadline: due + self.traffic.timeout,
+        })
     }
 
     /// Sleeps until a socket is ready or until `wake`, and reads what has arrived.

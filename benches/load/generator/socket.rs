@@ -45,7 +45,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn plain(address: impl ToString) -> Self {
-        Self { address: address.to_string(), certificate: None }
+        Self {
+            address: address.to_string(),
+            certificate: None,
+        }
     }
 
     pub(super) fn connect(&self) -> Result<Box<dyn Socket>> {
@@ -56,7 +59,11 @@ impl Endpoint {
         }
         let mut socket = TcpStream::connect(&self.address)?;
         socket.set_nodelay(true)?;
-        let session = self.certificate.clone().map(|trusted| shake_hands(&mut socket, trusted)).transpose()?;
+        let session = self
+            .certificate
+            .clone()
+            .map(|trusted| shake_hands(&mut socket, trusted))
+            .transpose()?;
         socket.set_nonblocking(true)?;
         Ok(match session {
             Some(session) => Box::new(Tls(StreamOwned::new(session, socket))),

@@ -82,7 +82,11 @@ impl Matching {
 
     /// What takes the place of `BLANK`.
     fn digits(self, mut key: u32) -> [u8; BLANK.len()] {
-        let mut text = if self == Self::Cidr { *b"0000:0000:" } else { *b"0000000000" };
+        let mut text = if self == Self::Cidr {
+            *b"0000:0000:"
+        } else {
+            *b"0000000000"
+        };
         for digit in text.iter_mut().rev().filter(|it| it.is_ascii_digit()) {
             *digit += (key % 10) as u8;
             key /= 10;
@@ -139,9 +143,17 @@ pub struct Template {
 impl Template {
     pub fn new(traffic: &Traffic) -> Self {
         let user = traffic.padded(BLANK);
-        let request = traffic.api.request(&traffic.domain, traffic.descriptors, &user);
-        let blanks = (0..request.len()).filter(|&at| request[at..].starts_with(BLANK.as_bytes())).collect();
-        Self { request, blanks, matching: traffic.matching }
+        let request = traffic
+            .api
+            .request(&traffic.domain, traffic.descriptors, &user);
+        let blanks = (0..request.len())
+            .filter(|&at| request[at..].starts_with(BLANK.as_bytes()))
+            .collect();
+        Self {
+            request,
+            blanks,
+            matching: traffic.matching,
+        }
     }
 
     pub fn request(&self, key: u32) -> Vec<u8> {

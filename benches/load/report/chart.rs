@@ -28,7 +28,9 @@ pub fn svg(groups: &[Group]) -> String {
         for (&(name, rate), colour) in group.bars.iter().zip(COLOURS) {
             let length = (rate / highest * LONGEST_BAR).ceil() as usize;
             let size = format!(r#"width="{length}" height="{BAR_HEIGHT}""#);
-            shapes.push(format!(r#"<rect x="{BARS_LEFT}" y="{top}" {size} rx="2" fill="{colour}"/>"#));
+            shapes.push(format!(
+                r#"<rect x="{BARS_LEFT}" y="{top}" {size} rx="2" fill="{colour}"/>"#
+            ));
             let label = format!("{name} {}", count(rate as u64));
             shapes.push(text(BARS_LEFT + length + 8, top, "start", &label));
             top += BAR_STEP;

@@ -23,7 +23,11 @@ pub fn print_table(labels: usize, rows: &[Row]) {
         let rule = format!("{:->width$}", if is_label { "" } else { ":" });
         cells.insert(1, &rule);
         for (line, cell) in lines.iter_mut().zip(cells) {
-            *line += &if is_label { format!(" {cell:<width$} |") } else { format!(" {cell:>width$} |") };
+            *line += &if is_label {
+                format!(" {cell:<width$} |")
+            } else {
+                format!(" {cell:>width$} |")
+            };
         }
     }
     println!("\n{}", lines.join("\n"));

@@ -28,10 +28,20 @@ impl Envoy {
         fs::write(&file, config(address, app, limiter).to_string())?;
 
         let mut command = Command::new(binary);
-        command.args(["--concurrency", "1", "--disable-hot-restart", "--config-path"]).arg(file);
+        command
+            .args([
+                "--concurrency",
+                "1",
+                "--disable-hot-restart",
+                "--config-path",
+            ])
+            .arg(file);
         let mut process = Process::spawn(command, folder)?;
         process.wait_until("listen", || TcpStream::connect(address).is_ok())?;
-        Ok(Self { process, endpoint: Endpoint::plain(address) })
+        Ok(Self {
+            process,
+            endpoint: Endpoint::plain(address),
+        })
     }
 }
 
@@ -52,8 +62,12 @@ fn config(address: SocketAddr, app: SocketAddr, limiter: Option<SocketAddr>) -> 
             "rate_limits": [{"actions": [{"request_headers": {"header_name": "x-user-id", "descriptor_key": "user"}}]}],
         }]},
     });
-    let manager = filter("network.http_connection_manager.v3.HttpConnectionManager", manager);
-    let listener = json!({"address": socket_address(address), "filter_chains": [{"filters": [manager]}]});
+    let manager = filter(
+        "network.http_connection_manager.v3.HttpConnectionManager",
+        manager,
+    );
+    let listener =
+        json!({"address": socket_address(address), "filter_chains": [{"filters": [manager]}]});
     json!({"static_resources": {"listeners": [listener], "clusters": clusters}})
 }
 

@@ -27,8 +27,14 @@ impl Process {
         let log = File::create(log_path(&folder))?;
         command.stdin(Stdio::null());
         command.stdout(log.try_clone()?).stderr(log);
-        let child = command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        Ok(Self { command, child, folder })
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot start {}", command.get_program().display()))?;
+        Ok(Self {
+            command,
+            child,
+            folder,
+        })
     }
 
     /// Waits until `is_done`, and shows the process's output if that never happens.

@@ -23,7 +23,10 @@ impl Proxy {
     /// Listens until the benchmark exits.
     pub fn start(target: SocketAddr, round_trip: Duration) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let proxy = Self { address: listener.local_addr()?, changes: Arc::default() };
+        let proxy = Self {
+            address: listener.local_addr()?,
+            changes: Arc::default(),
+        };
         let changes = Arc::clone(&proxy.changes);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -47,7 +50,12 @@ impl Proxy {
     }
 }
 
-fn join(client: TcpStream, target: SocketAddr, delay: Duration, changes: &Arc<AtomicU32>) -> io::Result<()> {
+fn join(
+    client: TcpStream,
+    target: SocketAddr,
+    delay: Duration,
+    changes: &Arc<AtomicU32>,
+) -> io::Result<()> {
     let server = TcpStream::connect(target)?;
     let at_start = changes.load(Relaxed);
     for (from, to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
@@ -62,10 +70,19 @@ fn join(client: TcpStream, target: SocketAddr, delay: Duration, changes: &Arc<At
     Ok(())
 }
 
-fn collect(mut from: TcpStream, wire: &Sender<Packet>, delay: Duration, is_whole: impl Fn() -> bool) {
+fn collect(
+    mut from: TcpStream,
+    wire: &Sender<Packet>,
+    delay: Duration,
+    is_whole: impl Fn() -> bool,
+) {
     let mut buffer = [0; 16 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        if is_whole() && wire.send((buffer[..length].to_vec(), Instant::now() + delay)).is_err() {
+        if is_whole()
+            && wire
+                .send((buffer[..length].to_vec(), Instant::now() + delay))
+                .is_err()
+        {
             return;
         }
     }

@@ -35,7 +35,11 @@ impl Redis {
             for other in &nodes {
                 query::<()>(
                     other.address,
-                    &format!("CLUSTER MEET {} {} {bus}", node.address.ip(), node.address.port()),
+                    &format!(
+                        "CLUSTER MEET {} {} {bus}",
+                        node.address.ip(),
+                        node.address.port()
+                    ),
                 )?;
             }
             nodes.push(node);
@@ -51,7 +55,8 @@ impl Redis {
         let (ip, port) = (address.ip(), address.port());
         let folder = tempfile::tempdir()?;
         // No snapshots, which would take a core in mid-run, and no pause before a replica's sync.
-        let config = format!("bind {ip}\nport {port}\nsave \"\"\nrepl-diskless-sync-delay 0\n{settings}\n");
+        let config =
+            format!("bind {ip}\nport {port}\nsave \"\"\nrepl-diskless-sync-delay 0\n{settings}\n");
         fs::write(folder.path().join("redis.conf"), config)?;
         let mut command = Command::new("redis-server");
         command.current_dir(&folder).arg("redis.conf").args(flags);
@@ -99,14 +104,16 @@ impl Redis {
 
     fn info(&self, name: &str) -> Result<u64> {
         let info: InfoDict = query(self.address, "INFO")?;
-        info.get(name).with_context(|| format!("INFO has no {name}"))
+        info.get(name)
+            .with_context(|| format!("INFO has no {name}"))
     }
 
     fn wait_for(&mut self, command: &str, expected: &str) -> Result<()> {
         let address = self.address;
         let goal = format!("answer {command} with {expected}");
         self.process.wait_until(&goal, || {
-            query::<Value>(address, command).is_ok_and(|reply| format!("{reply:?}").contains(expected))
+            query::<Value>(address, command)
+                .is_ok_and(|reply| format!("{reply:?}").contains(expected))
         })
     }
 }

@@ -30,7 +30,12 @@ impl Limit {
     pub const NEVER_REACHED: Self = Self::new(100_000_000, Duration::from_secs(60));
 
     pub const fn new(amount: u32, window: Duration) -> Self {
-        Self { algorithm: Algorithm::SlidingWindow, amount, window, eventual: false }
+        Self {
+            algorithm: Algorithm::SlidingWindow,
+            amount,
+            window,
+            eventual: false,
+        }
     }
 
     fn for_weir(self) -> String {
@@ -42,9 +47,15 @@ impl Limit {
             Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),
             Algorithm::FixedWindow => format!("algorithm: fixed_window, {rate}"),
             // The generator releases nothing, so leases must lapse soon.
-            Algorithm::Concurrency => "algorithm: concurrency, max_in_flight: 10000, lease: 1s".into(),
+            Algorithm::Concurrency => {
+                "algorithm: concurrency, max_in_flight: 10000, lease: 1s".into()
+            }
         };
-        let consistency = if self.eventual { ", consistency: eventual" } else { "" };
+        let consistency = if self.eventual {
+            ", consistency: eventual"
+        } else {
+            ""
+        };
         format!("{{{fields}{consistency}}}")
     }
 }
@@ -52,25 +63,43 @@ impl Limit {
 pub fn weir(limit: Limit, traffic: &Traffic) -> String {
     let limit = limit.for_weir();
     let for_each = |users: u32, matcher: fn(&str) -> String| {
-        let rule = |key| format!("  - {{key: user, {}, rate_limit: {limit}}}\n", matcher(&traffic.user(key)));
-        let rules: String = (0..traffic.keys).step_by(users as usize).map(rule).collect();
+        let rule = |key| {
+            format!(
+                "  - {{key: user, {}, rate_limit: {limit}}}\n",
+                matcher(&traffic.user(key))
+            )
+        };
+        let rules: String = (0..traffic.keys)
+            .step_by(users as usize)
+            .map(rule)
+            .collect();
         format!("domain: {DOMAIN}\ndescriptors:\n{rules}")
     };
     match (traffic.api, traffic.matching) {
         (Api::Authz, _) => authz(&limit, traffic),
         (_, Matching::Key) => tree(&limit),
         (_, Matching::Value) => for_each(1, |user| format!("value: {user}")),
-        (_, Matching::Glob) => for_each(Matching::USERS_PER_PATTERN, |user| format!("value: '{}*'", stem(user))),
-        (_, Matching::Regex) => for_each(Matching::USERS_PER_PATTERN, |user| {
-            format!("regex: '[a-z]*{}[0-9]'", stem(user).trim_start_matches(char::is_alphabetic))
+        (_, Matching::Glob) => for_each(Matching::USERS_PER_PATTERN, |user| {
+            format!("value: '{}*'", stem(user))
         }),
-        (_, Matching::Cidr) => for_each(Matching::USERS_PER_PATTERN, |user| format!("cidr: '{user}/60'")),
+        (_, Matching::Regex) => for_each(Matching::USERS_PER_PATTERN, |user| {
+            format!(
+                "regex: '[a-z]*{}[0-9]'",
+                stem(user).trim_start_matches(char::is_alphabetic)
+            )
+        }),
+        (_, Matching::Cidr) => for_each(Matching::USERS_PER_PATTERN, |user| {
+            format!("cidr: '{user}/60'")
+        }),
     }
 }
 
 /// A line to add to Weir's rules, which changes them but not what any call gets.
 pub fn revision(number: u64) -> String {
-    format!("  - {{key: revision, value: r{number}, rate_limit: {}}}\n", Limit::NEVER_REACHED.for_weir())
+    format!(
+        "  - {{key: revision, value: r{number}, rate_limit: {}}}\n",
+        Limit::NEVER_REACHED.for_weir()
+    )
 }
 
 /// A name without its last digit.
@@ -124,8 +153,10 @@ fn api_keys(traffic: &Traffic) -> String {
 /// Limitador has no tree of descriptors: a limit names the values that it counts by.
 pub fn limitador(limit: Limit, traffic: &Traffic) -> String {
     let rule = |index| {
-        let variables: Vec<_> =
-            descriptor(index, "").iter().map(|(key, _)| format!("descriptors[{index}].{key}")).collect();
+        let variables: Vec<_> = descriptor(index, "")
+            .iter()
+            .map(|(key, _)| format!("descriptors[{index}].{key}"))
+            .collect();
         format!(
             "\
 - namespace: {DOMAIN}

@@ -46,7 +46,12 @@ pub struct Service {
 
 impl Service {
     /// Without a Redis URL, the service counts in memory.
-    pub fn start(program: Program, limit: Limit, traffic: &Traffic, redis: Option<&str>) -> Result<Self> {
+    pub fn start(
+        program: Program,
+        limit: Limit,
+        traffic: &Traffic,
+        redis: Option<&str>,
+    ) -> Result<Self> {
         let [grpc, http, admin] = free_addresses()?;
         let folder = tempfile::tempdir()?;
         // Apart from the log, so that a service that watches the rules' folder is not disturbed.
@@ -72,12 +77,21 @@ impl Service {
                 command.arg(format!("--http-port={}", http.port()));
                 command.arg(&rules_file);
                 command.args(redis.map_or(vec!["memory"], |url| vec!["redis", url]));
-                (command, rules::limitador(limit, traffic), Endpoint::plain(grpc), "/status")
+                (
+                    command,
+                    rules::limitador(limit, traffic),
+                    Endpoint::plain(grpc),
+                    "/status",
+                )
             }
         };
         fs::write(&rules_file, &rules)?;
         let is_weir = matches!(program, Program::Weir(_));
-        let endpoint = if traffic.api.is_grpc() { grpc_endpoint } else { Endpoint::plain(http) };
+        let endpoint = if traffic.api.is_grpc() {
+            grpc_endpoint
+        } else {
+            Endpoint::plain(http)
+        };
 
         let start = Instant::now();
         let mut process = Process::spawn(command, folder)?;
@@ -85,7 +99,15 @@ impl Service {
         process.wait_until("become ready", || {
             get(http, ready_path).is_ok() && (is_weir || TcpStream::connect(grpc).is_ok())
         })?;
-        let service = Self { process, endpoint, rules_file, time_to_ready: start.elapsed(), rules, http, is_weir };
+        let service = Self {
+            process,
+            endpoint,
+            rules_file,
+            time_to_ready: start.elapsed(),
+            rules,
+            http,
+            is_weir,
+        };
         // Weir is ready even while Redis is down, and would decide the first calls without it.
         if is_weir && redis.is_some() {
             service.wait_for_redis()?;
@@ -127,7 +149,10 @@ impl Service {
 
     /// A call that matches no rule is allowed too, and much faster.
     pub fn ensure_calls_were_counted(&self) -> Result<()> {
-        if let Some(Metrics { exact, unmatched, .. }) = self.metrics_if_weir()? {
+        if let Some(Metrics {
+            exact, unmatched, ..
+        }) = self.metrics_if_weir()?
+        {
             ensure!(unmatched == 0, "{unmatched} descriptors matched no rule");
             ensure!(exact > 0, "Weir's store decided no call");
         }
@@ -136,17 +161,28 @@ impl Service {
 }
 
 /// Tells Weir how to serve gRPC, with any files that it needs in `folder`.
-fn listen(weir: &mut Command, transport: Transport, address: SocketAddr, folder: &Path) -> Result<Endpoint> {
+fn listen(
+    weir: &mut Command,
+    transport: Transport,
+    address: SocketAddr,
+    folder: &Path,
+) -> Result<Endpoint> {
     let endpoint = match transport {
         Transport::Tcp => Endpoint::plain(address),
         Transport::Unix => Endpoint::plain(format!("unix:{}", folder.join("grpc.sock").display())),
         Transport::Tls => {
             let identity = rcgen::generate_simple_self_signed([address.ip().to_string()])?;
-            for (name, pem) in [("cert", identity.cert.pem()), ("key", identity.signing_key.serialize_pem())] {
+            for (name, pem) in [
+                ("cert", identity.cert.pem()),
+                ("key", identity.signing_key.serialize_pem()),
+            ] {
                 fs::write(folder.join(name), pem)?;
                 weir.arg(format!("--grpc-{name}")).arg(folder.join(name));
             }
-            Endpoint { address: address.to_string(), certificate: Some(identity.cert.into()) }
+            Endpoint {
+                address: address.to_string(),
+                certificate: Some(identity.cert.into()),
+            }
         }
     };
     weir.arg(format!("--grpc={}", endpoint.address));

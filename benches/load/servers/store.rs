@@ -31,7 +31,9 @@ impl Store {
             StoreKind::Cluster => Redis::start_cluster()?,
         };
         let url = match kind {
-            StoreKind::DistantRedis => Some(Proxy::start(nodes[0].address, DISTANT_ROUND_TRIP)?.url()),
+            StoreKind::DistantRedis => {
+                Some(Proxy::start(nodes[0].address, DISTANT_ROUND_TRIP)?.url())
+            }
             _ => nodes.first().map(Redis::url),
         };
         Ok(Self { url, nodes })
@@ -43,6 +45,9 @@ impl Store {
 
     /// Over all of Redis's nodes, unless there are none.
     pub fn commands_processed(&self) -> Result<Option<u64>> {
-        self.url.is_some().then(|| self.nodes.iter().map(Redis::commands_processed).sum()).transpose()
+        self.url
+            .is_some()
+            .then(|| self.nodes.iter().map(Redis::commands_processed).sum())
+            .transpose()
     }
 }

@@ -29,16 +29,36 @@ pub fn templates<'a>(holder: &'a Node<'a>) -> Vec<Template<'a>> {
     if has_type(holder, ".LocalRateLimit") {
         return Vec::new();
     }
-    let own = holder.get("rate_limits").into_iter().flat_map(Node::items).map(|node| {
-        let shape = actions(node).map(|(kind, action)| entry(kind, action)).collect();
-        let stage = stage(if has_type(holder, ".RateLimit") { holder } else { node });
-        Template { node, holder, domain: holder.get("domain"), stage, shape }
-    });
+    let own = holder
+        .get("rate_limits")
+        .into_iter()
+        .flat_map(Node::items)
+        .map(|node| {
+            let shape = actions(node)
+                .map(|(kind, action)| entry(kind, action))
+                .collect();
+            let stage = stage(if has_type(holder, ".RateLimit") {
+                holder
+            } else {
+                node
+            });
+            Template {
+                node,
+                holder,
+                domain: holder.get("domain"),
+                stage,
+                shape,
+            }
+        });
     own.chain(holder.children().flat_map(templates)).collect()
 }
 
 fn actions<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Node<'a>)> {
-    let fields = node.get("actions").into_iter().flat_map(Node::items).flat_map(Node::fields);
+    let fields = node
+        .get("actions")
+        .into_iter()
+        .flat_map(Node::items)
+        .flat_map(Node::fields);
     fields.map(|(kind, action)| (kind.text().unwrap_or_default(), action))
 }
 
@@ -63,7 +83,9 @@ fn entry(kind: &str, action: &Node) -> Option<EntryShape> {
     let action = action.get("typed_config").unwrap_or(action);
     let text = |name| action.get(name).and_then(Node::text).map(String::from);
     let (default_key, value) = match kind {
-        "source_cluster" | "destination_cluster" | "remote_address" | "masked_remote_address" => (Some(kind), None),
+        "source_cluster" | "destination_cluster" | "remote_address" | "masked_remote_address" => {
+            (Some(kind), None)
+        }
         "request_headers" | "query_parameters" | "metadata" | "dynamic_metadata" => (None, None),
         "generic_key" => (Some(kind), text("descriptor_value")),
         "header_value_match" => (Some("header_match"), text("descriptor_value")),
@@ -73,5 +95,9 @@ fn entry(kind: &str, action: &Node) -> Option<EntryShape> {
         _ => return None,
     };
     let key = text("descriptor_key").or(default_key.map(String::from))?;
-    Some(EntryShape { key, value, optional: is_set(action, "skip_if_absent") || is_set(action, "skip_if_error") })
+    Some(EntryShape {
+        key,
+        value,
+        optional: is_set(action, "skip_if_absent") || is_set(action, "skip_if_error"),
+    })
 }

@@ -21,7 +21,9 @@ pub use self::ratelimit::as_ratelimit;
 use crate::limiter::{Limiter, Shared};
 use crate::model::Clock;
 use crate::net::{Address, Listener};
-use crate::server::{Dotted, Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http};
+use crate::server::{
+    Dotted, Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http,
+};
 use crate::source::LiveRules;
 use crate::store::redis::Redis;
 use crate::telemetry::{Prometheus, logs};
@@ -32,7 +34,9 @@ const MAX_HTTP_CONNECTIONS: usize = 1024;
 const FAREWELL: Duration = Duration::from_secs(3);
 
 pub fn run(options: ServeOptions) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(serve(options));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
@@ -41,15 +45,26 @@ pub fn run(options: ServeOptions) -> Result<ExitCode> {
 
 async fn serve(mut options: ServeOptions) -> Result<()> {
     logs::install(options.telemetry.log_level, options.telemetry.log_format);
-    options.more.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    options
+        .more
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let prometheus = Prometheus::install(options.telemetry.region.clone())?;
     let mut stop = std::pin::pin!(told_to_stop(options.process.drain_delay)?);
     let shared = tokio::select! {
         shared = assemble(&options) => shared?,
         _ = &mut stop => return Ok(()),
     };
-    let (limiter, readiness, draining) = (Limiter::new(shared.clone()), Readiness::default(), CancellationToken::new());
-    let dotted = Dotted { shared: shared.clone(), prometheus: prometheus.clone() };
+    let (limiter, readiness, draining) = (
+        Limiter::new(shared.clone()),
+        Readiness::default(),
+        CancellationToken::new(),
+    );
+    let dotted = Dotted {
+        shared: shared.clone(),
+        prometheus: prometheus.clone(),
+    };
 
     let grpc = bind(&options.ports.grpc, MAX_GRPC_CONNECTIONS)?;
     let http = Http {
@@ -64,13 +79,27 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     tokio::spawn(limiter.clone().write_back_after_outages());
     tokio::spawn(shared.observer.clone().keep_forgetting());
     tokio::spawn(prometheus.upkeep());
-    options.more.statsd.take().map(|statsd| tokio::spawn(statsd.keep_sending(move || dotted.stats())));
+    options
+        .more
+        .statsd
+        .take()
+        .map(|statsd| tokio::spawn(statsd.keep_sending(move || dotted.stats())));
 
     readiness.set(true).await;
-    let address_of = |name| Some(display(sites.iter().find(|site| site.name == name)?.listener.address()));
+    let address_of = |name| {
+        Some(display(
+            sites
+                .iter()
+                .find(|site| site.name == name)?
+                .listener
+                .address(),
+        ))
+    };
     tracing::info!(grpc = %grpc.address(), http = address_of("http"), admin = address_of("admin"), "serving");
-    let sites: Vec<_> =
-        sites.into_iter().map(|site| tokio::spawn(serve_http(site.listener, site.router, draining.clone()))).collect();
+    let sites: Vec<_> = sites
+        .into_iter()
+        .map(|site| tokio::spawn(serve_http(site.listener, site.router, draining.clone())))
+        .collect();
     let until_unready = async {
         let delay = stop.await;
         tracing::info!("shutting down");
@@ -84,18 +113,28 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
 
     drop(grpc);
     draining.cancel();
-    if timeout(options.process.drain_timeout, async { tokio::join!(workers.finish(), join_all(sites)) }).await.is_err()
+    if timeout(options.process.drain_timeout, async {
+        tokio::join!(workers.finish(), join_all(sites))
+    })
+    .await
+    .is_err()
     {
         tracing::warn!("some connections were still open at --drain-timeout");
     }
     syncing.abort();
-    let _ = timeout(FAREWELL, async { tokio::join!(limiter.finish(), limiter.leave(), shared.observer.flush()) }).await;
+    let _ = timeout(FAREWELL, async {
+        tokio::join!(limiter.finish(), limiter.leave(), shared.observer.flush())
+    })
+    .await;
     Ok(())
 }
 
 /// Yields how long to go on serving. Whoever presses Ctrl-C has no load balancer to wait for.
 fn told_to_stop(drain_delay: Duration) -> Result<impl Future<Output = Duration>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => drain_delay,
@@ -111,11 +150,16 @@ async fn assemble(options: &ServeOptions) -> Result<Arc<Shared>> {
     let rules = LiveRules::new(observer.clone(), options.rules.algorithm.get());
     sources::follow_rules(options, &rules).await?;
     if redis.is_empty() {
-        tracing::warn!("counting in memory: counts are per process, and start again with it. Replicas need --redis");
+        tracing::warn!(
+            "counting in memory: counts are per process, and start again with it. Replicas need --redis"
+        );
     }
-    let redis =
-        join_all(redis.into_iter().map(|(purpose, settings)| async move { (purpose, Redis::start(settings).await) }))
-            .await;
+    let redis = join_all(
+        redis
+            .into_iter()
+            .map(|(purpose, settings)| async move { (purpose, Redis::start(settings).await) }),
+    )
+    .await;
     Ok(Shared::new(rules, observer, redis, options.limiter(clock)))
 }
 
@@ -138,13 +182,25 @@ fn bind_sites(options: &ServeOptions, http: Http, dotted: &Dotted) -> Result<Vec
         let guard = Guard::new(&address, ports.admin_token.as_deref())?;
         sites.push(("admin", address, admin_router(limiter, guard)));
     }
-    sites.extend(more.debug.clone().map(|address| ("debug", address, dotted.clone().debug_router())));
     sites.extend(
-        more.dotted_metrics.clone().map(|(address, path)| ("metrics", address, dotted.clone().metrics_router(&path))),
+        more.debug
+            .clone()
+            .map(|address| ("debug", address, dotted.clone().debug_router())),
+    );
+    sites.extend(
+        more.dotted_metrics
+            .clone()
+            .map(|(address, path)| ("metrics", address, dotted.clone().metrics_router(&path))),
     );
     sites
         .into_iter()
-        .map(|(name, address, router)| Ok(Site { name, listener: bind(&address, MAX_HTTP_CONNECTIONS)?, router }))
+        .map(|(name, address, router)| {
+            Ok(Site {
+                name,
+                listener: bind(&address, MAX_HTTP_CONNECTIONS)?,
+                router,
+            })
+        })
         .collect()
 }
 
@@ -154,9 +210,16 @@ fn start_workers(
     readiness: &Readiness,
     draining: &CancellationToken,
 ) -> Result<Workers> {
-    let (shared, draining, standard) = (shared.clone(), draining.clone(), StandardServices::new(readiness)?);
-    let (tls, style, max_connection_age) =
-        (options.grpc_tls()?, options.answer_style(), options.ports.max_connection_age);
+    let (shared, draining, standard) = (
+        shared.clone(),
+        draining.clone(),
+        StandardServices::new(readiness)?,
+    );
+    let (tls, style, max_connection_age) = (
+        options.grpc_tls()?,
+        options.answer_style(),
+        options.ports.max_connection_age,
+    );
     tls.clone().map(|tls| tokio::spawn(tls.follow_files()));
     let grpc = move || Grpc {
         limiter: Limiter::new(shared.clone()),

@@ -59,10 +59,20 @@ pub struct RuleOptions {
     #[arg(long, env = "WEIR_RULES_CA", value_name = "FILE")]
     pub rules_ca: Option<PathBuf>,
     /// Show those servers this client certificate
-    #[arg(long, env = "WEIR_RULES_CERT", value_name = "FILE", requires = "rules_key")]
+    #[arg(
+        long,
+        env = "WEIR_RULES_CERT",
+        value_name = "FILE",
+        requires = "rules_key"
+    )]
     pub rules_cert: Option<PathBuf>,
     /// The key of --rules-cert
-    #[arg(long, env = "WEIR_RULES_KEY", value_name = "FILE", requires = "rules_cert")]
+    #[arg(
+        long,
+        env = "WEIR_RULES_KEY",
+        value_name = "FILE",
+        requires = "rules_cert"
+    )]
     pub rules_key: Option<PathBuf>,
     /// This node's id, for the xDS server
     #[arg(long, env = "WEIR_XDS_NODE", value_name = "ID", default_value = "weir")]
@@ -72,28 +82,63 @@ pub struct RuleOptions {
 #[derive(clap::Args)]
 pub struct PortOptions {
     /// Envoy's APIs, gRPC health and reflection: HOST:PORT or unix:PATH
-    #[arg(long, env = "WEIR_GRPC", value_name = "ADDR", default_value = "127.0.0.1:8081")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8081"
+    )]
     pub grpc: Address,
     /// /healthcheck, /ready, /metrics and POST /json
-    #[arg(long, env = "WEIR_HTTP", value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    #[arg(
+        long,
+        env = "WEIR_HTTP",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8080"
+    )]
     pub http: Address,
     /// The status page, usage and reset [default: 127.0.0.1:6070]
     #[arg(long, env = "WEIR_ADMIN", value_name = "ADDR")]
     pub admin: Option<Address>,
     /// Require this token on the admin port. Beyond loopback there must be one
-    #[arg(long, env = "WEIR_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    #[arg(
+        long,
+        env = "WEIR_ADMIN_TOKEN",
+        value_name = "TOKEN",
+        hide_env_values = true
+    )]
     pub admin_token: Option<String>,
     /// Serve gRPC over TLS with this PEM certificate chain. It is reloaded when it changes
-    #[arg(long, env = "WEIR_GRPC_CERT", value_name = "FILE", requires = "grpc_key")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_CERT",
+        value_name = "FILE",
+        requires = "grpc_key"
+    )]
     pub grpc_cert: Option<PathBuf>,
     /// The key of --grpc-cert
-    #[arg(long, env = "WEIR_GRPC_KEY", value_name = "FILE", requires = "grpc_cert")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_KEY",
+        value_name = "FILE",
+        requires = "grpc_cert"
+    )]
     pub grpc_key: Option<PathBuf>,
     /// Require a client certificate from this CA
-    #[arg(long, env = "WEIR_GRPC_CLIENT_CA", value_name = "FILE", requires = "grpc_cert")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_CLIENT_CA",
+        value_name = "FILE",
+        requires = "grpc_cert"
+    )]
     pub grpc_client_ca: Option<PathBuf>,
     /// Require that certificate to have this name
-    #[arg(long, env = "WEIR_GRPC_CLIENT_NAME", value_name = "NAME", requires = "grpc_client_ca")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_CLIENT_NAME",
+        value_name = "NAME",
+        requires = "grpc_client_ca"
+    )]
     pub grpc_client_name: Option<String>,
     /// Ask a client to reconnect after about this long, so that new replicas get their share
     #[arg(long, env = "WEIR_MAX_CONNECTION_AGE", value_name = "TIME", default_value = "24h", value_parser = positive)]
@@ -107,22 +152,42 @@ pub struct StoreOptions {
     #[arg(long, env = "WEIR_REDIS", value_name = "URL", hide_env_values = true)]
     pub redis: Option<String>,
     /// Where eventual limits are reconciled [default: --redis]
-    #[arg(long, env = "WEIR_GLOBAL_REDIS", value_name = "URL", hide_env_values = true)]
+    #[arg(
+        long,
+        env = "WEIR_GLOBAL_REDIS",
+        value_name = "URL",
+        hide_env_values = true
+    )]
     pub global_redis: Option<String>,
     /// For URLs that have no password: read it from this file, afresh for each connection
     #[arg(long, env = "WEIR_REDIS_PASSWORD_FILE", value_name = "FILE")]
     pub redis_password_file: Option<PathBuf>,
     /// PASSWORD or USER:PASSWORD, where the Sentinels ask for one
-    #[arg(long, env = "WEIR_SENTINEL_AUTH", value_name = "AUTH", hide_env_values = true)]
+    #[arg(
+        long,
+        env = "WEIR_SENTINEL_AUTH",
+        value_name = "AUTH",
+        hide_env_values = true
+    )]
     pub sentinel_auth: Option<String>,
     /// Trust this CA for rediss:// [default: the system's]
     #[arg(long, env = "WEIR_REDIS_CA", value_name = "FILE")]
     pub redis_ca: Option<PathBuf>,
     /// Show Redis this client certificate
-    #[arg(long, env = "WEIR_REDIS_CERT", value_name = "FILE", requires = "redis_key")]
+    #[arg(
+        long,
+        env = "WEIR_REDIS_CERT",
+        value_name = "FILE",
+        requires = "redis_key"
+    )]
     pub redis_cert: Option<PathBuf>,
     /// The key of --redis-cert
-    #[arg(long, env = "WEIR_REDIS_KEY", value_name = "FILE", requires = "redis_cert")]
+    #[arg(
+        long,
+        env = "WEIR_REDIS_KEY",
+        value_name = "FILE",
+        requires = "redis_cert"
+    )]
     pub redis_key: Option<PathBuf>,
     /// Start every Redis key with this, to keep deployments apart
     #[arg(long, env = "WEIR_REDIS_PREFIX", value_name = "TEXT")]
@@ -134,23 +199,44 @@ pub struct StoreOptions {
     #[arg(long, env = "WEIR_SYNC_INTERVAL", value_name = "TIME", default_value = "100ms", value_parser = positive)]
     pub sync_interval: Duration,
     /// The most counters to keep in memory
-    #[arg(long, env = "WEIR_MAX_COUNTERS", value_name = "N", default_value = "1000000")]
+    #[arg(
+        long,
+        env = "WEIR_MAX_COUNTERS",
+        value_name = "N",
+        default_value = "1000000"
+    )]
     pub max_counters: NonZeroUsize,
 }
 
 #[derive(clap::Args)]
 pub struct TelemetryOptions {
     /// error, warn, info or debug
-    #[arg(long, env = "WEIR_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(
+        long,
+        env = "WEIR_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
     pub log_level: tracing::Level,
     /// How log lines are written, to standard error
-    #[arg(long, env = "WEIR_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    #[arg(
+        long,
+        env = "WEIR_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
     pub log_format: logs::Format,
     /// Append an audit log of JSON lines to this file, or with - to standard output
     #[arg(long, env = "WEIR_AUDIT_LOG", value_name = "FILE")]
     pub audit_log: Option<PathBuf>,
     /// Which decisions it gets
-    #[arg(long, env = "WEIR_AUDIT", value_name = "WHICH", default_value = "denials", requires = "audit_log")]
+    #[arg(
+        long,
+        env = "WEIR_AUDIT",
+        value_name = "WHICH",
+        default_value = "denials",
+        requires = "audit_log"
+    )]
     pub audit: AuditScope,
     /// Add this `region` label to every metric
     #[arg(long, env = "WEIR_REGION", value_name = "NAME")]
@@ -199,5 +285,9 @@ pub const LONGEST: Duration = Duration::from_millis(Window::LONGEST);
 
 pub fn positive(text: &str) -> Result<Duration, String> {
     let span = parse_duration(text).map_err(|error| error.to_string())?;
-    if span.is_zero() || span > LONGEST { Err("it must be above 0, and at most a year".into()) } else { Ok(span) }
+    if span.is_zero() || span > LONGEST {
+        Err("it must be above 0, and at most a year".into())
+    } else {
+        Ok(span)
+    }
 }

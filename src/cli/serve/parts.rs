@@ -15,13 +15,24 @@ use crate::store::redis::{RedisSettings, RedisUrl};
 use crate::telemetry::{Audit, Observer, Traces};
 
 fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
-    cert.clone().zip(key.clone()).map(|(cert, key)| Identity { cert, key })
+    cert.clone()
+        .zip(key.clone())
+        .map(|(cert, key)| Identity { cert, key })
 }
 
 /// `None` if no file is named.
-pub fn client_tls(ca: &Option<PathBuf>, cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Result<Option<TlsFiles>> {
-    let files = TlsFiles { ca: ca.clone(), identity: identity(cert, key) };
-    (files.ca.is_some() || files.identity.is_some()).then(|| files.load().map(|_| files)).transpose()
+pub fn client_tls(
+    ca: &Option<PathBuf>,
+    cert: &Option<PathBuf>,
+    key: &Option<PathBuf>,
+) -> Result<Option<TlsFiles>> {
+    let files = TlsFiles {
+        ca: ca.clone(),
+        identity: identity(cert, key),
+    };
+    (files.ca.is_some() || files.identity.is_some())
+        .then(|| files.load().map(|_| files))
+        .transpose()
 }
 
 impl ServeOptions {
@@ -43,7 +54,8 @@ impl ServeOptions {
 
     pub(super) fn observer(&self) -> Result<Observer> {
         let open = |path: &PathBuf| {
-            Audit::open(path, self.telemetry.audit).with_context(|| format!("cannot open {}", path.display()))
+            Audit::open(path, self.telemetry.audit)
+                .with_context(|| format!("cannot open {}", path.display()))
         };
         let audit = self.telemetry.audit_log.as_ref().map(open).transpose()?;
         let traces = Traces::start(&self.more.traces).context("cannot set up traces")?;
@@ -57,7 +69,10 @@ impl ServeOptions {
     }
 
     pub(super) fn answer_style(&self) -> AnswerStyle {
-        let (headers, more) = (self.rules.headers.unwrap_or(HeaderStyle::XRatelimit), &self.more);
+        let (headers, more) = (
+            self.rules.headers.unwrap_or(HeaderStyle::XRatelimit),
+            &self.more,
+        );
         AnswerStyle {
             headers,
             header_names: more.header_names.clone(),
@@ -69,9 +84,16 @@ impl ServeOptions {
     pub(super) fn grpc_tls(&self) -> Result<Option<Arc<ServerTls>>> {
         let ports = &self.ports;
         let load = |identity| {
-            ServerTls::new(identity, ports.grpc_client_ca.clone(), ports.grpc_client_name.clone()).map(Arc::new)
+            ServerTls::new(
+                identity,
+                ports.grpc_client_ca.clone(),
+                ports.grpc_client_name.clone(),
+            )
+            .map(Arc::new)
         };
-        identity(&ports.grpc_cert, &ports.grpc_key).map(load).transpose()
+        identity(&ports.grpc_cert, &ports.grpc_key)
+            .map(load)
+            .transpose()
     }
 
     pub(super) fn redis(&self, clock: &Clock) -> Result<Vec<(Purpose, RedisSettings)>> {
@@ -82,11 +104,15 @@ impl ServeOptions {
             store.redis_prefix.is_some(),
             store.sentinel_auth.is_some(),
         ];
-        ensure!(store.redis.is_some() || !is_set.contains(&true), "the other Redis settings need --redis");
+        ensure!(
+            store.redis.is_some() || !is_set.contains(&true),
+            "the other Redis settings need --redis"
+        );
         let mut servers = Vec::new();
-        for (purpose, flag, url) in
-            [(Purpose::Main, "--redis", &store.redis), (Purpose::Global, "--global-redis", &store.global_redis)]
-        {
+        for (purpose, flag, url) in [
+            (Purpose::Main, "--redis", &store.redis),
+            (Purpose::Global, "--global-redis", &store.global_redis),
+        ] {
             let url = url
                 .as_deref()
                 .map(str::parse::<RedisUrl>)
@@ -95,19 +121,30 @@ impl ServeOptions {
             servers.extend(url.map(|url| (purpose, url, store.sentinel_auth.clone())));
         }
         servers.extend(
-            self.more.per_second_redis.clone().map(|(url, sentinel_auth)| (Purpose::PerSecond, url, sentinel_auth)),
+            self.more
+                .per_second_redis
+                .clone()
+                .map(|(url, sentinel_auth)| (Purpose::PerSecond, url, sentinel_auth)),
         );
         let wants_tls = store.redis_ca.is_some() || store.redis_cert.is_some();
         ensure!(
             !wants_tls || servers.iter().any(|(_, url, _)| url.uses_tls()),
             "--redis-ca and --redis-cert need a rediss:// URL"
         );
-        let tls = client_tls(&store.redis_ca, &store.redis_cert, &store.redis_key)?.unwrap_or_default();
+        let tls =
+            client_tls(&store.redis_ca, &store.redis_cert, &store.redis_key)?.unwrap_or_default();
         let prefix = store.redis_prefix.clone().unwrap_or_default();
-        ensure!(!prefix.contains('{'), "the Redis prefix must not hold a {{, which would start a cluster hash tag");
+        ensure!(
+            !prefix.contains('{'),
+            "the Redis prefix must not hold a {{, which would start a cluster hash tag"
+        );
 
         let settings = |(purpose, url, sentinel_password)| {
-            let (password_file, tls, prefix) = (store.redis_password_file.clone(), tls.clone(), prefix.clone());
+            let (password_file, tls, prefix) = (
+                store.redis_password_file.clone(),
+                tls.clone(),
+                prefix.clone(),
+            );
             let settings = RedisSettings {
                 password_file,
                 sentinel_password,
@@ -123,8 +160,12 @@ impl ServeOptions {
     /// With Redis, fewer workers make larger batches, which cost both sides less.
     pub(super) fn workers(&self) -> usize {
         let cores_each = if self.store.redis.is_some() { 2 } else { 1 };
-        let by_cores =
-            || std::thread::available_parallelism().map_or(1, |cores| (cores.get() / cores_each).clamp(1, 8));
-        self.process.workers.map_or_else(by_cores, |workers| workers.get())
+        let by_cores = || {
+            std::thread::available_parallelism()
+                .map_or(1, |cores| (cores.get() / cores_each).clamp(1, 8))
+        };
+        self.process
+            .workers
+            .map_or_else(by_cores, |workers| workers.get())
     }
 }

@@ -18,9 +18,19 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
-    let (urls, paths): (Vec<_>, Vec<_>) = options.rules.rules.iter().partition(|source| source.contains("://"));
+    let (urls, paths): (Vec<_>, Vec<_>) = options
+        .rules
+        .rules
+        .iter()
+        .partition(|source| source.contains("://"));
     let watch = (!paths.is_empty())
-        .then(|| follow_files(options, paths.into_iter().map(PathBuf::from).collect(), live))
+        .then(|| {
+            follow_files(
+                options,
+                paths.into_iter().map(PathBuf::from).collect(),
+                live,
+            )
+        })
         .transpose()?;
     tokio::spawn(async move {
         while hangup.recv().await.is_some() {
@@ -28,7 +38,10 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
         }
     });
 
-    let feeds = urls.iter().map(|url| follow_server(options, url, live.add_source())).collect::<Result<Vec<_>>>()?;
+    let feeds = urls
+        .iter()
+        .map(|url| follow_server(options, url, live.add_source()))
+        .collect::<Result<Vec<_>>>()?;
     let started = Instant::now();
     while !options.rules.start_without_rules && !feeds.iter().all(Feed::has_delivered) {
         ensure!(
@@ -40,16 +53,26 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
     // A bad edit that running replicas shrug off must not lift the limits at their next start.
     if !options.rules.start_without_rules && live.active().rules.domains().is_empty() {
         live.error().map_or(Ok(()), Err)?;
-        ensure!(options.more.takes_no_rules, "the server has no rules: check the URL, or see --start-without-rules");
+        ensure!(
+            options.more.takes_no_rules,
+            "the server has no rules: check the URL, or see --start-without-rules"
+        );
     }
     Ok(())
 }
 
-fn follow_files(options: &ServeOptions, paths: Vec<PathBuf>, live: &Arc<LiveRules>) -> Result<FileWatch> {
+fn follow_files(
+    options: &ServeOptions,
+    paths: Vec<PathBuf>,
+    live: &Arc<LiveRules>,
+) -> Result<FileWatch> {
     let mut files = Files::new(paths, live.default_algorithm);
     files.takes_all = options.more.takes_all_files;
-    let hint =
-        if files.are_absent() { "\nRun `weir init` for a starter rule file, or point --rules at yours." } else { "" };
+    let hint = if files.are_absent() {
+        "\nRun `weir init` for a starter rule file, or point --rules at yours."
+    } else {
+        ""
+    };
     FileWatch::start(files, live.add_source(), options.rules.start_without_rules)
         .map_err(|problems| anyhow!("{problems}{hint}"))
 }
@@ -59,15 +82,27 @@ fn follow_server(options: &ServeOptions, url: &str, feed: Feed) -> Result<Feed> 
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-    let (login, hosts) =
-        authority.rsplit_once('@').map_or((None, authority), |(login, hosts)| (login.split_once(':'), hosts));
-    let hosts = hosts.split(',').map(|host| host.parse().ok().filter(|host: &Authority| host.port_u16().is_some()));
-    let hosts = hosts.collect::<Option<_>>().context("--rules: each server of a URL must be HOST:PORT")?;
+    let (login, hosts) = authority
+        .rsplit_once('@')
+        .map_or((None, authority), |(login, hosts)| {
+            (login.split_once(':'), hosts)
+        });
+    let hosts = hosts.split(',').map(|host| {
+        host.parse()
+            .ok()
+            .filter(|host: &Authority| host.port_u16().is_some())
+    });
+    let hosts = hosts
+        .collect::<Option<_>>()
+        .context("--rules: each server of a URL must be HOST:PORT")?;
 
     let rules = &options.rules;
     let files = client_tls(&rules.rules_ca, &rules.rules_cert, &rules.rules_key)?;
     let is_secure = matches!(scheme, "etcds" | "xdss");
-    ensure!(is_secure || files.is_none(), "--rules-ca and --rules-cert need an etcds:// or xdss:// URL");
+    ensure!(
+        is_secure || files.is_none(),
+        "--rules-ca and --rules-cert need an etcds:// or xdss:// URL"
+    );
     let remote = Remote {
         hosts,
         tls: is_secure.then(|| files.unwrap_or_default()),
@@ -76,17 +111,36 @@ fn follow_server(options: &ServeOptions, url: &str, feed: Feed) -> Result<Feed> 
     match scheme {
         "etcd" | "etcds" => {
             let prefix = decode(path.strip_prefix("?prefix=").unwrap_or(path));
-            ensure!(!prefix.is_empty(), "--rules: an etcd URL must end in a prefix, as in etcd://host:2379/weir/");
+            ensure!(
+                !prefix.is_empty(),
+                "--rules: an etcd URL must end in a prefix, as in etcd://host:2379/weir/"
+            );
             let login = login.map(|(user, password)| (decode(user), decode(password)));
-            tokio::spawn(Etcd { remote, prefix: prefix.into(), login }.follow(feed.clone()))
-        }
-        "xds" | "xdss" => {
-            let (node_id, node_metadata) = (rules.xds_node.clone(), options.more.xds_metadata.clone());
             tokio::spawn(
-                Xds { remote, node_id, node_metadata, headers: options.more.xds_headers.clone() }.follow(feed.clone()),
+                Etcd {
+                    remote,
+                    prefix: prefix.into(),
+                    login,
+                }
+                .follow(feed.clone()),
             )
         }
-        _ => bail!("--rules takes a path, or a URL that starts with etcd://, etcds://, xds:// or xdss://"),
+        "xds" | "xdss" => {
+            let (node_id, node_metadata) =
+                (rules.xds_node.clone(), options.more.xds_metadata.clone());
+            tokio::spawn(
+                Xds {
+                    remote,
+                    node_id,
+                    node_metadata,
+                    headers: options.more.xds_headers.clone(),
+                }
+                .follow(feed.clone()),
+            )
+        }
+        _ => bail!(
+            "--rules takes a path, or a URL that starts with etcd://, etcds://, xds:// or xdss://"
+        ),
     };
     Ok(feed)
 }

@@ -56,7 +56,11 @@ pub(super) struct Grant {
 impl Allowances {
     pub fn new(max_accounts: usize) -> Self {
         let shards = (0..SHARDS).map(|_| Mutex::default()).collect();
-        Self { shards, shard_capacity: max_accounts.div_ceil(SHARDS), hand: 0.into() }
+        Self {
+            shards,
+            shard_capacity: max_accounts.div_ceil(SHARDS),
+            hand: 0.into(),
+        }
     }
 
     fn shard(&self, key: CounterKey) -> MutexGuard<'_, HashMap<CounterKey, Account>> {
@@ -70,10 +74,14 @@ impl Allowances {
         if shard.len() >= self.shard_capacity && !shard.contains_key(&check.key) {
             return None;
         }
-        let account =
-            shard.entry(check.key).or_insert_with(|| Account { capacity, remaining: capacity, ..Account::default() });
+        let account = shard.entry(check.key).or_insert_with(|| Account {
+            capacity,
+            remaining: capacity,
+            ..Account::default()
+        });
         if account.capacity != capacity {
-            account.doubt(capacity.saturating_sub(account.capacity.saturating_sub(account.remaining)));
+            account
+                .doubt(capacity.saturating_sub(account.capacity.saturating_sub(account.remaining)));
             account.capacity = capacity;
         }
         account.spend(check, demand, terms)
@@ -82,14 +90,18 @@ impl Allowances {
     /// The call that `spend` charged was denied after all.
     pub fn give_back(&self, check: &Check) {
         self.update(check, |account| {
-            account.unconfirmed = account.unconfirmed.saturating_sub(check.demand().unwrap_or(0))
+            account.unconfirmed = account
+                .unconfirmed
+                .saturating_sub(check.demand().unwrap_or(0))
         });
     }
 
     /// The check was admitted by a failure policy, and is in the backlog.
     pub fn owe(&self, check: &Check, now: Millis) {
         if let Action::Spend { cost, .. } = check.action {
-            self.update(check, |account| (account.unconfirmed, account.spent_at) = (account.unconfirmed + cost, now));
+            self.update(check, |account| {
+                (account.unconfirmed, account.spent_at) = (account.unconfirmed + cost, now)
+            });
         }
     }
 
@@ -101,14 +113,22 @@ impl Allowances {
             }
             match reading {
                 // Replies on different connections may overtake each other.
-                Some(reading) if reading.at < account.read_at && account.read_at - reading.at < STALE => {}
+                Some(reading)
+                    if reading.at < account.read_at && account.read_at - reading.at < STALE => {}
                 Some(reading) => {
-                    let is_tie =
-                        reading.at == account.read_at && !matches!(check.action, Action::Refund { .. } | Action::Reset);
-                    account.remaining =
-                        if is_tie { account.remaining.min(reading.remaining) } else { reading.remaining };
+                    let is_tie = reading.at == account.read_at
+                        && !matches!(check.action, Action::Refund { .. } | Action::Reset);
+                    account.remaining = if is_tie {
+                        account.remaining.min(reading.remaining)
+                    } else {
+                        reading.remaining
+                    };
                     account.read_at = reading.at;
-                    account.grows_at = if reading.reset > 0 { now + reading.reset } else { 0 };
+                    account.grows_at = if reading.reset > 0 {
+                        now + reading.reset
+                    } else {
+                        0
+                    };
                 }
                 None => account.doubt(0),
             }
@@ -142,7 +162,11 @@ impl Account {
         &mut self,
         check: &Check,
         demand: u64,
-        Terms { replicas, missed_round_trip, now }: Terms,
+        Terms {
+            replicas,
+            missed_round_trip,
+            now,
+        }: Terms,
     ) -> Option<Grant> {
         if now >= self.spent_at.saturating_add(check.limit.memory()) {
             self.unconfirmed = 0;
@@ -157,17 +181,32 @@ impl Account {
         }
         let remaining = u64::from(self.remaining);
         // A caller who cannot wait would never see the last few places, so the share is at least one call.
-        let least = if missed_round_trip.is_some() { demand.min(remaining) } else { 0 };
+        let least = if missed_round_trip.is_some() {
+            demand.min(remaining)
+        } else {
+            0
+        };
         let fits = self.unconfirmed + demand <= (remaining / (2 * u64::from(replicas))).max(least);
-        let mut reading = Reading { reset: self.grows_at.saturating_sub(now), at: now, ..Reading::default() };
+        let mut reading = Reading {
+            reset: self.grows_at.saturating_sub(now),
+            at: now,
+            ..Reading::default()
+        };
         let mut ask_after = STALE;
         if !fits {
             let round_trip = missed_round_trip?;
-            let wait = if remaining < demand { reading.reset.max(round_trip) } else { round_trip };
-            (reading.standing, reading.wait, ask_after) = (Standing::Over, wait.max(1), wait.min(RECHECK));
+            let wait = if remaining < demand {
+                reading.reset.max(round_trip)
+            } else {
+                round_trip
+            };
+            (reading.standing, reading.wait, ask_after) =
+                (Standing::Over, wait.max(1), wait.min(RECHECK));
         }
         match check.action {
-            Action::Spend { always, .. } if always || self.watched_until > now => reading.charge = Charge::Regardless,
+            Action::Spend { always, .. } if always || self.watched_until > now => {
+                reading.charge = Charge::Regardless
+            }
             Action::Spend { .. } if fits => reading.charge = Charge::IfAdmitted,
             Action::Watch => self.watched_until = now + WATCH,
             _ => {}
@@ -191,8 +230,13 @@ impl Account {
 
     /// A forgotten counter is taken to be unused, so one that is much used is kept for as long as that lasts.
     fn keep(&mut self, limit: &Limit, now: Millis) {
-        let is_much_used = u64::from(self.remaining).saturating_sub(self.unconfirmed) < u64::from(self.capacity / 2);
-        let idle = if is_much_used { limit.memory() } else { limit.memory().min(Unit::Minute.millis()) };
+        let is_much_used = u64::from(self.remaining).saturating_sub(self.unconfirmed)
+            < u64::from(self.capacity / 2);
+        let idle = if is_much_used {
+            limit.memory()
+        } else {
+            limit.memory().min(Unit::Minute.millis())
+        };
         self.expiry = now.saturating_add(idle).max(self.watched_until);
     }
 }

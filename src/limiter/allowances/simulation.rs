@@ -47,16 +47,30 @@ fn simulate(world: World, seed: u64) -> Vec<Millis> {
     let random = &mut SmallRng::seed_from_u64(seed);
     let time = Arc::new(AtomicU64::new(START));
     let store = MemoryStore::new(10, Clock::Manual(time.clone()));
-    let limit =
-        Limit { eventual: true, ..Limit::new(Algorithm::SlidingWindow, LIMIT, Window::from_millis(WINDOW).unwrap()) };
+    let limit = Limit {
+        eventual: true,
+        ..Limit::new(
+            Algorithm::SlidingWindow,
+            LIMIT,
+            Window::from_millis(WINDOW).unwrap(),
+        )
+    };
     let call = Check {
         key: CounterKey([1; 16]),
         limit,
-        action: Action::Spend { cost: 1, always: false, lease: 0 },
+        action: Action::Spend {
+            cost: 1,
+            always: false,
+            lease: 0,
+        },
         role: Role::Enforced,
     };
-    let replica =
-        |_| Replica { allowances: Allowances::new(1000), backlog: Backlog::default(), link_free_at: 0, cut_until: 0 };
+    let replica = |_| Replica {
+        allowances: Allowances::new(1000),
+        backlog: Backlog::default(),
+        link_free_at: 0,
+        cut_until: 0,
+    };
     let mut replicas: Vec<_> = (0..world.replicas).map(replica).collect();
     let (mut network, mut admitted) = (BTreeMap::<Millis, Vec<Message>>::new(), Vec::new());
 
@@ -67,28 +81,45 @@ fn simulate(world: World, seed: u64) -> Vec<Millis> {
         for message in arrived {
             match message {
                 Message::ToStore(from, checks) => {
-                    let readings: Vec<_> =
-                        checks.into_iter().map(|check| (check, store.decide(&[check])[0].unwrap())).collect();
+                    let readings: Vec<_> = checks
+                        .into_iter()
+                        .map(|check| (check, store.decide(&[check])[0].unwrap()))
+                        .collect();
                     admitted.extend(
-                        readings.iter().filter(|(check, reading)| *check == call && reading.fits()).map(|_| now),
+                        readings
+                            .iter()
+                            .filter(|(check, reading)| *check == call && reading.fits())
+                            .map(|_| now),
                     );
                     let arrival = now + random.random_range(1..=world.longest_delay);
-                    network.entry(arrival).or_default().push(Message::ToReplica(from, readings));
+                    network
+                        .entry(arrival)
+                        .or_default()
+                        .push(Message::ToReplica(from, readings));
                 }
                 Message::ToReplica(to, readings) => {
-                    readings
-                        .iter()
-                        .for_each(|(check, reading)| replicas[to].allowances.learn(check, Some(reading), now));
+                    readings.iter().for_each(|(check, reading)| {
+                        replicas[to].allowances.learn(check, Some(reading), now)
+                    });
                 }
             }
         }
         for _ in 0..(world.calls_per_second + random.random_range(0..1000)) / 1000 {
             let index = random.random_range(0..world.busy);
-            let Replica { allowances, backlog, .. } = &replicas[index];
+            let Replica {
+                allowances,
+                backlog,
+                ..
+            } = &replicas[index];
             let missed_round_trip = (!world.callers_can_wait).then_some(world.longest_delay);
-            let Some(grant) =
-                allowances.spend(&call, Terms { replicas: world.replicas as u32, missed_round_trip, now })
-            else {
+            let Some(grant) = allowances.spend(
+                &call,
+                Terms {
+                    replicas: world.replicas as u32,
+                    missed_round_trip,
+                    now,
+                },
+            ) else {
                 outbox.push((index, [backlog.take(call.key, now), vec![call]].concat()));
                 continue;
             };
@@ -99,7 +130,14 @@ fn simulate(world: World, seed: u64) -> Vec<Millis> {
             if grant.is_urgent {
                 outbox.push((
                     index,
-                    [backlog.take(call.key, now), vec![Check { action: Action::Peek, ..call }]].concat(),
+                    [
+                        backlog.take(call.key, now),
+                        vec![Check {
+                            action: Action::Peek,
+                            ..call
+                        }],
+                    ]
+                    .concat(),
                 ));
             }
         }
@@ -116,14 +154,19 @@ fn simulate(world: World, seed: u64) -> Vec<Millis> {
             let replica = &mut replicas[from];
             let arrival = now.max(replica.cut_until) + random.random_range(1..=world.longest_delay);
             replica.link_free_at = replica.link_free_at.max(arrival);
-            network.entry(replica.link_free_at).or_default().push(Message::ToStore(from, checks));
+            network
+                .entry(replica.link_free_at)
+                .or_default()
+                .push(Message::ToStore(from, checks));
         }
     }
     admitted
 }
 
 fn fullest_window(admitted: &[Millis]) -> usize {
-    let trailing = |(index, now): (usize, &Millis)| index + 1 - admitted.partition_point(|at| at + WINDOW <= *now);
+    let trailing = |(index, now): (usize, &Millis)| {
+        index + 1 - admitted.partition_point(|at| at + WINDOW <= *now)
+    };
     admitted.iter().enumerate().map(trailing).max().unwrap_or(0)
 }
 
@@ -144,7 +187,10 @@ fn no_window_holds_more_than_one_and_a_half_limits() {
         fullest = fullest.max(fullest_window(&simulate(world, seed)));
         assert!(fullest <= LIMIT as usize * 3 / 2, "seed {seed}: {fullest}");
     }
-    assert!(fullest > LIMIT as usize, "the simulation is too gentle to test the bound");
+    assert!(
+        fullest > LIMIT as usize,
+        "the simulation is too gentle to test the bound"
+    );
 }
 
 #[test]
@@ -161,6 +207,10 @@ fn traffic_that_all_lands_on_one_replica_gets_the_whole_limit() {
         let admitted = simulate(world, 1);
         // Calls that are on their way to Redis can race the replica's own share, so it may be a little more.
         assert!((LIMIT..=LIMIT * 101 / 100).contains(&(fullest_window(&admitted) as u32)));
-        assert!(admitted.len() as u64 >= u64::from(LIMIT) * LENGTH / WINDOW * 95 / 100, "{}", admitted.len());
+        assert!(
+            admitted.len() as u64 >= u64::from(LIMIT) * LENGTH / WINDOW * 95 / 100,
+            "{}",
+            admitted.len()
+        );
     }
 }

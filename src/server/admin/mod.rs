@@ -26,7 +26,11 @@ const PAGE: &str = include_str!("page.html");
 
 /// Only the page's own script may run, whatever a descriptor holds.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let script = PAGE.split_once("<script>").and_then(|(_, rest)| rest.split_once("</script>")).unwrap_or_default().0;
+    let script = PAGE
+        .split_once("<script>")
+        .and_then(|(_, rest)| rest.split_once("</script>"))
+        .unwrap_or_default()
+        .0;
     let hash = BASE64_STANDARD.encode(Sha256::digest(script));
     format!(
         "default-src 'none'; script-src 'sha256-{hash}'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'"
@@ -44,14 +48,22 @@ pub struct Question {
 pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
     let about = |action| post(move |limiter, question| answer(limiter, question, action));
     Router::new()
-        .route("/", get(async || ([(CONTENT_SECURITY_POLICY, POLICY.as_str())], Html(PAGE)).into_response()))
+        .route(
+            "/",
+            get(async || {
+                ([(CONTENT_SECURITY_POLICY, POLICY.as_str())], Html(PAGE)).into_response()
+            }),
+        )
         .route("/api/status", get(status::status))
         .route("/api/top", get(status::top))
         .route("/api/explain", about(None))
         .route("/api/usage", about(Some(Action::Peek)))
         .route("/api/reset", about(Some(Action::Reset)))
         .layer(DefaultBodyLimit::max(1 << 20))
-        .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
+        .layer(middleware::from_fn_with_state(
+            Arc::new(guard),
+            guard::check,
+        ))
         .with_state(limiter)
 }
 

@@ -21,9 +21,17 @@ pub struct Top {
 
 impl From<&Observer> for Top {
     fn from(observer: &Observer) -> Self {
-        let [most_denied, most_active, unmatched] =
-            [&observer.most_denied, &observer.most_active, &observer.unmatched].map(|keys| keys.ranking(RANKED));
-        Self { most_denied, most_active, unmatched }
+        let [most_denied, most_active, unmatched] = [
+            &observer.most_denied,
+            &observer.most_active,
+            &observer.unmatched,
+        ]
+        .map(|keys| keys.ranking(RANKED));
+        Self {
+            most_denied,
+            most_active,
+            unmatched,
+        }
     }
 }
 
@@ -49,7 +57,10 @@ pub(super) async fn status(State(limiter): State<Arc<Limiter>>) -> Json<Value> {
 }
 
 fn rule(meter: &RuleMeter) -> Value {
-    let ([domain, label], written) = (meter.labels(), meter.rule.as_ref().filter(|rule| rule.is_written()));
+    let ([domain, label], written) = (
+        meter.labels(),
+        meter.rule.as_ref().filter(|rule| rule.is_written()),
+    );
     json!({
         "domain": domain,
         "rule": label,

@@ -19,8 +19,10 @@ const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 
 /// How many of HPACK's canonical Huffman codes have each length, from 1 bit to 30.
-const CODES_OF_LENGTH: [u32; 30] =
-    [0, 0, 0, 0, 10, 26, 32, 6, 0, 5, 3, 2, 6, 2, 3, 0, 0, 0, 3, 8, 13, 26, 29, 12, 4, 15, 19, 29, 0, 4];
+const CODES_OF_LENGTH: [u32; 30] = [
+    0, 0, 0, 0, 10, 26, 32, 6, 0, 5, 3, 2, 6, 2, 3, 0, 0, 0, 3, 8, 13, 26, 29, 12, 4, 15, 19, 29,
+    0, 4,
+];
 /// The codes of `a`, `b`, `j` and `X`, which have 5, 6, 7 and 8 bits.
 const LETTERS: [u8; 4] = [0b00011, 0b100011, 0b1110100, 0b11111100];
 const NAME: [&[u8]; 2] = [b":authority", b"\xb8\x3b\x53\x39\xec\x32\x7d\x7f"];
@@ -35,16 +37,26 @@ pub(super) struct AuthorityMask<T> {
 
 impl<T> AuthorityMask<T> {
     pub fn new(stream: T) -> Self {
-        Self { stream, buffer: BytesMut::new(), next_frame: PREFACE }
+        Self {
+            stream,
+            buffer: BytesMut::new(),
+            next_frame: PREFACE,
+        }
     }
 
     fn scan(&mut self) {
-        while let Some(&[high, middle, low, kind, flags, ..]) =
-            self.buffer.get(self.next_frame..self.next_frame + FRAME_HEAD)
+        while let Some(&[high, middle, low, kind, flags, ..]) = self
+            .buffer
+            .get(self.next_frame..self.next_frame + FRAME_HEAD)
         {
-            let (start, length) = (self.next_frame + FRAME_HEAD, u32::from_be_bytes([0, high, middle, low]) as usize);
+            let (start, length) = (
+                self.next_frame + FRAME_HEAD,
+                u32::from_be_bytes([0, high, middle, low]) as usize,
+            );
             if kind == HEADERS && length <= MAX_FRAME {
-                let Some(payload) = self.buffer.get_mut(start..start + length) else { return };
+                let Some(payload) = self.buffer.get_mut(start..start + length) else {
+                    return;
+                };
                 mask_frame(payload, flags);
             }
             self.next_frame = start + length;
@@ -54,7 +66,11 @@ impl<T> AuthorityMask<T> {
 
 /// Pseudo-headers come first, so a block's later frames need no look. Malformed input is left to `h2`.
 fn mask_frame(payload: &mut [u8], flags: u8) -> Option<()> {
-    let (padding, mut at) = if flags & PADDED != 0 { (usize::from(*payload.first()?), 1) } else { (0, 0) };
+    let (padding, mut at) = if flags & PADDED != 0 {
+        (usize::from(*payload.first()?), 1)
+    } else {
+        (0, 0)
+    };
     at += if flags & PRIORITY != 0 { 5 } else { 0 };
     let end = payload.len().checked_sub(padding)?;
     let block = &mut payload[..end];
@@ -67,8 +83,9 @@ fn mask_frame(payload: &mut [u8], flags: u8) -> Option<()> {
         };
         let index = integer(block, &mut at, prefix_bits)?;
         if is_literal {
-            let is_authority =
-                index == 1 || index == 0 && string(block, &mut at).is_some_and(|(name, _)| NAME.contains(&&*name));
+            let is_authority = index == 1
+                || index == 0
+                    && string(block, &mut at).is_some_and(|(name, _)| NAME.contains(&&*name));
             match string(block, &mut at)? {
                 (value, true) if is_authority => return mask_huffman(value),
                 (value, false) if is_authority => value.fill(b'a'),
@@ -105,7 +122,9 @@ fn string<'a>(block: &'a mut [u8], at: &mut usize) -> Option<(&'a mut [u8], bool
 fn mask_huffman(value: &mut [u8]) -> Option<()> {
     let symbols = count_symbols(value)?;
     // The letters must fill the bytes, but for up to 7 bits of padding.
-    let mut spare_bits = (8 * value.len()).min(8 * symbols).checked_sub(5 * symbols)?;
+    let mut spare_bits = (8 * value.len())
+        .min(8 * symbols)
+        .checked_sub(5 * symbols)?;
     if symbols < value.len() {
         return None;
     }
@@ -125,7 +144,10 @@ fn mask_huffman(value: &mut [u8]) -> Option<()> {
 fn count_symbols(value: &[u8]) -> Option<usize> {
     // `rank` is the code read so far, less the first code of its length.
     let (mut symbols, mut rank, mut length) = (0, 0, 0);
-    for bit in value.iter().flat_map(|byte| (0..8).rev().map(move |shift| u32::from(byte >> shift & 1))) {
+    for bit in value
+        .iter()
+        .flat_map(|byte| (0..8).rev().map(move |shift| u32::from(byte >> shift & 1)))
+    {
         match (rank * 2 + bit).checked_sub(*CODES_OF_LENGTH.get(length)?) {
             Some(beyond) => (rank, length) = (beyond, length + 1),
             None => (symbols, rank, length) = (symbols + 1, 0, 0),
@@ -135,17 +157,29 @@ fn count_symbols(value: &[u8]) -> Option<usize> {
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for AuthorityMask<T> {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context, output: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        output: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         while this.next_frame.min(this.buffer.len()) == 0 {
             this.buffer.reserve(MAX_FRAME);
-            if ready!(tokio_util::io::poll_read_buf(Pin::new(&mut this.stream), context, &mut this.buffer))? == 0 {
+            if ready!(tokio_util::io::poll_read_buf(
+                Pin::new(&mut this.stream),
+                context,
+                &mut this.buffer
+            ))? == 0
+            {
                 this.next_frame = this.buffer.len();
                 break;
             }
             this.scan();
         }
-        let length = this.next_frame.min(this.buffer.len()).min(output.remaining());
+        let length = this
+            .next_frame
+            .min(this.buffer.len())
+            .min(output.remaining());
         output.put_slice(&this.buffer[..length]);
         this.buffer.advance(length);
         this.next_frame -= length;
@@ -154,7 +188,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for AuthorityMask<T> {
 }
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for AuthorityMask<T> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

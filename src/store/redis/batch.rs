@@ -47,7 +47,9 @@ impl Job {
         match self.delivery {
             Delivery::With(Grouping::Any) => 0,
             Delivery::With(Grouping::SameTag) => wire::tag_of(self.checks[0].key) as u128,
-            Delivery::With(Grouping::SameKey) | Delivery::Asking => u128::from_le_bytes(self.checks[0].key.0),
+            Delivery::With(Grouping::SameKey) | Delivery::Asking => {
+                u128::from_le_bytes(self.checks[0].key.0)
+            }
         }
     }
 }
@@ -59,7 +61,10 @@ pub(super) struct Courier {
 
 impl Courier {
     pub fn new() -> Self {
-        Self { duration: histogram!("weir_redis_duration_seconds"), size: histogram!("weir_redis_batch_size") }
+        Self {
+            duration: histogram!("weir_redis_duration_seconds"),
+            size: histogram!("weir_redis_batch_size"),
+        }
     }
 
     /// An error means that the server cannot count just now.
@@ -82,13 +87,24 @@ impl Courier {
                 if jobs[0].delivery == Delivery::Asking {
                     pipeline.cmd("ASKING");
                 }
-                pipeline.add_command(wire::command(settings, form, jobs.iter().map(|job| &job.checks[..])));
+                pipeline.add_command(wire::command(
+                    settings,
+                    form,
+                    jobs.iter().map(|job| &job.checks[..]),
+                ));
             }
-            let mut replies = server.send_packed_commands(&pipeline, 0, pipeline.len()).await?.into_iter();
+            let mut replies = server
+                .send_packed_commands(&pipeline, 0, pipeline.len())
+                .await?
+                .into_iter();
             for jobs in std::mem::take(&mut scripts) {
                 match replies.nth(usize::from(jobs[0].delivery == Delivery::Asking)) {
-                    Some(Value::ServerError(error)) if error.code() == "NOSCRIPT" => scripts.push(jobs),
-                    Some(Value::ServerError(error)) => refusal = refuse(jobs, &error).err().or(refusal),
+                    Some(Value::ServerError(error)) if error.code() == "NOSCRIPT" => {
+                        scripts.push(jobs)
+                    }
+                    Some(Value::ServerError(error)) => {
+                        refusal = refuse(jobs, &error).err().or(refusal)
+                    }
                     reply => refusal = answer(jobs, reply).err().or(refusal),
                 }
             }
@@ -99,43 +115,68 @@ impl Courier {
 }
 
 fn into_scripts(jobs: Vec<Job>) -> Vec<Vec<Job>> {
-    if jobs.iter().all(|job| job.delivery == Delivery::With(Grouping::Any)) {
+    if jobs
+        .iter()
+        .all(|job| job.delivery == Delivery::With(Grouping::Any))
+    {
         return vec![jobs];
     }
     let mut scripts = indexmap::IndexMap::<_, Vec<_>, foldhash::fast::RandomState>::default();
     for job in jobs {
-        scripts.entry((job.group(), job.delivery == Delivery::Asking)).or_default().push(job);
+        scripts
+            .entry((job.group(), job.delivery == Delivery::Asking))
+            .or_default()
+            .push(job);
     }
     scripts.into_values().collect()
 }
 
 fn answer(jobs: Vec<Job>, reply: Option<Value>) -> Result<()> {
     let checks = jobs.iter().map(|job| job.checks.len()).sum();
-    let bytes = if let Some(Value::BulkString(bytes)) = &reply { &bytes[..] } else { &[] };
-    let mut reply = Reply::parse(bytes, checks).ok_or_else(|| anyhow!("the script's reply is malformed"))?;
+    let bytes = if let Some(Value::BulkString(bytes)) = &reply {
+        &bytes[..]
+    } else {
+        &[]
+    };
+    let mut reply =
+        Reply::parse(bytes, checks).ok_or_else(|| anyhow!("the script's reply is malformed"))?;
     if reply.damaged > 0 {
         counter!("weir_corrupt_counters_total").increment(reply.damaged.into());
         static DAMAGE: Throttle = Throttle::new();
         if DAMAGE.is_due() {
-            tracing::warn!(counters = reply.damaged, "corrupt counters in Redis were reset");
+            tracing::warn!(
+                counters = reply.damaged,
+                "corrupt counters in Redis were reset"
+            );
         }
     }
     for job in jobs {
-        let _ = job.reply.send(Ok(reply.by_ref().take(job.checks.len()).collect()));
+        let _ = job
+            .reply
+            .send(Ok(reply.by_ref().take(job.checks.len()).collect()));
     }
     Ok(())
 }
 
 fn refuse(jobs: Vec<Job>, error: &ServerError) -> Result<()> {
     let details = error.details().unwrap_or_default();
-    let target = details.split_once(' ').and_then(|(_slot, address)| address.rsplit_once(':'));
-    let fault = match (error.code(), target.map(|(host, port)| (host.to_owned(), port.parse()))) {
-        (code @ ("MOVED" | "ASK"), Some((host, Ok(port)))) => Fault::Moved { host, port, asking: code == "ASK" },
+    let target = details
+        .split_once(' ')
+        .and_then(|(_slot, address)| address.rsplit_once(':'));
+    let fault = match (
+        error.code(),
+        target.map(|(host, port)| (host.to_owned(), port.parse())),
+    ) {
+        (code @ ("MOVED" | "ASK"), Some((host, Ok(port)))) => Fault::Moved {
+            host,
+            port,
+            asking: code == "ASK",
+        },
         ("TRYAGAIN", _) => Fault::Straddling,
         // These come before the script's first write.
         (
-            "OOM" | "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "MASTERDOWN" | "CLUSTERDOWN" | "NOREPLICAS"
-            | "NOPERM" | "NOAUTH",
+            "OOM" | "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "MASTERDOWN" | "CLUSTERDOWN"
+            | "NOREPLICAS" | "NOPERM" | "NOAUTH",
             _,
         ) => Fault::Unanswered(Unanswered::NotRun),
         // A proxy's time-out, for one, says nothing of what its server did.

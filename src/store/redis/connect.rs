@@ -43,13 +43,21 @@ pub(super) struct Connection {
 }
 
 pub(super) async fn patiently<T>(attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, attempt).await.ok().context("no answer")?
+    tokio::time::timeout(PATIENCE, attempt)
+        .await
+        .ok()
+        .context("no answer")?
 }
 
 impl RedisSettings {
     pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<Node>> {
         let (name, port) = match host {
-            Host::Unix(path) => return Ok(vec![Node { address: Address::Unix(path.clone()), host: String::new() }]),
+            Host::Unix(path) => {
+                return Ok(vec![Node {
+                    address: Address::Unix(path.clone()),
+                    host: String::new(),
+                }]);
+            }
             Host::Tcp(name, port) => (name.clone(), *port),
         };
         let addresses = if let Ok(ip) = name.parse::<IpAddr>() {
@@ -59,13 +67,25 @@ impl RedisSettings {
             let found = tokio::task::spawn_blocking(move || resolver(&asked, port)).await?;
             found.with_context(|| format!("cannot resolve {name}"))?
         };
-        Ok(addresses.into_iter().map(|address| Node { address: Address::Tcp(address), host: name.clone() }).collect())
+        Ok(addresses
+            .into_iter()
+            .map(|address| Node {
+                address: Address::Tcp(address),
+                host: name.clone(),
+            })
+            .collect())
     }
 
     /// IPv4 first, and the same one each time.
     pub(super) async fn resolve_one(&self, host: &Host) -> Result<Node> {
         let nodes = self.resolve(host).await?.into_iter();
-        let order = |node: &Node| if let Address::Tcp(address) = node.address { Some(address) } else { None };
+        let order = |node: &Node| {
+            if let Address::Tcp(address) = node.address {
+                Some(address)
+            } else {
+                None
+            }
+        };
         nodes.min_by_key(order).context("the name has no address")
     }
 
@@ -86,8 +106,15 @@ impl RedisSettings {
 
     pub fn login(&self) -> Result<RedisConnectionInfo> {
         let login = self.url.login.clone();
-        let Some(path) = self.password_file.as_ref().filter(|_| login.password().is_none()) else { return Ok(login) };
-        let password = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let Some(path) = self
+            .password_file
+            .as_ref()
+            .filter(|_| login.password().is_none())
+        else {
+            return Ok(login);
+        };
+        let password = std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
         Ok(login.set_password(password.trim_end_matches(['\r', '\n'])))
     }
 
@@ -97,7 +124,11 @@ impl RedisSettings {
             stream = self.tls.secure(stream, &node.host, &[]).await?;
         }
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        let (commands, driver) = MultiplexedConnection::new_with_config(login, stream, config).await?;
-        Ok(Connection { commands, driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+        let (commands, driver) =
+            MultiplexedConnection::new_with_config(login, stream, config).await?;
+        Ok(Connection {
+            commands,
+            driver: AbortOnDropHandle::new(tokio::spawn(driver)),
+        })
     }
 }

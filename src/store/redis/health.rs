@@ -21,7 +21,10 @@ pub(super) struct Outage(Health);
 
 impl Health {
     pub(super) fn new(url: String) -> Self {
-        Self { url: url.into(), state: watch::Sender::default() }
+        Self {
+            url: url.into(),
+            state: watch::Sender::default(),
+        }
     }
 
     pub fn is_down(&self) -> bool {

@@ -64,9 +64,17 @@ struct Queue {
 
 impl Lane {
     pub fn open(redis: Arc<Redis>, node: Node) -> Self {
-        let shared =
-            Arc::new(Shared { redis, node, queue: Mutex::default(), work: Notify::new(), courier: Courier::new() });
-        Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())), shared }
+        let shared = Arc::new(Shared {
+            redis,
+            node,
+            queue: Mutex::default(),
+            work: Notify::new(),
+            courier: Courier::new(),
+        });
+        Self {
+            _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())),
+            shared,
+        }
     }
 
     pub fn node(&self) -> &Node {
@@ -78,7 +86,12 @@ impl Lane {
         self.shared.queue.lock().server.clone()
     }
 
-    pub async fn ask(&self, checks: &[Check], delivery: Delivery, wait: &Wait) -> Result<Few<Reading>, Fault> {
+    pub async fn ask(
+        &self,
+        checks: &[Check],
+        delivery: Delivery,
+        wait: &Wait,
+    ) -> Result<Few<Reading>, Fault> {
         let (reply, mut answer) = oneshot::channel();
         let place = {
             let mut queue = self.shared.queue.lock();
@@ -86,7 +99,11 @@ impl Lane {
                 return Err(NOT_RUN);
             }
             queue.checks += checks.len();
-            queue.jobs.push_back(Job { checks: checks.into(), delivery, reply });
+            queue.jobs.push_back(Job {
+                checks: checks.into(),
+                delivery,
+                reply,
+            });
             queue.taken + queue.jobs.len() as u64
         };
         self.shared.work.notify_one();
@@ -141,7 +158,11 @@ impl Shared {
             self.open_breaker();
             self.redis.health.outage(&cause)
         });
-        let mut attempt = if let Ok(attempt) = early { attempt } else { first.await };
+        let mut attempt = if let Ok(attempt) = early {
+            attempt
+        } else {
+            first.await
+        };
         loop {
             match attempt {
                 Ok(connection) => {
@@ -167,7 +188,13 @@ impl Shared {
     async fn connect(&self) -> Result<Connection> {
         patiently(async {
             let connection = self.redis.settings.connect(&self.node).await?;
-            self.courier.send(&self.redis.settings, connection.commands.clone(), self.probe()).await?;
+            self.courier
+                .send(
+                    &self.redis.settings,
+                    connection.commands.clone(),
+                    self.probe(),
+                )
+                .await?;
             Ok(connection)
         })
         .await
@@ -176,18 +203,36 @@ impl Shared {
     /// A write, since a replica and a server out of memory both answer PING.
     fn probe(&self) -> Vec<Job> {
         let layout = self.redis.layout.borrow();
-        let tag = layout.iter().find_map(|layout| layout.owners.iter().position(|owner| *owner == self.node));
+        let tag = layout
+            .iter()
+            .find_map(|layout| layout.owners.iter().position(|owner| *owner == self.node));
         let limit = Limit::new(Algorithm::SlidingWindow, 1, Unit::Second.into());
-        let checks = [Check::upkeep(spare_key(tag.unwrap_or(0)), limit, Action::Reset)][..].into();
-        vec![Job { checks, delivery: Delivery::With(Grouping::Any), reply: oneshot::channel().0 }]
+        let checks = [Check::upkeep(
+            spare_key(tag.unwrap_or(0)),
+            limit,
+            Action::Reset,
+        )][..]
+            .into();
+        vec![Job {
+            checks,
+            delivery: Delivery::With(Grouping::Any),
+            reply: oneshot::channel().0,
+        }]
     }
 
     /// Sends batches until something goes wrong.
     async fn carry(&self, connection: &mut Connection) -> anyhow::Error {
         let settings = &self.redis.settings;
         let send = |jobs| {
-            let trip = self.courier.send(settings, connection.commands.clone(), jobs);
-            async { timeout(STALL.max(settings.timeout), trip).await.ok().context("no answer")? }
+            let trip = self
+                .courier
+                .send(settings, connection.commands.clone(), jobs);
+            async {
+                timeout(STALL.max(settings.timeout), trip)
+                    .await
+                    .ok()
+                    .context("no answer")?
+            }
         };
         let mut in_flight = FuturesUnordered::new();
         loop {
@@ -207,7 +252,13 @@ impl Shared {
     /// Leaves out the jobs whose callers have given up.
     fn next_batch(&self, in_flight: usize) -> Option<Vec<Job>> {
         let mut queue = self.queue.lock();
-        if in_flight >= if queue.checks >= BATCH_CHECKS { FULL_BATCHES_IN_FLIGHT } else { BATCHES_IN_FLIGHT } {
+        if in_flight
+            >= if queue.checks >= BATCH_CHECKS {
+                FULL_BATCHES_IN_FLIGHT
+            } else {
+                BATCHES_IN_FLIGHT
+            }
+        {
             return None;
         }
         let (mut batch, mut checks) = (Vec::with_capacity(queue.jobs.len().min(BATCH_CHECKS)), 0);

@@ -50,7 +50,16 @@ pub struct RedisSettings {
 impl RedisSettings {
     pub fn new(url: RedisUrl, timeout: Duration, clock: Clock) -> Self {
         let (tls, prefix, resolver) = (TlsFiles::default(), String::new(), system_resolver());
-        Self { url, password_file: None, sentinel_password: None, tls, prefix, timeout, clock, resolver }
+        Self {
+            url,
+            password_file: None,
+            sentinel_password: None,
+            tls,
+            prefix,
+            timeout,
+            clock,
+            resolver,
+        }
     }
 }
 
@@ -67,7 +76,12 @@ impl Redis {
     /// Returns once the first search for servers has ended, well or badly. It goes on in the background.
     pub async fn start(settings: RedisSettings) -> Arc<Self> {
         let health = Health::new(settings.url.to_string());
-        let redis = Arc::new(Self { settings, health, layout: watch::Sender::new(None), doubt: Notify::new() });
+        let redis = Arc::new(Self {
+            settings,
+            health,
+            layout: watch::Sender::new(None),
+            doubt: Notify::new(),
+        });
         let mut scout = topology::Scout::new(redis.clone());
         scout.survey().await;
         tokio::spawn(scout.keep_watch());

@@ -14,7 +14,13 @@ impl RedisStore {
         write_key(&mut key, &self.redis().settings.prefix, spare_key(0));
         key.extend(format!(":replicas:{group}").bytes());
         let mut sign = redis::cmd("EVAL");
-        sign.arg(include_str!("lua/roster.lua")).arg(1).arg(key).arg(replica).arg(stay.as_millis() as u64);
-        patiently(async { Ok(sign.query_async(&mut server).await?) }).await.ok()
+        sign.arg(include_str!("lua/roster.lua"))
+            .arg(1)
+            .arg(key)
+            .arg(replica)
+            .arg(stay.as_millis() as u64);
+        patiently(async { Ok(sign.query_async(&mut server).await?) })
+            .await
+            .ok()
     }
 }

@@ -41,7 +41,11 @@ impl RedisStore {
     /// Its connections live on the current runtime.
     pub fn new(redis: Arc<Redis>) -> Self {
         let mut layouts = redis.layout.subscribe();
-        let router = Arc::new(Router { redis, routes: ArcSwapOption::empty(), lanes: Mutex::default() });
+        let router = Arc::new(Router {
+            redis,
+            routes: ArcSwapOption::empty(),
+            lanes: Mutex::default(),
+        });
         router.follow_layout();
         let following = router.clone();
         let follower = tokio::spawn(async move {
@@ -49,7 +53,10 @@ impl RedisStore {
                 following.follow_layout();
             }
         });
-        Self { router, _follower: Arc::new(AbortOnDropHandle::new(follower)) }
+        Self {
+            router,
+            _follower: Arc::new(AbortOnDropHandle::new(follower)),
+        }
     }
 
     pub fn redis(&self) -> &Arc<Redis> {
@@ -63,13 +70,19 @@ impl RedisStore {
         if routes.grouping == Grouping::Any || checks.len() == 1 {
             return self.router.ask(&routes, checks, wait).await;
         }
-        let parts = checks.chunks(1).map(|check| self.router.ask(&routes, check, wait));
+        let parts = checks
+            .chunks(1)
+            .map(|check| self.router.ask(&routes, check, wait));
         join_all(parts).await.into_iter().flatten().collect()
     }
 
     /// To at least one server.
     pub fn is_connected(&self) -> bool {
-        self.router.lanes.lock().values().any(|lane| lane.server().is_some())
+        self.router
+            .lanes
+            .lock()
+            .values()
+            .any(|lane| lane.server().is_some())
     }
 
     pub(super) fn lane_of(&self, tag: usize) -> Option<Arc<Lane>> {
@@ -79,21 +92,41 @@ impl RedisStore {
 
 impl Router {
     fn follow_layout(&self) {
-        let Some(layout) = self.redis.layout.borrow().clone() else { return };
-        let by_tag = layout.owners.iter().map(|owner| self.lane_to(owner)).collect();
-        self.routes.store(Some(Arc::new(Routes { by_tag, grouping: layout.grouping })));
-        self.lanes.lock().retain(|node, _| layout.owners.contains(node));
+        let Some(layout) = self.redis.layout.borrow().clone() else {
+            return;
+        };
+        let by_tag = layout
+            .owners
+            .iter()
+            .map(|owner| self.lane_to(owner))
+            .collect();
+        self.routes.store(Some(Arc::new(Routes {
+            by_tag,
+            grouping: layout.grouping,
+        })));
+        self.lanes
+            .lock()
+            .retain(|node, _| layout.owners.contains(node));
     }
 
     fn lane_to(&self, node: &Node) -> Arc<Lane> {
         let open = || Arc::new(Lane::open(self.redis.clone(), node.clone()));
-        self.lanes.lock().entry(node.clone()).or_insert_with(open).clone()
+        self.lanes
+            .lock()
+            .entry(node.clone())
+            .or_insert_with(open)
+            .clone()
     }
 
     async fn ask(&self, routes: &Routes, checks: &[Check], wait: &Wait) -> Few<Answer> {
-        let Some(first) = checks.first() else { return Few::new() };
+        let Some(first) = checks.first() else {
+            return Few::new();
+        };
         let lane = &routes.by_tag[tag_of(first.key)];
-        let readings = match lane.ask(checks, Delivery::With(routes.grouping), wait).await {
+        let readings = match lane
+            .ask(checks, Delivery::With(routes.grouping), wait)
+            .await
+        {
             Ok(readings) => Ok(readings),
             // Boxed, so that the rare path does not enlarge every call's future.
             Err(fault) => Box::pin(self.follow(fault, lane.clone(), checks, wait)).await,
@@ -124,9 +157,14 @@ impl Router {
                         self.redis.doubt.notify_one();
                     }
                     let target = lane.node().neighbour(&host, port);
-                    let node =
-                        tokio::time::timeout_at(wait.deadline.into(), self.redis.settings.resolve_one(&target)).await;
-                    let Ok(Ok(node)) = node else { return Err(Unanswered::NotRun) };
+                    let node = tokio::time::timeout_at(
+                        wait.deadline.into(),
+                        self.redis.settings.resolve_one(&target),
+                    )
+                    .await;
+                    let Ok(Ok(node)) = node else {
+                        return Err(Unanswered::NotRun);
+                    };
                     lane = self.lane_to(&node);
                 }
             }
@@ -135,6 +173,10 @@ impl Router {
                 Err(next) => fault = next,
             }
         }
-        Err(if let Fault::Unanswered(reason) = fault { reason } else { Unanswered::NotRun })
+        Err(if let Fault::Unanswered(reason) = fault {
+            reason
+        } else {
+            Unanswered::NotRun
+        })
     }
 }

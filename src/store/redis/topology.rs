@@ -37,7 +37,10 @@ pub(super) enum Grouping {
 
 impl Layout {
     fn single(node: Node, grouping: Grouping) -> Self {
-        Self { owners: vec![node; TAGS], grouping }
+        Self {
+            owners: vec![node; TAGS],
+            grouping,
+        }
     }
 }
 
@@ -49,14 +52,19 @@ pub(super) struct Scout {
 
 impl Scout {
     pub fn new(redis: Arc<Redis>) -> Self {
-        Self { redis, outage: None }
+        Self {
+            redis,
+            outage: None,
+        }
     }
 
     pub async fn keep_watch(mut self) {
         loop {
             tokio::time::sleep(PAUSE_BETWEEN_SURVEYS).await;
             if let Some(layout) = self.layout() {
-                let doubted = tokio::time::timeout(ROUTINE, self.redis.doubt.notified()).await.is_ok();
+                let doubted = tokio::time::timeout(ROUTINE, self.redis.doubt.notified())
+                    .await
+                    .is_ok();
                 if !doubted && !self.may_have_moved(&layout).await {
                     continue;
                 }
@@ -79,7 +87,8 @@ impl Scout {
                 self.outage = None;
             }
             Err(error) if self.layout().is_none() => {
-                self.outage.get_or_insert_with(|| self.redis.health.outage(&error));
+                self.outage
+                    .get_or_insert_with(|| self.redis.health.outage(&error));
             }
             Err(error) => tracing::debug!(error = format!("{error:#}"), "cannot survey Redis"),
         }
@@ -91,8 +100,13 @@ impl Scout {
 
     /// A server that was replaced may go on answering, and so raise no doubt. In a cluster it redirects.
     async fn may_have_moved(&self, layout: &Layout) -> bool {
-        let is_gone = async || patiently(self.seeds()).await.is_ok_and(|seeds| !seeds.contains(&layout.owners[0]));
-        self.redis.settings.url.master.is_some() || layout.grouping != Grouping::SameTag && is_gone().await
+        let is_gone = async || {
+            patiently(self.seeds())
+                .await
+                .is_ok_and(|seeds| !seeds.contains(&layout.owners[0]))
+        };
+        self.redis.settings.url.master.is_some()
+            || layout.grouping != Grouping::SameTag && is_gone().await
     }
 
     async fn seeds(&self) -> Result<Vec<Node>> {
@@ -105,7 +119,9 @@ impl Scout {
 
     /// Asks several servers at once, since any of them may be the one that is frozen.
     async fn discover(&self) -> Result<Layout> {
-        let cluster = self.layout().filter(|layout| layout.grouping == Grouping::SameTag);
+        let cluster = self
+            .layout()
+            .filter(|layout| layout.grouping == Grouping::SameTag);
         let mut nodes = match cluster {
             Some(layout) => {
                 let members: Vec<_> = layout.owners.sample(&mut rand::rng(), 3).cloned().collect();
@@ -122,61 +138,123 @@ impl Scout {
             };
             layout.with_context(|| node.to_string())
         };
-        Ok(select_ok(nodes.iter().map(|node| Box::pin(ask(node)))).await?.0)
+        Ok(select_ok(nodes.iter().map(|node| Box::pin(ask(node))))
+            .await?
+            .0)
     }
 
     async fn ask_sentinel(&self, node: &Node, master: &str) -> Result<Layout> {
         let mut sentinel = self.redis.settings.connect_to_sentinel(node).await?;
-        let ask = cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(master).clone();
+        let ask = cmd("SENTINEL")
+            .arg("GET-MASTER-ADDR-BY-NAME")
+            .arg(master)
+            .clone();
         let address: Option<(String, u16)> = ask.query_async(&mut sentinel.commands).await?;
-        let (host, port) = address.with_context(|| format!("the Sentinel knows no master named {master:?}"))?;
-        Ok(Layout::single(self.redis.settings.resolve_one(&Host::Tcp(host, port)).await?, Grouping::Any))
+        let (host, port) =
+            address.with_context(|| format!("the Sentinel knows no master named {master:?}"))?;
+        Ok(Layout::single(
+            self.redis
+                .settings
+                .resolve_one(&Host::Tcp(host, port))
+                .await?,
+            Grouping::Any,
+        ))
     }
 
     async fn ask_server(&self, node: &Node) -> Result<Layout> {
         let mut server = self.redis.settings.connect(node).await?;
         // HELLO needs no permission. A proxy may refuse it, hang up, or pass it on.
-        let hello = cmd("HELLO").arg(2).query_async::<Vec<(String, Value)>>(&mut server.commands).await;
-        let field =
-            |name| hello.iter().flatten().find(|(key, _)| key == name).map(|(_, value)| from_redis_value_ref(value));
+        let hello = cmd("HELLO")
+            .arg(2)
+            .query_async::<Vec<(String, Value)>>(&mut server.commands)
+            .await;
+        let field = |name| {
+            hello
+                .iter()
+                .flatten()
+                .find(|(key, _)| key == name)
+                .map(|(_, value)| from_redis_value_ref(value))
+        };
         match field("mode").and_then(Result::<String, _>::ok).as_deref() {
             Some("cluster") => return self.ask_cluster(node, server).await,
-            Some("sentinel") => bail!("this is a Sentinel: write redis+sentinel://host:port/MASTER"),
+            Some("sentinel") => {
+                bail!("this is a Sentinel: write redis+sentinel://host:port/MASTER")
+            }
             _ => {}
         }
         // A sharding proxy has nowhere to send a script without keys.
-        if cmd("EVAL").arg("return 1").arg(0).exec_async(&mut server.commands).await.is_ok() && hello.is_ok() {
+        if cmd("EVAL")
+            .arg("return 1")
+            .arg(0)
+            .exec_async(&mut server.commands)
+            .await
+            .is_ok()
+            && hello.is_ok()
+        {
             return Ok(Layout::single(node.clone(), Grouping::Any));
         }
         // It may as well have been a Redis in trouble. A proxy runs a script with a key.
         let mut proxy = self.redis.settings.connect(node).await?;
         let key = format!("{}weir1-probe", self.redis.settings.prefix);
-        cmd("EVAL").arg("return 1").arg(1).arg(key).exec_async(&mut proxy.commands).await?;
+        cmd("EVAL")
+            .arg("return 1")
+            .arg(1)
+            .arg(key)
+            .exec_async(&mut proxy.commands)
+            .await?;
         Ok(Layout::single(node.clone(), Grouping::SameKey))
     }
 
     async fn ask_cluster(&self, node: &Node, mut server: Connection) -> Result<Layout> {
-        let ranges: Vec<Vec<Value>> = cmd("CLUSTER").arg("SLOTS").query_async(&mut server.commands).await?;
+        let ranges: Vec<Vec<Value>> = cmd("CLUSTER")
+            .arg("SLOTS")
+            .query_async(&mut server.commands)
+            .await?;
         let mut owners = vec![None; TAGS];
         for range in &ranges {
-            let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = &range[..] else { continue };
-            let [host, port, ..] = &primary[..] else { continue };
-            let tags: Vec<_> = (0..TAGS).filter(|&tag| (*first..=*last).contains(&slot_of(tag).into())).collect();
+            let [
+                Value::Int(first),
+                Value::Int(last),
+                Value::Array(primary),
+                ..,
+            ] = &range[..]
+            else {
+                continue;
+            };
+            let [host, port, ..] = &primary[..] else {
+                continue;
+            };
+            let tags: Vec<_> = (0..TAGS)
+                .filter(|&tag| (*first..=*last).contains(&slot_of(tag).into()))
+                .collect();
             if !tags.is_empty() {
                 let host = from_redis_value_ref::<Option<String>>(host)?.unwrap_or_default();
-                let owner =
-                    self.redis.settings.resolve_one(&node.neighbour(&host, from_redis_value_ref(port)?)).await?;
-                tags.into_iter().for_each(|tag| owners[tag] = Some(owner.clone()));
+                let owner = self
+                    .redis
+                    .settings
+                    .resolve_one(&node.neighbour(&host, from_redis_value_ref(port)?))
+                    .await?;
+                tags.into_iter()
+                    .for_each(|tag| owners[tag] = Some(owner.clone()));
             }
         }
-        let owners = owners.into_iter().collect::<Option<_>>().context("the cluster has slots with no owner")?;
-        Ok(Layout { owners, grouping: Grouping::SameTag })
+        let owners = owners
+            .into_iter()
+            .collect::<Option<_>>()
+            .context("the cluster has slots with no owner")?;
+        Ok(Layout {
+            owners,
+            grouping: Grouping::SameTag,
+        })
     }
 }
 
 impl Node {
     /// A server that this one names. No host means the same host.
     pub fn neighbour(&self, host: &str, port: u16) -> Host {
-        Host::Tcp(if host.is_empty() { &self.host } else { host }.to_owned(), port)
+        Host::Tcp(
+            if host.is_empty() { &self.host } else { host }.to_owned(),
+            port,
+        )
     }
 }

@@ -33,8 +33,7 @@ impl std::str::FromStr for RedisUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const BAD_SCHEME: &str =
-            "it must start with redis://, rediss://, redis+sentinel://, rediss+sentinel:// or redis+unix://";
+        const BAD_SCHEME: &str = "it must start with redis://, rediss://, redis+sentinel://, rediss+sentinel:// or redis+unix://";
         let (scheme, rest) = text.trim().split_once("://").ok_or(BAD_SCHEME)?;
         let (tls, sentinel) = match scheme {
             "redis" | "valkey" => (false, false),
@@ -47,7 +46,13 @@ impl std::str::FromStr for RedisUrl {
             "redis+unix" | "unix" => {
                 let (host, login) = parse_one(&format!("unix://{rest}"))?;
                 let shown = format!("{scheme}://{}", rest.split('?').next().unwrap_or_default());
-                return Ok(Self { hosts: vec![host], tls: false, master: None, login, shown });
+                return Ok(Self {
+                    hosts: vec![host],
+                    tls: false,
+                    master: None,
+                    login,
+                    shown,
+                });
             }
             _ => return Err(BAD_SCHEME),
         };
@@ -59,18 +64,31 @@ impl std::str::FromStr for RedisUrl {
             return Err("it takes no options after ? or #");
         }
         let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
-        let (master, database) = if sentinel { path.split_once('/').unwrap_or((path, "")) } else { ("", path) };
+        let (master, database) = if sentinel {
+            path.split_once('/').unwrap_or((path, ""))
+        } else {
+            ("", path)
+        };
         if sentinel && master.is_empty() {
-            return Err("it must end in the master's name, as in redis+sentinel://host:26379/mymaster");
+            return Err(
+                "it must end in the master's name, as in redis+sentinel://host:26379/mymaster",
+            );
         }
         let parse = |host: &str| {
             let lacks_port = host.ends_with(']') || !host.contains(':');
             let port = if sentinel && lacks_port { ":26379" } else { "" };
             parse_one(&format!("redis://{credentials}{host}{port}/{database}"))
         };
-        let (hosts, mut logins): (Vec<_>, Vec<_>) = hosts.split(',').map(parse).collect::<Result<_, _>>()?;
+        let (hosts, mut logins): (Vec<_>, Vec<_>) =
+            hosts.split(',').map(parse).collect::<Result<_, _>>()?;
         let master = sentinel.then(|| master.to_owned());
-        Ok(Self { hosts, tls, master, login: logins.swap_remove(0), shown: format!("{scheme}://{location}") })
+        Ok(Self {
+            hosts,
+            tls,
+            master,
+            login: logins.swap_remove(0),
+            shown: format!("{scheme}://{location}"),
+        })
     }
 }
 
@@ -98,16 +116,38 @@ mod tests {
 
     #[test]
     fn a_sentinel_url_has_hosts_a_master_and_a_database() {
-        let url: RedisUrl = "rediss+sentinel://weir:p%40ss@a,[::1]:5000/main/2".parse().unwrap();
-        assert_eq!(url.hosts, [Host::Tcp("a".into(), 26379), Host::Tcp("::1".into(), 5000)]);
-        assert_eq!((url.tls, url.master.as_deref(), url.login.db()), (true, Some("main"), 2));
-        assert_eq!((url.login.username(), url.login.password()), (Some("weir"), Some("p@ss")));
+        let url: RedisUrl = "rediss+sentinel://weir:p%40ss@a,[::1]:5000/main/2"
+            .parse()
+            .unwrap();
+        assert_eq!(
+            url.hosts,
+            [Host::Tcp("a".into(), 26379), Host::Tcp("::1".into(), 5000)]
+        );
+        assert_eq!(
+            (url.tls, url.master.as_deref(), url.login.db()),
+            (true, Some("main"), 2)
+        );
+        assert_eq!(
+            (url.login.username(), url.login.password()),
+            (Some("weir"), Some("p@ss"))
+        );
     }
 
     #[test]
     fn a_password_is_never_shown() {
-        for text in ["redis://:secret@host", "redis://u:se@secret@host:1/3", "redis+unix:///run/r.sock?pass=secret"] {
-            assert!(!text.parse::<RedisUrl>().unwrap().to_string().contains("secret"), "{text}");
+        for text in [
+            "redis://:secret@host",
+            "redis://u:se@secret@host:1/3",
+            "redis+unix:///run/r.sock?pass=secret",
+        ] {
+            assert!(
+                !text
+                    .parse::<RedisUrl>()
+                    .unwrap()
+                    .to_string()
+                    .contains("secret"),
+                "{text}"
+            );
         }
         for text in [
             "host:6379",

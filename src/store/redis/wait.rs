@@ -16,7 +16,10 @@ pub struct Wait {
 
 impl Wait {
     pub fn until(deadline: Instant) -> Self {
-        Self { deadline, late: Mutex::default() }
+        Self {
+            deadline,
+            late: Mutex::default(),
+        }
     }
 
     pub(super) fn keep(&self, checks: &[Check], reply: Pending) {
@@ -25,9 +28,16 @@ impl Wait {
 
     /// For a call that was denied meanwhile: each yields what undoes the charges of one late reply.
     pub fn late_refunds(self) -> impl Iterator<Item = impl Future<Output = Vec<Check>>> {
-        self.late.into_inner().into_iter().map(async |(checks, reply)| {
-            let readings = reply.await.ok().and_then(Result::ok).unwrap_or_default();
-            checks.iter().zip(&readings).filter_map(|(check, reading)| check.undo(reading)).collect()
-        })
+        self.late
+            .into_inner()
+            .into_iter()
+            .map(async |(checks, reply)| {
+                let readings = reply.await.ok().and_then(Result::ok).unwrap_or_default();
+                checks
+                    .iter()
+                    .zip(&readings)
+                    .filter_map(|(check, reading)| check.undo(reading))
+                    .collect()
+            })
     }
 }

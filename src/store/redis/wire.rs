@@ -8,7 +8,9 @@ use indexmap::IndexSet;
 use redis::{Cmd, Script};
 
 use super::RedisSettings;
-use crate::model::{Action, Charge, Check, Clock, CounterKey, Limit, Millis, Reading, Role, Standing};
+use crate::model::{
+    Action, Charge, Check, Clock, CounterKey, Limit, Millis, Reading, Role, Standing,
+};
 
 const SCRIPT: &str = concat!(
     include_str!("lua/prelude.lua"),
@@ -26,7 +28,8 @@ static SCRIPT_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SCRIPT).get_
 /// but a script takes one tag, so they would cut a batch into more scripts.
 pub const TAGS: usize = 64;
 /// Two characters each, chosen so that their slots are evenly spaced.
-const TAG_NAMES: &[u8; 2 * TAGS] = b"mmI49iLY8DJ9BlZ5HbkvJBiVYCzWIOxwnCMWlcOwmNrZ9JK7KLztIlm5HAkUJaiu\
+const TAG_NAMES: &[u8; 2 * TAGS] =
+    b"mmI49iLY8DJ9BlZ5HbkvJBiVYCzWIOxwnCMWlcOwmNrZ9JK7KLztIlm5HAkUJaiu\
     Oik0MI8yLdopNDx1jfIrhFKRikXSygZsLGoSNgmssJBrqji3iHXpyDO1jEIQheKq";
 
 /// Lua's numbers hold six bytes exactly.
@@ -53,7 +56,13 @@ pub fn slot_of(tag: usize) -> u16 {
 /// `<prefix>weir1{<tag>}<rest>`, where 1 is the format's version and the tag stands for the key's
 /// first character. With no prefix it is 30 bytes, the most that fits Redis's 32-byte size class.
 pub fn write_key(name: &mut Vec<u8>, prefix: &str, key: CounterKey) {
-    for part in [prefix.as_bytes(), b"weir1{", tag_name(tag_of(key)), b"}", &key.to_text()[1..]] {
+    for part in [
+        prefix.as_bytes(),
+        b"weir1{",
+        tag_name(tag_of(key)),
+        b"}",
+        &key.to_text()[1..],
+    ] {
         name.extend_from_slice(part);
     }
 }
@@ -65,16 +74,31 @@ pub enum Form {
     Full,
 }
 
-pub fn command<'a>(settings: &RedisSettings, form: Form, calls: impl Iterator<Item = &'a [Check]> + Clone) -> Cmd {
+pub fn command<'a>(
+    settings: &RedisSettings,
+    form: Form,
+    calls: impl Iterator<Item = &'a [Check]> + Clone,
+) -> Cmd {
     let count: usize = calls.clone().map(<[_]>::len).sum();
     let mut keys = IndexSet::with_capacity_and_hasher(count, RandomState::default());
-    let (mut limits, mut orders) = (IndexSet::<_, RandomState>::default(), IndexSet::<_, RandomState>::default());
+    let (mut limits, mut orders) = (
+        IndexSet::<_, RandomState>::default(),
+        IndexSet::<_, RandomState>::default(),
+    );
     let mut checks = Vec::with_capacity(count * 12);
     for call in calls {
         for (index, check) in call.iter().enumerate() {
             let (action, cost, operand) = action_code(check.action);
             let limit = limits.insert_full(&check.limit).0 as u16 + 1;
-            let order = (limit, [action, role_code(check.role), u8::from(index + 1 == call.len())], cost);
+            let order = (
+                limit,
+                [
+                    action,
+                    role_code(check.role),
+                    u8::from(index + 1 == call.len()),
+                ],
+                cost,
+            );
             checks.put_u16_le(keys.insert_full(check.key).0 as u16 + 1);
             checks.put_u16_le(orders.insert_full(order).0 as u16 + 1);
             checks.put_f64_le(operand as f64);
@@ -91,7 +115,10 @@ pub fn command<'a>(settings: &RedisSettings, form: Form, calls: impl Iterator<It
     }
     input.append(&mut checks);
 
-    let mut command = Cmd::with_capacity(keys.len() + 5, 64 + keys.len() * (settings.prefix.len() + 30) + input.len());
+    let mut command = Cmd::with_capacity(
+        keys.len() + 5,
+        64 + keys.len() * (settings.prefix.len() + 30) + input.len(),
+    );
     match form {
         Form::Hash => command.arg("EVALSHA").arg(&*SCRIPT_HASH),
         Form::Full => command.arg("EVAL").arg(SCRIPT),
@@ -123,8 +150,16 @@ fn put_limit(input: &mut Vec<u8>, limit: &Limit) {
 /// The code, the cost and the operand.
 fn action_code(action: Action) -> (u8, u64, u64) {
     match action {
-        Action::Spend { cost, always: false, lease } => (1, cost, lease),
-        Action::Spend { cost, always: true, lease } => (2, cost, lease),
+        Action::Spend {
+            cost,
+            always: false,
+            lease,
+        } => (1, cost, lease),
+        Action::Spend {
+            cost,
+            always: true,
+            lease,
+        } => (2, cost, lease),
         Action::Watch => (3, 1, 0),
         Action::Peek => (4, 1, 0),
         Action::Refund { cost, at } => (5, cost, at.unwrap_or(MAX_WIDE)),
@@ -154,7 +189,11 @@ impl<'a> Reply<'a> {
     pub fn parse(mut bytes: &'a [u8], checks: usize) -> Option<Self> {
         (bytes.len() == 8 * (2 + 3 * checks)).then(|| {
             let (at, damaged) = (bytes.get_f64_le() as Millis, bytes.get_f64_le() as u32);
-            Self { damaged, at, readings: bytes }
+            Self {
+                damaged,
+                at,
+                readings: bytes,
+            }
         })
     }
 }

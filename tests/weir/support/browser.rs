@@ -14,7 +14,15 @@ pub struct Browser {
 }
 
 async fn post(url: &str, body: Value) -> Value {
-    let answer: Value = http().post(url).json(&body).send().await.unwrap().json().await.unwrap();
+    let answer: Value = http()
+        .post(url)
+        .json(&body)
+        .send()
+        .await
+        .unwrap()
+        .json()
+        .await
+        .unwrap();
     assert!(answer["value"]["error"].is_null(), "{answer}");
     answer["value"].clone()
 }
@@ -32,22 +40,42 @@ impl Browser {
             "--remote-debugging-pipe",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
-        let wanted = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": args}}}});
+        let wanted =
+            json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": args}}}});
         let session = post(&format!("http://127.0.0.1:{port}/session"), wanted).await;
-        let session = format!("http://127.0.0.1:{port}/session/{}", session["sessionId"].as_str().unwrap());
+        let session = format!(
+            "http://127.0.0.1:{port}/session/{}",
+            session["sessionId"].as_str().unwrap()
+        );
         post(&format!("{session}/url"), json!({"url": url})).await;
-        Self { session, _driver: driver }
+        Self {
+            session,
+            _driver: driver,
+        }
     }
 
     pub async fn evaluate(&self, expression: &str) -> Value {
-        post(&format!("{}/execute/sync", self.session), json!({"script": format!("return {expression}"), "args": []}))
-            .await
+        post(
+            &format!("{}/execute/sync", self.session),
+            json!({"script": format!("return {expression}"), "args": []}),
+        )
+        .await
     }
 
     async fn act(&self, selector: &str, action: &str, body: Value) {
-        let found =
-            post(&format!("{}/element", self.session), json!({"using": "css selector", "value": selector})).await;
-        let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+        let found = post(
+            &format!("{}/element", self.session),
+            json!({"using": "css selector", "value": selector}),
+        )
+        .await;
+        let id = found
+            .as_object()
+            .unwrap()
+            .values()
+            .next()
+            .unwrap()
+            .as_str()
+            .unwrap();
         post(&format!("{}/element/{id}/{action}", self.session), body).await;
     }
 
@@ -61,9 +89,14 @@ impl Browser {
     }
 
     pub async fn until_text(&self, selector: &str, text: &str) {
-        let shown = async || self.evaluate(&format!("document.querySelector('{selector}').innerText")).await;
-        eventually(&format!("{selector} shows {text:?}"), async || shown().await.as_str().unwrap().contains(text))
-            .await;
+        let shown = async || {
+            self.evaluate(&format!("document.querySelector('{selector}').innerText"))
+                .await
+        };
+        eventually(&format!("{selector} shows {text:?}"), async || {
+            shown().await.as_str().unwrap().contains(text)
+        })
+        .await;
     }
 
     pub async fn close(self) {

@@ -1,7 +1,10 @@
 use std::fs;
 use std::path::Path;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair,
+    PKCS_ECDSA_P256_SHA256,
+};
 use tempfile::TempDir;
 use weir::net::{Identity, TlsFiles};
 
@@ -13,15 +16,30 @@ impl Certs {
         let folder = TempDir::new().unwrap();
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "test CA");
-        let ca = CertifiedIssuer::self_signed(params, KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap()).unwrap();
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "test CA");
+        let ca = CertifiedIssuer::self_signed(
+            params,
+            KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap(),
+        )
+        .unwrap();
         fs::write(folder.path().join("ca.pem"), ca.pem()).unwrap();
         fs::write(folder.path().join("ca.key"), ca.key().serialize_pem()).unwrap();
         for name in ["server", "client"] {
             let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap();
-            let params = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).unwrap();
-            fs::write(folder.path().join(format!("{name}.pem")), params.signed_by(&key, &ca).unwrap().pem()).unwrap();
-            fs::write(folder.path().join(format!("{name}.key")), key.serialize_pem()).unwrap();
+            let params =
+                CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).unwrap();
+            fs::write(
+                folder.path().join(format!("{name}.pem")),
+                params.signed_by(&key, &ca).unwrap().pem(),
+            )
+            .unwrap();
+            fs::write(
+                folder.path().join(format!("{name}.key")),
+                key.serialize_pem(),
+            )
+            .unwrap();
         }
         Self(folder)
     }
@@ -31,13 +49,23 @@ impl Certs {
     }
 
     pub fn client(&self) -> TlsFiles {
-        let identity = Identity { cert: self.path("client.pem").into(), key: self.path("client.key").into() };
-        TlsFiles { ca: Some(self.path("ca.pem").into()), identity: Some(identity) }
+        let identity = Identity {
+            cert: self.path("client.pem").into(),
+            key: self.path("client.key").into(),
+        };
+        TlsFiles {
+            ca: Some(self.path("ca.pem").into()),
+            identity: Some(identity),
+        }
     }
 
     pub fn copy_to(&self, other: &Self) {
         for file in fs::read_dir(&self.0).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), Path::new(&other.path("")).join(file.file_name())).unwrap();
+            fs::copy(
+                file.path(),
+                Path::new(&other.path("")).join(file.file_name()),
+            )
+            .unwrap();
         }
     }
 }

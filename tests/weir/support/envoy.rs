@@ -32,15 +32,29 @@ impl App {
                 started.fetch_add(1, Ordering::SeqCst);
                 let _ = held.wait_for(|held| !held).await;
             }
-            let lines = headers.iter().map(|(name, value)| format!("{name}: {}\n", value.as_bytes().escape_ascii()));
-            ([("x-tokens-used", uri.query().unwrap_or("0").to_owned())], lines.collect::<String>())
+            let lines = headers
+                .iter()
+                .map(|(name, value)| format!("{name}: {}\n", value.as_bytes().escape_ascii()));
+            (
+                [("x-tokens-used", uri.query().unwrap_or("0").to_owned())],
+                lines.collect::<String>(),
+            )
         };
-        let task = tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-        Self { port, hold, exports, _task: AbortOnDropHandle::new(task) }
+        let task =
+            tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        Self {
+            port,
+            hold,
+            exports,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub async fn until_exports(&self, count: usize) {
-        eventually("the exports reach the app", async || self.exports.load(Ordering::SeqCst) == count).await;
+        eventually("the exports reach the app", async || {
+            self.exports.load(Ordering::SeqCst) == count
+        })
+        .await;
     }
 }
 
@@ -61,12 +75,27 @@ pub fn edit(config: &str, from: &str, to: &str) -> String {
 impl Envoy {
     /// Runs a shipped config with only its ports changed, and a timeout that a busy machine can meet.
     pub async fn start(config: &str, weir_port: u16) -> Self {
-        let (port, admin_port, app, folder) = (free_port(), free_port(), App::start(), TempDir::new().unwrap());
-        let config = edit(config, "0.0.0.0, port_value: 10000}", &format!("127.0.0.1, port_value: {port}}}"));
+        let (port, admin_port, app, folder) = (
+            free_port(),
+            free_port(),
+            App::start(),
+            TempDir::new().unwrap(),
+        );
+        let config = edit(
+            config,
+            "0.0.0.0, port_value: 10000}",
+            &format!("127.0.0.1, port_value: {port}}}"),
+        );
         let config = config.replace("port_value: 8081}", &format!("port_value: {weir_port}}}"));
         let config = config.replace("port_value: 3000}", &format!("port_value: {}}}", app.port));
-        std::fs::write(folder.path().join("envoy.yaml"), config.replace("timeout: 0.05s", "timeout: 20s")).unwrap();
-        let admin = format!("admin: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {admin_port}}}}}}}");
+        std::fs::write(
+            folder.path().join("envoy.yaml"),
+            config.replace("timeout: 0.05s", "timeout: 20s"),
+        )
+        .unwrap();
+        let admin = format!(
+            "admin: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {admin_port}}}}}}}"
+        );
         let mut command = Command::new("envoy");
         command.current_dir(&folder).args([
             "-c",
@@ -79,13 +108,24 @@ impl Envoy {
         ]);
         let mut process = Process::start(&mut command);
         process.wait_for_output("starting workers").await;
-        eventually("Envoy listens", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
-        Self { port, app, admin_port, _process: process, _folder: folder }
+        eventually("Envoy listens", async || {
+            std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+        })
+        .await;
+        Self {
+            port,
+            app,
+            admin_port,
+            _process: process,
+            _folder: folder,
+        }
     }
 
     pub fn request(&self, path: &str, headers: &[(&str, &str)]) -> reqwest::RequestBuilder {
         let request = http().get(format!("http://127.0.0.1:{}{path}", self.port));
-        headers.iter().fold(request, |request, (name, value)| request.header(*name, *value))
+        headers.iter().fold(request, |request, (name, value)| {
+            request.header(*name, *value)
+        })
     }
 
     pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> reqwest::Response {
@@ -99,8 +139,15 @@ impl Envoy {
     /// Sends the path and header lines byte for byte, where a client library would tidy them.
     pub async fn raw_status(&self, path: &str, headers: &[u8]) -> u16 {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
-        let request = [format!("GET {path} HTTP/1.1\r\nhost: app\r\n").as_bytes(), headers, b"\r\n"].concat();
+        let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", self.port))
+            .await
+            .unwrap();
+        let request = [
+            format!("GET {path} HTTP/1.1\r\nhost: app\r\n").as_bytes(),
+            headers,
+            b"\r\n",
+        ]
+        .concat();
         stream.write_all(&request).await.unwrap();
         let mut start = [0; 12];
         stream.read_exact(&mut start).await.unwrap();
@@ -117,11 +164,18 @@ impl Envoy {
             .text()
             .await
             .unwrap();
-        page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok()).unwrap_or(0)
+        page.lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok())
+            .unwrap_or(0)
     }
 }
 
 pub fn header(response: &reqwest::Response, name: &str) -> Option<String> {
-    let values: Vec<_> = response.headers().get_all(name).iter().map(|value| value.to_str().unwrap()).collect();
+    let values: Vec<_> = response
+        .headers()
+        .get_all(name)
+        .iter()
+        .map(|value| value.to_str().unwrap())
+        .collect();
     (!values.is_empty()).then(|| values.join(", "))
 }

@@ -17,12 +17,21 @@ pub struct EtcdMember {
 
 /// With certificates, clients must use TLS and show one.
 pub async fn etcd_cluster(size: usize, certs: Option<&Certs>) -> Vec<EtcdMember> {
-    let peers: Vec<_> = (0..size).map(|_| format!("http://127.0.0.1:{}", free_port())).collect();
-    let cluster: Vec<_> = peers.iter().enumerate().map(|(index, peer)| format!("m{index}={peer}")).collect();
+    let peers: Vec<_> = (0..size)
+        .map(|_| format!("http://127.0.0.1:{}", free_port()))
+        .collect();
+    let cluster: Vec<_> = peers
+        .iter()
+        .enumerate()
+        .map(|(index, peer)| format!("m{index}={peer}"))
+        .collect();
     let file = |flag: &str, name| certs.map(|certs| format!("--{flag}={}", certs.path(name)));
     let start = |(index, peer): (usize, &String)| {
         let (port, data) = (free_port(), TempDir::new().unwrap());
-        let url = format!("{}://127.0.0.1:{port}", if certs.is_some() { "https" } else { "http" });
+        let url = format!(
+            "{}://127.0.0.1:{port}",
+            if certs.is_some() { "https" } else { "http" }
+        );
         let mut command = Command::new("etcd");
         command.current_dir(&data).args([
             "--name",
@@ -42,9 +51,13 @@ pub async fn etcd_cluster(size: usize, certs: Option<&Certs>) -> Vec<EtcdMember>
             peer,
         ]);
         command.args(
-            [file("cert-file", "server.pem"), file("key-file", "server.key"), file("trusted-ca-file", "ca.pem")]
-                .into_iter()
-                .flatten(),
+            [
+                file("cert-file", "server.pem"),
+                file("key-file", "server.key"),
+                file("trusted-ca-file", "ca.pem"),
+            ]
+            .into_iter()
+            .flatten(),
         );
         let client_args = [
             Some(format!("--endpoints={url}")),

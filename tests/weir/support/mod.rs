@@ -18,7 +18,10 @@ use std::time::{Duration, Instant};
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !holds().await {
-        assert!(started.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "gave up waiting until {what}"
+        );
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
@@ -27,7 +30,10 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 pub fn rules(descriptors: &[&str]) -> String {
     format!(
         "domain: api\ndescriptors:\n{}",
-        descriptors.iter().map(|rule| format!("  - {{{rule}}}\n")).collect::<String>()
+        descriptors
+            .iter()
+            .map(|rule| format!("  - {{{rule}}}\n"))
+            .collect::<String>()
     )
 }
 

@@ -13,7 +13,8 @@ use super::eventually;
 
 /// Below the range that the system hands out, so nothing takes it before its server does.
 pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| AtomicU16::new(rand::random_range(11_000..29_000)));
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| AtomicU16::new(rand::random_range(11_000..29_000)));
     let ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::SeqCst));
     // Connecting and not binding, since a child that another test forks would inherit the socket.
     let is_free = |port: &u16| std::net::TcpStream::connect(("127.0.0.1", *port)).is_err();
@@ -47,9 +48,15 @@ impl Process {
         let output = NamedTempFile::new().unwrap();
         let sink = || File::options().append(true).open(output.path()).unwrap();
         let name = command.get_program().to_string_lossy().into_owned();
-        let child = command.stdin(Stdio::null()).stdout(sink()).stderr(sink()).spawn();
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(sink())
+            .stderr(sink())
+            .spawn();
         Self {
-            child: child.unwrap_or_else(|error| panic!("cannot run {name} (tests/run.sh installs it): {error}")),
+            child: child.unwrap_or_else(|error| {
+                panic!("cannot run {name} (tests/run.sh installs it): {error}")
+            }),
             name,
             output,
         }
@@ -63,7 +70,11 @@ impl Process {
         eventually(&format!("{} prints {text:?}", self.name), async || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let is_there = self.output().contains(text);
-            assert!(is_there || !has_ended, "{} ended without printing {text:?}", self.name);
+            assert!(
+                is_there || !has_ended,
+                "{} ended without printing {text:?}",
+                self.name
+            );
             is_there
         })
         .await;
@@ -79,7 +90,10 @@ impl Process {
     }
 
     pub async fn exit_status(&mut self) -> ExitStatus {
-        eventually("the process ends", async || self.child.try_wait().unwrap().is_some()).await;
+        eventually("the process ends", async || {
+            self.child.try_wait().unwrap().is_some()
+        })
+        .await;
         self.child.wait().unwrap()
     }
 }
@@ -90,7 +104,11 @@ impl Drop for Process {
         if std::thread::panicking() {
             let output = self.output();
             let lines: Vec<_> = output.lines().collect();
-            eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(25)..].join("\n"));
+            eprintln!(
+                "--- {}\n{}",
+                self.name,
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            );
         }
     }
 }

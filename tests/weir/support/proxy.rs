@@ -42,7 +42,11 @@ impl Proxy {
                 tasks.spawn(carry(client, target, state.clone()));
             }
         });
-        Self { port, link, _task: AbortOnDropHandle::new(task) }
+        Self {
+            port,
+            link,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn url(&self) -> String {
@@ -56,7 +60,8 @@ impl Proxy {
 
 async fn carry(client: TcpStream, target: u16, link: watch::Sender<Link>) -> Option<()> {
     let server = TcpStream::connect(("127.0.0.1", target)).await.ok()?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let ((from_client, to_client), (from_server, to_server)) =
+        (client.into_split(), server.into_split());
     let mut changes = link.subscribe();
     tokio::select! {
         biased;
@@ -66,11 +71,20 @@ async fn carry(client: TcpStream, target: u16, link: watch::Sender<Link>) -> Opt
     }
 }
 
-async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, link: &watch::Sender<Link>) -> Option<()> {
+async fn pump(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    link: &watch::Sender<Link>,
+) -> Option<()> {
     let mut buffer = vec![0; 65536];
     loop {
-        let length = from.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
-        let is_charge = length == 47 && buffer.starts_with(b"$40\r\n") && is_charged(&buffer[21..29]);
+        let length = from
+            .read(&mut buffer)
+            .await
+            .ok()
+            .filter(|length| *length > 0)?;
+        let is_charge =
+            length == 47 && buffer.starts_with(b"$40\r\n") && is_charged(&buffer[21..29]);
         let state = *link.borrow();
         match state {
             Link::Cut => std::future::pending().await,

@@ -33,12 +33,24 @@ impl RedisServer {
 
     pub async fn launch(program: &str, config: &str, args: &[&str]) -> Self {
         let (port, folder) = (free_port(), TempDir::new().unwrap());
-        let common = if args.is_empty() { "save ''\nrepl-diskless-sync-delay 0" } else { "" };
-        std::fs::write(folder.path().join("redis.conf"), format!("bind 127.0.0.1\nport {port}\n{common}\n{config}\n"))
-            .unwrap();
+        let common = if args.is_empty() {
+            "save ''\nrepl-diskless-sync-delay 0"
+        } else {
+            ""
+        };
+        std::fs::write(
+            folder.path().join("redis.conf"),
+            format!("bind 127.0.0.1\nport {port}\n{common}\n{config}\n"),
+        )
+        .unwrap();
         let mut command = Command::new(program);
         command.current_dir(&folder).arg("./redis.conf").args(args);
-        let server = Self { port, process: Process::start(&mut command), folder, command };
+        let server = Self {
+            port,
+            process: Process::start(&mut command),
+            folder,
+            command,
+        };
         server.wait_until_up().await;
         server
     }
@@ -50,7 +62,10 @@ impl RedisServer {
     }
 
     async fn wait_until_up(&self) {
-        eventually("Redis listens", async || std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()).await;
+        eventually("Redis listens", async || {
+            std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+        })
+        .await;
     }
 
     pub fn url(&self) -> String {
@@ -58,7 +73,10 @@ impl RedisServer {
     }
 
     pub fn connection(&self) -> redis::Connection {
-        redis::Client::open(self.url()).unwrap().get_connection().unwrap()
+        redis::Client::open(self.url())
+            .unwrap()
+            .get_connection()
+            .unwrap()
     }
 
     /// Runs a command whose words are separated by spaces.
@@ -77,7 +95,8 @@ impl RedisServer {
     /// The keys of counters, without Weir's own probe and roster.
     pub fn counters(&self) -> Vec<String> {
         let keys = self.run::<Vec<String>>("KEYS *").into_iter();
-        keys.filter(|key| !key.contains("}AAAAAAAAAAAAAAAAAAAAA")).collect()
+        keys.filter(|key| !key.contains("}AAAAAAAAAAAAAAAAAAAAA"))
+            .collect()
     }
 
     /// How many keys scripts have looked up.
@@ -92,10 +111,20 @@ impl RedisServer {
     }
 
     pub async fn catch_up(&self, master: &Self) {
-        let offset = |server: &Self| server.run::<redis::InfoDict>("INFO replication").get::<u64>("master_repl_offset");
+        let offset = |server: &Self| {
+            server
+                .run::<redis::InfoDict>("INFO replication")
+                .get::<u64>("master_repl_offset")
+        };
         let written = offset(master);
-        let is_linked = || self.run::<String>("INFO replication").contains("master_link_status:up");
-        eventually("the replica has caught up", async || is_linked() && offset(self) >= written).await;
+        let is_linked = || {
+            self.run::<String>("INFO replication")
+                .contains("master_link_status:up")
+        };
+        eventually("the replica has caught up", async || {
+            is_linked() && offset(self) >= written
+        })
+        .await;
     }
 }
 
@@ -105,22 +134,42 @@ pub async fn cluster() -> Vec<RedisServer> {
     let mut buses = Vec::new();
     for _ in 0..4 {
         buses.push(free_port());
-        let config = format!("cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 4000", buses[nodes.len()]);
+        let config = format!(
+            "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 4000",
+            buses[nodes.len()]
+        );
         nodes.push(RedisServer::with(&config).await);
     }
-    for (index, range) in ["0 5460", "5461 10922", "10923 16383"].into_iter().enumerate() {
+    for (index, range) in ["0 5460", "5461 10922", "10923 16383"]
+        .into_iter()
+        .enumerate()
+    {
         nodes[index].exec(&format!("CLUSTER ADDSLOTSRANGE {range}"));
         nodes[index].exec(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
     }
     for (index, node) in nodes.iter().enumerate() {
         for other in 0..index {
-            node.exec(&format!("CLUSTER MEET 127.0.0.1 {} {}", nodes[other].port, buses[other]));
+            node.exec(&format!(
+                "CLUSTER MEET 127.0.0.1 {} {}",
+                nodes[other].port, buses[other]
+            ));
         }
     }
-    let all_say = |command: &str, holds: fn(&str) -> bool| nodes.iter().all(|node| holds(&node.run::<String>(command)));
-    eventually("the cluster forms", async || all_say("CLUSTER INFO", |info| info.contains("cluster_state:ok"))).await;
-    nodes[3].exec(&format!("CLUSTER REPLICATE {}", nodes[0].run::<String>("CLUSTER MYID")));
-    eventually("all know the replica", async || all_say("CLUSTER NODES", |nodes| nodes.contains("slave"))).await;
+    let all_say = |command: &str, holds: fn(&str) -> bool| {
+        nodes.iter().all(|node| holds(&node.run::<String>(command)))
+    };
+    eventually("the cluster forms", async || {
+        all_say("CLUSTER INFO", |info| info.contains("cluster_state:ok"))
+    })
+    .await;
+    nodes[3].exec(&format!(
+        "CLUSTER REPLICATE {}",
+        nodes[0].run::<String>("CLUSTER MYID")
+    ));
+    eventually("all know the replica", async || {
+        all_say("CLUSTER NODES", |nodes| nodes.contains("slave"))
+    })
+    .await;
     nodes[3].catch_up(&nodes[0]).await;
     nodes
 }

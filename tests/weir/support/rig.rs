@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use weir::limiter::{Home, Limiter, Purpose, Settings, Shared};
-use weir::model::{Algorithm, Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Role, Verdict};
+use weir::model::{
+    Algorithm, Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Role, Verdict,
+};
 use weir::rules::Sheet;
 use weir::source::{Bundle, Feed, LiveRules};
 use weir::store::redis::{Redis, RedisSettings};
@@ -60,11 +62,17 @@ pub fn descriptor(text: &str) -> Descriptor {
 }
 
 pub fn costing(hits: u64, text: &str) -> Descriptor {
-    Descriptor { hits: Hits::Spend(hits), ..descriptor(text) }
+    Descriptor {
+        hits: Hits::Spend(hits),
+        ..descriptor(text)
+    }
 }
 
 pub fn refunding(hits: u64, text: &str) -> Descriptor {
-    Descriptor { hits: Hits::Refund(hits), ..descriptor(text) }
+    Descriptor {
+        hits: Hits::Refund(hits),
+        ..descriptor(text)
+    }
 }
 
 impl Rig {
@@ -73,9 +81,16 @@ impl Rig {
     }
 
     pub async fn with(on: On, rules: &str, adjust: impl FnOnce(&mut Settings)) -> Self {
-        let server = if on == On::Redis { Some(RedisServer::start().await) } else { None };
+        let server = if on == On::Redis {
+            Some(RedisServer::start().await)
+        } else {
+            None
+        };
         let urls: Vec<_> = server.iter().map(RedisServer::url).collect();
-        Self { server, ..Self::build(&urls, rules, Arc::new(START.into()), adjust, |_| {}).await }
+        Self {
+            server,
+            ..Self::build(&urls, rules, Arc::new(START.into()), adjust, |_| {}).await
+        }
     }
 
     pub async fn on_url(url: &str, rules: &str) -> Self {
@@ -103,7 +118,14 @@ impl Rig {
 
     /// Another process on the same Redis and clock.
     pub async fn replica(&self, rules: &str) -> Self {
-        Self::build(&[self.redis().settings.url.to_string()], rules, self.time.clone(), |_| {}, |_| {}).await
+        Self::build(
+            &[self.redis().settings.url.to_string()],
+            rules,
+            self.time.clone(),
+            |_| {},
+            |_| {},
+        )
+        .await
     }
 
     async fn build(
@@ -131,10 +153,19 @@ impl Rig {
         }
         let observer = Arc::<Observer>::default();
         let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
-        let (feed, limiter) = (live.add_source(), Limiter::new(Shared::new(live, observer, servers, settings)));
+        let (feed, limiter) = (
+            live.add_source(),
+            Limiter::new(Shared::new(live, observer, servers, settings)),
+        );
         let mut upkeep = tokio::task::JoinSet::new();
         upkeep.spawn(limiter.clone().write_back_after_outages());
-        let rig = Self { limiter, server: None, feed, time, _upkeep: upkeep };
+        let rig = Self {
+            limiter,
+            server: None,
+            feed,
+            time,
+            _upkeep: upkeep,
+        };
         rig.reload(rules);
         rig
     }
@@ -154,7 +185,9 @@ impl Rig {
 
     pub async fn until_down(&self) {
         super::eventually("the breaker opens", async || {
-            self.limiter.homes().any(|home| home.store.redis().health.is_down())
+            self.limiter
+                .homes()
+                .any(|home| home.store.redis().health.is_down())
         })
         .await;
     }
@@ -174,16 +207,21 @@ impl Rig {
 
     pub fn reload(&self, rules: &str) {
         let sheet = Sheet::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
-        self.feed.deliver(vec![Bundle::new("files", [sheet.into()])]).unwrap_or_else(|problems| panic!("{problems}"));
+        self.feed
+            .deliver(vec![Bundle::new("files", [sheet.into()])])
+            .unwrap_or_else(|problems| panic!("{problems}"));
     }
 
     pub async fn decide(&self, descriptors: impl Into<Vec<Descriptor>>) -> Decision {
-        self.limiter.decide(&Request::new("api", descriptors.into())).await
+        self.limiter
+            .decide(&Request::new("api", descriptors.into()))
+            .await
     }
 
     /// Descriptors are separated by spaces.
     pub async fn ask(&self, descriptors: &str) -> Decision {
-        self.decide(descriptors.split(' ').map(descriptor).collect::<Vec<_>>()).await
+        self.decide(descriptors.split(' ').map(descriptor).collect::<Vec<_>>())
+            .await
     }
 
     pub async fn spend(&self, hits: u64, text: &str) -> Decision {
@@ -224,7 +262,11 @@ impl Told for Decision {
     }
 
     fn left(&self, descriptor: usize) -> u32 {
-        self.statuses[descriptor].usage.as_ref().expect("a limit applies").remaining
+        self.statuses[descriptor]
+            .usage
+            .as_ref()
+            .expect("a limit applies")
+            .remaining
     }
 
     fn outcome(&self) -> Outcome {

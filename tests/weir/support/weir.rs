@@ -39,15 +39,29 @@ pub fn command() -> Command {
 
 /// The exit code, and both streams.
 pub fn run(command: &mut Command) -> (i32, String) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
+    (
+        status.code().unwrap(),
+        String::from_utf8([stdout, stderr].concat()).unwrap(),
+    )
 }
 
 /// Descriptors are separated by spaces.
 pub fn request(descriptors: &str) -> RateLimitRequest {
-    let entry = |text: &str| text.split_once('=').map(|(key, value)| Entry { key: key.into(), value: value.into() });
-    let descriptor =
-        |text: &str| RateLimitDescriptor { entries: text.split(',').filter_map(entry).collect(), ..Default::default() };
+    let entry = |text: &str| {
+        text.split_once('=').map(|(key, value)| Entry {
+            key: key.into(),
+            value: value.into(),
+        })
+    };
+    let descriptor = |text: &str| RateLimitDescriptor {
+        entries: text.split(',').filter_map(entry).collect(),
+        ..Default::default()
+    };
     RateLimitRequest {
         domain: "api".into(),
         descriptors: descriptors.split(' ').map(descriptor).collect(),
@@ -60,7 +74,11 @@ pub fn channel(address: Address, tls: Option<TlsFiles>) -> Channel {
         let (address, tls) = (address.clone(), tls.clone());
         async move {
             let stream = address.connect().await?;
-            let stream = if let Some(tls) = tls { tls.secure(stream, "localhost", &[]).await? } else { stream };
+            let stream = if let Some(tls) = tls {
+                tls.secure(stream, "localhost", &[]).await?
+            } else {
+                stream
+            };
             anyhow::Ok(TokioIo::new(stream))
         }
     };
@@ -72,7 +90,9 @@ pub struct RawClient(h2::client::SendRequest<Bytes>);
 
 impl RawClient {
     pub async fn connect(port: u16) -> Self {
-        let (client, connection) = h2::client::handshake(loopback(port).connect().await.unwrap()).await.unwrap();
+        let (client, connection) = h2::client::handshake(loopback(port).connect().await.unwrap())
+            .await
+            .unwrap();
         tokio::spawn(connection);
         Self(client)
     }
@@ -83,18 +103,35 @@ impl RawClient {
         path: &str,
         timeout: Option<&str>,
     ) -> (h2::client::ResponseFuture, h2::SendStream<Bytes>) {
-        let head = timeout
-            .iter()
-            .fold(http::Request::post(format!("http://weir{path}")), |head, time| head.header("grpc-timeout", *time));
-        std::future::poll_fn(|context| self.0.poll_ready(context)).await.unwrap();
+        let head = timeout.iter().fold(
+            http::Request::post(format!("http://weir{path}")),
+            |head, time| head.header("grpc-timeout", *time),
+        );
+        std::future::poll_fn(|context| self.0.poll_ready(context))
+            .await
+            .unwrap();
         self.0.send_request(head.body(()).unwrap(), false).unwrap()
     }
 
     /// The timeout is only sent, and not enforced.
-    pub async fn call(&mut self, path: &str, message: &[u8], timeout: Option<&str>) -> http::Response<h2::RecvStream> {
+    pub async fn call(
+        &mut self,
+        path: &str,
+        message: &[u8],
+        timeout: Option<&str>,
+    ) -> http::Response<h2::RecvStream> {
         let (answer, mut body) = self.open(path, timeout).await;
-        body.send_data([&[0][..], &(message.len() as u32).to_be_bytes(), message].concat().into(), true).unwrap();
-        tokio::time::timeout(super::rig::PATIENT, answer).await.unwrap().unwrap()
+        body.send_data(
+            [&[0][..], &(message.len() as u32).to_be_bytes(), message]
+                .concat()
+                .into(),
+            true,
+        )
+        .unwrap();
+        tokio::time::timeout(super::rig::PATIENT, answer)
+            .await
+            .unwrap()
+            .unwrap()
     }
 }
 
@@ -112,7 +149,11 @@ pub fn http() -> reqwest::Client {
 }
 
 pub async fn get(port: u16, path: &str) -> (u16, String) {
-    let response = http().get(format!("http://127.0.0.1:{port}{path}")).send().await.unwrap();
+    let response = http()
+        .get(format!("http://127.0.0.1:{port}{path}"))
+        .send()
+        .await
+        .unwrap();
     (response.status().as_u16(), response.text().await.unwrap())
 }
 
@@ -145,14 +186,33 @@ impl Weir {
     }
 
     /// Settings go in the environment, so that arguments override them.
-    pub async fn launch(folder: TempDir, mut command: Command, [grpc_port, http_port, admin_port]: [u16; 3]) -> Self {
-        for (name, port) in [("WEIR_GRPC", grpc_port), ("WEIR_HTTP", http_port), ("WEIR_ADMIN", admin_port)] {
+    pub async fn launch(
+        folder: TempDir,
+        mut command: Command,
+        [grpc_port, http_port, admin_port]: [u16; 3],
+    ) -> Self {
+        for (name, port) in [
+            ("WEIR_GRPC", grpc_port),
+            ("WEIR_HTTP", http_port),
+            ("WEIR_ADMIN", admin_port),
+        ] {
             command.env(name, format!("127.0.0.1:{port}"));
         }
-        command.current_dir(&folder).env("WEIR_STORE_TIMEOUT", "30s").env("WEIR_WORKERS", "2");
+        command
+            .current_dir(&folder)
+            .env("WEIR_STORE_TIMEOUT", "30s")
+            .env("WEIR_WORKERS", "2");
         let mut process = Process::start(&mut command);
         process.wait_for_output("serving").await;
-        Self { process, folder, grpc_port, http_port, admin_port, channel: channel(loopback(grpc_port), None), command }
+        Self {
+            process,
+            folder,
+            grpc_port,
+            http_port,
+            admin_port,
+            channel: channel(loopback(grpc_port), None),
+            command,
+        }
     }
 
     pub async fn start_again(&mut self) {
@@ -169,12 +229,19 @@ impl Weir {
     }
 
     pub async fn ask(&self, descriptors: &str) -> RateLimitResponse {
-        self.client().should_rate_limit(request(descriptors)).await.unwrap().into_inner()
+        self.client()
+            .should_rate_limit(request(descriptors))
+            .await
+            .unwrap()
+            .into_inner()
     }
 
     /// The limit that applies to a descriptor.
     pub async fn limit(&self, descriptor: &str) -> Option<u32> {
-        self.ask(descriptor).await.statuses[0].current_limit.as_ref().map(|limit| limit.requests_per_unit)
+        self.ask(descriptor).await.statuses[0]
+            .current_limit
+            .as_ref()
+            .map(|limit| limit.requests_per_unit)
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {
@@ -183,20 +250,36 @@ impl Weir {
 
     /// Runs one of Weir's commands against this one.
     pub fn run(&self, args: &[&str]) -> (i32, String) {
-        run(command().current_dir(&self.folder).env("WEIR_ADMIN", format!("127.0.0.1:{}", self.admin_port)).args(args))
+        run(command()
+            .current_dir(&self.folder)
+            .env("WEIR_ADMIN", format!("127.0.0.1:{}", self.admin_port))
+            .args(args))
     }
 
     /// The sum of the series whose lines hold every word of `selector`, the first being the name.
     pub async fn metric(&self, selector: &str) -> f64 {
-        let (page, name) = (self.get("/metrics").await.1, selector.split(' ').next().unwrap());
-        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let (page, name) = (
+            self.get("/metrics").await.1,
+            selector.split(' ').next().unwrap(),
+        );
+        let series = page
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name));
         let chosen = series.filter(|line| selector.split(' ').all(|word| line.contains(word)));
-        let values: Vec<f64> = chosen.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
-        assert!(!values.is_empty(), "no series matches {selector} in\n{page}");
+        let values: Vec<f64> = chosen
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .collect();
+        assert!(
+            !values.is_empty(),
+            "no series matches {selector} in\n{page}"
+        );
         values.iter().sum()
     }
 
     pub async fn until_metric(&self, selector: &str, value: f64) {
-        eventually(&format!("{selector} is {value}"), async || self.metric(selector).await == value).await;
+        eventually(&format!("{selector} is {value}"), async || {
+            self.metric(selector).await == value
+        })
+        .await;
     }
 }

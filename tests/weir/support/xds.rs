@@ -5,7 +5,9 @@ use std::sync::Arc;
 use envoy_types::pb::envoy::service::discovery::v3::aggregated_discovery_service_server::*;
 use envoy_types::pb::envoy::service::discovery::v3::*;
 use envoy_types::pb::google::protobuf::Any;
-use envoy_types::pb::ratelimit::config::ratelimit::v3::{RateLimitConfig, RateLimitDescriptor, RateLimitPolicy};
+use envoy_types::pb::ratelimit::config::ratelimit::v3::{
+    RateLimitConfig, RateLimitDescriptor, RateLimitPolicy,
+};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use prost::Message;
 use tokio::sync::mpsc;
@@ -36,15 +38,25 @@ struct Service(mpsc::UnboundedSender<Session>);
 #[tonic::async_trait]
 impl AggregatedDiscoveryService for Service {
     type StreamAggregatedResourcesStream = BoxStream<'static, Result<DiscoveryResponse, Status>>;
-    type DeltaAggregatedResourcesStream = BoxStream<'static, Result<DeltaDiscoveryResponse, Status>>;
+    type DeltaAggregatedResourcesStream =
+        BoxStream<'static, Result<DeltaDiscoveryResponse, Status>>;
 
     async fn stream_aggregated_resources(
         &self,
         requests: Request<Streaming<DiscoveryRequest>>,
     ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
         let (responses, mut outbox) = mpsc::unbounded_channel();
-        self.0.send(Session { requests, responses }).map_err(|_| Status::unavailable("the test is over"))?;
-        Ok(Response::new(stream::poll_fn(move |context| outbox.poll_recv(context)).map(Ok).boxed()))
+        self.0
+            .send(Session {
+                requests,
+                responses,
+            })
+            .map_err(|_| Status::unavailable("the test is over"))?;
+        Ok(Response::new(
+            stream::poll_fn(move |context| outbox.poll_recv(context))
+                .map(Ok)
+                .boxed(),
+        ))
     }
 
     async fn delta_aggregated_resources(
@@ -61,22 +73,31 @@ impl XdsServer {
         let ((listener, port), (new_session, sessions)) = (listener(), mpsc::unbounded_channel());
         let mut server = Server::builder();
         if let Some(certs) = certs {
-            let [cert, key, ca] =
-                ["server.pem", "server.key", "ca.pem"].map(|name| std::fs::read(certs.path(name)).unwrap());
+            let [cert, key, ca] = ["server.pem", "server.key", "ca.pem"]
+                .map(|name| std::fs::read(certs.path(name)).unwrap());
             let tls = ServerTlsConfig::new()
                 .identity(Identity::from_pem(cert, key))
                 .client_ca_root(Certificate::from_pem(ca));
             server = server.tls_config(tls).unwrap();
         }
         let service = AggregatedDiscoveryServiceServer::from_arc(Arc::new(Service(new_session)));
-        let task =
-            tokio::spawn(server.serve_with_incoming(service, tonic::transport::server::TcpIncoming::from(listener)));
-        Self { port, sessions, _task: AbortOnDropHandle::new(task) }
+        let task = tokio::spawn(server.serve_with_incoming(
+            service,
+            tonic::transport::server::TcpIncoming::from(listener),
+        ));
+        Self {
+            port,
+            sessions,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     /// With its first request.
     pub async fn accept(&mut self) -> (Session, DiscoveryRequest) {
-        let mut session = tokio::time::timeout(PATIENT, self.sessions.recv()).await.unwrap().unwrap();
+        let mut session = tokio::time::timeout(PATIENT, self.sessions.recv())
+            .await
+            .unwrap()
+            .unwrap();
         let request = session.request().await;
         (session, request)
     }
@@ -84,16 +105,31 @@ impl XdsServer {
 
 impl Session {
     async fn request(&mut self) -> DiscoveryRequest {
-        tokio::time::timeout(PATIENT, self.requests.get_mut().message()).await.unwrap().unwrap().unwrap()
+        tokio::time::timeout(PATIENT, self.requests.get_mut().message())
+            .await
+            .unwrap()
+            .unwrap()
+            .unwrap()
     }
 
     /// Returns the ACK or NACK.
     pub async fn send(&mut self, version: &str, configs: &[RateLimitConfig]) -> DiscoveryRequest {
-        let resources =
-            configs.iter().map(|config| Any { type_url: TYPE_URL.into(), value: config.encode_to_vec() }).collect();
+        let resources = configs
+            .iter()
+            .map(|config| Any {
+                type_url: TYPE_URL.into(),
+                value: config.encode_to_vec(),
+            })
+            .collect();
         let (version_info, nonce) = (version.into(), format!("nonce-{version}"));
         self.responses
-            .send(DiscoveryResponse { version_info, nonce, resources, type_url: TYPE_URL.into(), ..Default::default() })
+            .send(DiscoveryResponse {
+                version_info,
+                nonce,
+                resources,
+                type_url: TYPE_URL.into(),
+                ..Default::default()
+            })
             .unwrap();
         self.request().await
     }
@@ -101,7 +137,19 @@ impl Session {
 
 /// The domain `api`, with one limit for each `user`. Unit 3 is an hour.
 pub fn per_user_config(requests_per_unit: u32, unit: i32) -> RateLimitConfig {
-    let rate_limit = Some(RateLimitPolicy { requests_per_unit, unit, ..Default::default() });
-    let descriptors = vec![RateLimitDescriptor { key: "user".into(), rate_limit, ..Default::default() }];
-    RateLimitConfig { name: "default/policy".into(), domain: "api".into(), descriptors }
+    let rate_limit = Some(RateLimitPolicy {
+        requests_per_unit,
+        unit,
+        ..Default::default()
+    });
+    let descriptors = vec![RateLimitDescriptor {
+        key: "user".into(),
+        rate_limit,
+        ..Default::default()
+    }];
+    RateLimitConfig {
+        name: "default/policy".into(),
+        domain: "api".into(),
+        descriptors,
+    }
 }
