@@ -35,7 +35,7 @@ fn ceiling(limit: &Limit, queue: Millis) -> f64 {
 impl Tally for Bucket {
     fn advance(&mut self, limit: &Limit, now: Millis) {
         let drained = now.saturating_sub(self.at) as f64 * f64::from(limit.amount);
-        // The limit may have been lowered. Other callers may have more patience than this one.
+        // The limit may have been lowered. Other callers may wait longer than this one.
         let ceiling = ceiling(limit, if is_leaky(limit) { Limit::MAX_DELAY } else { 0 });
         *self = Self {
             level: (self.level - drained).clamp(0.0, ceiling),
@@ -56,7 +56,8 @@ impl Tally for Bucket {
     fn add(&mut self, limit: &Limit, hit: Hit, now: Millis) {
         let (amount, window, _) = terms(limit);
         let undrained = (hit.cost as f64 * window - (now - hit.at) as f64 * amount).max(0.0);
-        self.level = (self.level + undrained).min(ceiling(limit, limit.patience()).max(self.level));
+        self.level =
+            (self.level + undrained).min(ceiling(limit, limit.max_delay()).max(self.level));
     }
 
     fn remove(&mut self, limit: &Limit, hit: Hit, _: Millis) {
@@ -66,7 +67,7 @@ impl Tally for Bucket {
     fn remaining(&self, limit: &Limit) -> u64 {
         let (amount, window, capacity) = terms(limit);
         let room = if is_leaky(limit) {
-            limit.patience() as f64 * amount + window
+            limit.max_delay() as f64 * amount + window
         } else {
             capacity * window
         };

@@ -59,7 +59,7 @@ impl Counter {
             reading.wait = self.wait(&check.limit, cost, now);
             if self.block_left(&check.limit, now) > 0 {
                 reading.standing = Standing::Blocked;
-            } else if reading.wait > check.limit.patience() {
+            } else if reading.wait > check.limit.max_delay() {
                 reading.standing = Standing::Over;
             }
         }
@@ -143,13 +143,13 @@ impl Counter {
     fn wait(&mut self, limit: &Limit, cost: u64, now: Millis) -> Millis {
         let turn = if cost > limit.capacity().into() {
             // Its turn never comes. One window is the least misleading time to give.
-            limit.patience() + limit.window.millis()
+            limit.max_delay() + limit.window.millis()
         } else {
             self.tally().wait(limit, cost, now)
         };
         match self.block_left(limit, now) {
             0 => turn,
-            block => turn.max(limit.patience() + block),
+            block => turn.max(limit.max_delay() + block),
         }
     }
 

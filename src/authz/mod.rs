@@ -41,7 +41,7 @@ fn first<'a>(pairs: &[Pair<'a>], name: &[u8]) -> Option<&'a [u8]> {
         .map(|(_, value)| *value)
 }
 
-pub struct Visit {
+pub struct AuthzRequest {
     pub domain: Arc<str>,
     pub caller: Caller,
     /// Without those that need an identity, if the caller has none.
@@ -56,7 +56,7 @@ impl<'a> HttpRequest<'a> {
     }
 
     /// The error says why no domain's `authz` applies.
-    pub fn visit(&self, rules: &Rules) -> Result<Visit, String> {
+    pub fn to_authz_request(&self, rules: &Rules) -> Result<AuthzRequest, String> {
         let (domain, authz) = self.domain(rules)?;
         let (caller, secret_headers) = identity::identify(self, authz);
         let entry = |attribute: &Attribute| {
@@ -71,7 +71,7 @@ impl<'a> HttpRequest<'a> {
                 ..Descriptor::default()
             })
         });
-        Ok(Visit {
+        Ok(AuthzRequest {
             domain: domain.name.clone(),
             descriptors: descriptors.collect(),
             caller,

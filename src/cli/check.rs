@@ -89,7 +89,7 @@ fn long_sliding_windows(rules: &Rules) -> impl Iterator<Item = Problem> {
         let message = format!(
             "{limit} is a sliding window: for a quota that starts again on the clock, set `algorithm: fixed_window`"
         );
-        Some(Problem { place: rule.place.clone(), message })
+        Some(Problem { location: rule.location.clone(), message })
     })
 }
 
@@ -97,7 +97,7 @@ fn in_words(report: &Report) -> String {
     let notes = report
         .notes
         .iter()
-        .map(|note| format!("{}: note: {}", note.place, note.message));
+        .map(|note| format!("{}: note: {}", note.location, note.message));
     let counted =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let version = report.version.as_ref().filter(|_| report.ok);

@@ -11,7 +11,7 @@ use reqwest::blocking::{Client, RequestBuilder, Response};
 use super::output::{self, Format, table};
 use crate::net::Address;
 use crate::rules::Explanation;
-use crate::server::{Question, Top};
+use crate::server::{InspectRequest, Top};
 use crate::telemetry::Ranked;
 
 #[derive(clap::Args)]
@@ -117,7 +117,7 @@ pub fn about(
     let ask = |request| {
         admin
             .authorize(request)
-            .json(&Question { domain, descriptor })
+            .json(&InspectRequest { domain, descriptor })
     };
     let explanation: Explanation =
         call(&admin.admin, Method::POST, &format!("/api/{action}"), ask)?.json()?;

@@ -127,8 +127,10 @@ fn explain_request(
         ..HttpRequest::default()
     };
     request.host = request.header(b"host").unwrap_or_default();
-    let visit = request.visit(rules).map_err(anyhow::Error::msg)?;
-    let caller = match &visit.caller {
+    let authz = request
+        .to_authz_request(rules)
+        .map_err(anyhow::Error::msg)?;
+    let caller = match &authz.caller {
         Caller::Known(identity) => {
             let facts = [
                 ("account", Some(&identity.account)),
@@ -146,10 +148,10 @@ fn explain_request(
     };
     Ok(ExplainedRequest {
         caller,
-        descriptors: visit
+        descriptors: authz
             .descriptors
             .iter()
-            .map(|descriptor| rules.explain(&visit.domain, descriptor).0)
+            .map(|descriptor| rules.explain(&authz.domain, descriptor).0)
             .collect(),
     })
 }

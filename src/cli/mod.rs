@@ -2,6 +2,7 @@
 
 mod check;
 mod client;
+mod compat;
 mod envoy;
 mod explain;
 mod output;
@@ -84,7 +85,7 @@ pub fn run() -> ExitCode {
     let cli = Cli::parse_from(args.drain(alias.unwrap_or(0)..));
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
         Command::Serve(options) if alias.is_some() => {
-            serve::as_ratelimit(*options).and_then(serve::run)
+            compat::as_ratelimit(*options).and_then(serve::run)
         }
         Command::Serve(options) => serve::run(*options),
         Command::Init(options) => setup::init(&options),

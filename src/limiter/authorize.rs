@@ -3,22 +3,22 @@
 use serde_json::json;
 
 use super::Limiter;
-use crate::authz::{Caller, HttpRequest, Visit};
+use crate::authz::{AuthzRequest, Caller, HttpRequest};
 use crate::model::{Decision, Refusal, Request, Verdict};
 use crate::telemetry::Throttle;
 
 const RULE: &str = "(authentication)";
 
 impl Limiter {
-    /// `call` brings the timing and origin. There is no visit if no domain's `authz` applies.
+    /// `call` brings the timing and origin. There is no `AuthzRequest` if no domain's `authz` applies.
     pub async fn authorize(
         &self,
         http: &HttpRequest<'_>,
         call: Request,
-    ) -> (Decision, Option<Visit>) {
+    ) -> (Decision, Option<AuthzRequest>) {
         let active = self.shared.rules.active();
-        let mut visit = match http.visit(&active.rules) {
-            Ok(visit) => visit,
+        let mut authz = match http.to_authz_request(&active.rules) {
+            Ok(authz) => authz,
             Err(reason) => {
                 static NO_DOMAIN: Throttle = Throttle::new();
                 if NO_DOMAIN.is_due() {
@@ -28,17 +28,17 @@ impl Limiter {
             }
         };
         let request = Request {
-            domain: visit.domain.as_bytes().to_vec().into(),
-            descriptors: std::mem::take(&mut visit.descriptors),
+            domain: authz.domain.as_bytes().to_vec().into(),
+            descriptors: std::mem::take(&mut authz.descriptors),
             ..call
         };
         let mut decision = self.decide_by(&active, &request).await;
-        if visit.caller == Caller::Refused && decision.denial().is_none() {
+        if authz.caller == Caller::Refused && decision.denial().is_none() {
             let (verdict, rules_version) = (Verdict::Unauthenticated, active.rules.version.clone());
             metrics::counter!("weir_unauthenticated_total").increment(1);
             if let Some(audit) = &self.shared.observer.audit {
                 let fields = json!({
-                    "domain": visit.domain,
+                    "domain": authz.domain,
                     "rule": RULE,
                     "verdict": verdict.name(),
                     "mode": "enforced",
@@ -55,6 +55,6 @@ impl Limiter {
                 shadow: false,
             });
         }
-        (decision, Some(visit))
+        (decision, Some(authz))
     }
 }

@@ -28,7 +28,7 @@ struct Debts {
 impl Debts {
     fn drop_outdated(&mut self, now: Millis) {
         self.entries
-            .retain(|(_, at)| now < at.saturating_add(self.limit.memory()));
+            .retain(|(_, at)| now < at.saturating_add(self.limit.retention()));
     }
 
     /// Returns false if the action needs an entry of its own.

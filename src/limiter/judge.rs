@@ -259,7 +259,7 @@ impl Finding<'_> {
                     && reading.wait == 0
                     && self.check.demand() > Some(reading.remaining.into()) =>
             {
-                reading.reset.saturating_sub(self.check.limit.patience())
+                reading.reset.saturating_sub(self.check.limit.max_delay())
             }
             Some(reading) => reading.retry_after(&self.check.limit),
             None if self.count.fits() => 0,
@@ -284,7 +284,7 @@ impl Finding<'_> {
         let reading = self.count.reading()?;
         let reset = match self.retry_after() {
             0 => reading.reset.saturating_sub(if reading.remaining == 0 {
-                self.check.limit.patience()
+                self.check.limit.max_delay()
             } else {
                 0
             }),

@@ -115,7 +115,7 @@ impl<'r> Plan<'r> {
                     continue;
                 };
                 let (limit, role) = (rule_limit.limit, in_mode(rule_limit.role));
-                let key = digest.key(&limit, rule_limit.twin);
+                let key = digest.key(&limit, rule_limit.ordinal);
                 let cost = if let Action::Spend { cost, .. } = action {
                     cost
                 } else {

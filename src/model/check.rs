@@ -133,7 +133,7 @@ pub struct Reading {
     pub remaining: u32,
     /// Until `remaining` next grows.
     pub reset: Millis,
-    /// Until the check's turn comes. It fits if that is within the limit's patience.
+    /// Until the check's turn comes. It fits if that is within the limit's `max_delay`.
     pub wait: Millis,
     /// The store's time.
     pub at: Millis,
@@ -146,7 +146,7 @@ impl Reading {
 
     /// Until the same check would fit.
     pub fn retry_after(&self, limit: &Limit) -> Millis {
-        self.wait.saturating_sub(limit.patience())
+        self.wait.saturating_sub(limit.max_delay())
     }
 }
 

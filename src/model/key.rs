@@ -49,11 +49,11 @@ impl DescriptorDigest {
         self.0.update(text);
     }
 
-    /// The amount is left out, so that editing it keeps the usage. `twin` tells apart limits of one
+    /// The amount is left out, so that editing it keeps the usage. `ordinal` tells apart limits of one
     /// rule that have the same algorithm and window.
-    pub fn key(&self, limit: &Limit, twin: u8) -> CounterKey {
+    pub fn key(&self, limit: &Limit, ordinal: u8) -> CounterKey {
         let mut hash = self.0.clone();
-        hash.update([limit.algorithm.code(), limit.window.months(), twin]);
+        hash.update([limit.algorithm.code(), limit.window.months(), ordinal]);
         hash.update(limit.window.millis().to_le_bytes());
         CounterKey(*hash.finalize().first_chunk().expect("SHA-256 has 32 bytes"))
     }

@@ -38,14 +38,14 @@ impl Limit {
     }
 
     /// How long a hit can go on counting. A bucket may take several windows to drain.
-    pub fn memory(&self) -> Millis {
+    pub fn retention(&self) -> Millis {
         self.window
             .millis()
             .saturating_mul(self.capacity().div_ceil(self.amount.max(1)).max(1).into())
     }
 
     /// How long a call may be held for its turn, rather than be denied.
-    pub fn patience(&self) -> Millis {
+    pub fn max_delay(&self) -> Millis {
         match self.algorithm {
             Algorithm::LeakyBucket { max_delay } => max_delay,
             _ => 0,

@@ -15,7 +15,7 @@ use super::{Address, Stream, tune};
 pub struct Listener {
     socket: Bound,
     address: Address,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 enum Bound {
@@ -26,7 +26,7 @@ enum Bound {
 /// A connection that belongs to no runtime yet, so that any worker can take it.
 pub struct Accepted {
     socket: Detached,
-    place: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
 }
 
 enum Detached {
@@ -47,7 +47,7 @@ impl Listener {
         Ok(Self {
             socket,
             address,
-            places: Arc::new(Semaphore::new(max_connections)),
+            permits: Arc::new(Semaphore::new(max_connections)),
         })
     }
 
@@ -57,15 +57,15 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> Accepted {
-        let place = self
-            .places
+        let permit = self
+            .permits
             .clone()
             .acquire_owned()
             .await
             .expect("the semaphore is never closed");
         loop {
             match self.accept_socket().await {
-                Ok(socket) => return Accepted { socket, place },
+                Ok(socket) => return Accepted { socket, permit },
                 Err(error) => {
                     tracing::warn!(%error, address = %self.address, "cannot accept a connection");
                     // Most likely out of file descriptors, which a busy loop would not cure.
@@ -93,7 +93,7 @@ impl Accepted {
             }
             Detached::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
         };
-        Ok((stream, self.place))
+        Ok((stream, self.permit))
     }
 }
 

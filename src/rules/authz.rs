@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::fields::Fields;
 use super::schema::{ANONYMOUS, API_KEY, API_KEYS, ATTRIBUTES, JWT};
 use super::yaml::{Node, Value};
-use super::{Domain, EntryShape, Place, Problem, Rule, nearest, parse_network};
+use super::{Domain, EntryShape, Location, Problem, Rule, nearest, parse_network};
 
 /// An anonymous caller's plan, and the start of its account.
 pub const ANONYMOUS_NAME: &str = "anonymous";
@@ -23,7 +23,7 @@ pub struct Authz {
 
 #[derive(Debug)]
 pub struct AuthzSettings {
-    pub place: Place,
+    pub location: Location,
     /// In lower case.
     pub key_header: Bytes,
     pub jwt: Option<JwtClaims>,
@@ -70,7 +70,7 @@ pub enum Source {
 #[derive(Debug)]
 pub(super) struct AuthzPart {
     settings: Option<Arc<AuthzSettings>>,
-    keys: Vec<(Place, [u8; 32], Arc<Identity>)>,
+    keys: Vec<(Location, [u8; 32], Arc<Identity>)>,
 }
 
 fn uses(attributes: &[Attribute], source: Source) -> bool {
@@ -113,10 +113,10 @@ impl AuthzSettings {
         let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
         let message = format!(
             "`concurrency` cannot work with `authz` (at {}), which has no call to release a slot",
-            self.place
+            self.location
         );
         let problem = |rule: &Rule| Problem {
-            place: rule.place.clone(),
+            location: rule.location.clone(),
             message: message.clone(),
         };
         let mut problems: Vec<_> = reached
@@ -131,7 +131,7 @@ impl AuthzSettings {
         {
             let message = "no rule limits anonymous callers by address: add `[remote_address]` to `descriptors`, and a rule for it".into();
             problems.push(Problem {
-                place: self.place.clone(),
+                location: self.location.clone(),
                 message,
             });
         }
@@ -163,33 +163,33 @@ impl AuthzPart {
         parts: impl Iterator<Item = &'a Self> + Clone,
         problems: &mut Vec<Problem>,
     ) -> Option<Authz> {
-        let mut complain = |place: &Place, message: String| {
+        let mut complain = |location: &Location, message: String| {
             problems.push(Problem {
-                place: place.clone(),
+                location: location.clone(),
                 message,
             })
         };
         let mut keys = HashMap::default();
-        for (place, hash, identity) in parts.clone().flat_map(|part| &part.keys) {
+        for (location, hash, identity) in parts.clone().flat_map(|part| &part.keys) {
             if keys.insert(*hash, identity.clone()).is_some() {
-                complain(place, "this `sha256` is listed twice".into());
+                complain(location, "this `sha256` is listed twice".into());
             }
         }
         let mut all_settings = parts.clone().filter_map(|part| part.settings.as_ref());
         let Some(settings) = all_settings.next() else {
-            let (place, ..) = parts.clone().flat_map(|part| &part.keys).next()?;
+            let (location, ..) = parts.clone().flat_map(|part| &part.keys).next()?;
             complain(
-                place,
+                location,
                 "this domain has keys, but its `authz` has no `descriptors`".into(),
             );
             return None;
         };
         for other in all_settings {
             complain(
-                &other.place,
+                &other.location,
                 format!(
                     "this domain's `authz` is set at {}: others may only add keys",
-                    settings.place
+                    settings.location
                 ),
             );
         }
@@ -199,12 +199,12 @@ impl AuthzPart {
             .any(|attributes| uses(attributes, Source::KeyId) && !uses(attributes, Source::Account))
         {
             let mut owners = HashMap::default();
-            for (place, _, identity) in parts.clone().flat_map(|part| &part.keys) {
+            for (location, _, identity) in parts.clone().flat_map(|part| &part.keys) {
                 if owners
                     .insert(&identity.key_id, &identity.account)
                     .is_some_and(|other| *other != identity.account)
                 {
-                    complain(place, "another account has a key with this `id`, and they would share a counter: use [account, key_id]".into());
+                    complain(location, "another account has a key with this `id`, and they would share a counter: use [account, key_id]".into());
                 }
             }
         }
@@ -215,7 +215,7 @@ impl AuthzPart {
     }
 }
 
-fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
+fn read_key(fields: &Fields) -> Option<(Location, [u8; 32], Arc<Identity>)> {
     let (digits, account) = (
         fields.need("sha256", Fields::text),
         fields.need("account", Fields::text),
@@ -240,7 +240,7 @@ fn read_key(fields: &Fields) -> Option<(Place, [u8; 32], Arc<Identity>)> {
         plan: plan.map(|_| texts),
     };
     Some((
-        fields.report.place(fields.node.line),
+        fields.report.location(fields.node.line),
         hash,
         Arc::new(identity),
     ))
@@ -260,9 +260,9 @@ fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings>
     let key_header = header_name(header.unwrap_or("x-api-key"))
         .or_else(|| fields.problem("api_keys", "`header` is not a header's name"));
     let descriptors = read_descriptors(fields, fields.need("descriptors", Fields::get)?)?;
-    let place = fields.report.place(fields.node.line);
+    let location = fields.report.location(fields.node.line);
     Some(AuthzSettings {
-        place,
+        location,
         key_header: key_header?,
         jwt,
         allow_anonymous,

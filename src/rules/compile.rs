@@ -7,19 +7,19 @@ use indexmap::IndexMap;
 use sha2::{Digest, Sha256};
 
 use super::authz::AuthzPart;
-use super::document::{Branch, Document, Sheet};
+use super::document::{Branch, Document, RuleFile};
 use super::matcher::{Values, printable};
 use super::patterns::{self, PatternSet};
-use super::{Domain, Effect, Level, Node, Place, Problem, Problems, Rule, Rules, Selector};
+use super::{Domain, Effect, Level, Location, Node, Problem, Problems, Rule, Rules, Selector};
 use crate::model::Role;
 
 /// Something written in a file.
-type Written<'a, T> = (&'a Sheet, &'a T);
+type Written<'a, T> = (&'a RuleFile, &'a T);
 
-pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
-    let problems = sheets
+pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
+    let problems = rule_files
         .iter()
-        .flat_map(|sheet| sheet.problems.iter().cloned())
+        .flat_map(|rule_file| rule_file.problems.iter().cloned())
         .collect();
     let mut compiler = Compiler {
         rules: Vec::new(),
@@ -28,12 +28,12 @@ pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
     let unknown_domain = compiler.stand_in(&"(unknown)".into(), "(unmatched)");
 
     let mut documents: IndexMap<_, Vec<Written<Document>>> = IndexMap::new();
-    for sheet in sheets {
-        for document in &sheet.documents {
+    for rule_file in rule_files {
+        for document in &rule_file.documents {
             documents
                 .entry(&document.domain)
                 .or_default()
-                .push((sheet, document));
+                .push((rule_file, document));
         }
     }
     let domains = documents
@@ -49,13 +49,13 @@ pub fn compile(sheets: &[Arc<Sheet>]) -> Result<Rules, Problems> {
         return Err(Problems::sorted(compiler.problems));
     }
 
-    let digest = sheets.iter().fold(Sha256::new(), |digest, sheet| {
-        digest.chain_update(sheet.digest)
+    let digest = rule_files.iter().fold(Sha256::new(), |digest, rule_file| {
+        digest.chain_update(rule_file.digest)
     });
     let notes = Problems::sorted(
-        sheets
+        rule_files
             .iter()
-            .flat_map(|sheet| sheet.notes.iter().cloned())
+            .flat_map(|rule_file| rule_file.notes.iter().cloned())
             .chain(replacing_nothing(&compiler.rules))
             .collect(),
     )
@@ -92,7 +92,7 @@ fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
         .iter()
         .flat_map(|rule| rule.effect.replaces.iter().map(move |name| (rule, name)));
     let note = |(rule, name): (&Arc<Rule>, _)| Problem {
-        place: rule.place.clone(),
+        location: rule.location.clone(),
         message: format!("`replaces` names {name:?}, but no limit has that name"),
     };
     replacing
@@ -111,7 +111,7 @@ impl Compiler {
         &mut self,
         domain: &Arc<str>,
         path: &str,
-        place: Place,
+        location: Location,
         effect: Arc<Effect>,
     ) -> Arc<Rule> {
         let path: Arc<str> = path.into();
@@ -136,7 +136,7 @@ impl Compiler {
             domain,
             path,
             label,
-            place,
+            location,
             effect,
         });
         self.rules.push(rule.clone());
@@ -144,28 +144,31 @@ impl Compiler {
     }
 
     fn stand_in(&mut self, domain: &Arc<str>, label: &str) -> Arc<Rule> {
-        self.rule(domain, label, Place::default(), Arc::default())
+        self.rule(domain, label, Location::default(), Arc::default())
     }
 
     fn domain(&mut self, name: &Arc<str>, documents: &[Written<Document>]) -> Domain {
-        let mut policies = documents.iter().filter_map(|(sheet, document)| {
-            Some((document.on_store_failure?, sheet.place(document.line)))
+        let mut policies = documents.iter().filter_map(|(rule_file, document)| {
+            Some((
+                document.on_store_failure?,
+                rule_file.location(document.line),
+            ))
         });
         let first = policies.next();
         if let Some((policy, first)) = &first {
             let message = format!("this domain has a different `on_store_failure` at {first}");
             let others = policies.filter(|(other, _)| other != policy);
-            self.problems.extend(others.map(|(_, place)| Problem {
-                place,
+            self.problems.extend(others.map(|(_, location)| Problem {
+                location,
                 message: message.clone(),
             }));
         }
-        let branches = documents.iter().flat_map(|&(sheet, document)| {
+        let branches = documents.iter().flat_map(|&(rule_file, document)| {
             document
                 .descriptors
                 .iter()
                 .flatten()
-                .map(move |branch| (sheet, branch))
+                .map(move |branch| (rule_file, branch))
         });
         let authz = documents
             .iter()
@@ -191,20 +194,20 @@ impl Compiler {
     fn level(&mut self, domain: &Arc<str>, parent: &str, branches: Vec<Written<Branch>>) -> Level {
         let mut alike: IndexMap<_, smallvec::SmallVec<[_; 1]>, foldhash::fast::RandomState> =
             IndexMap::default();
-        for &(sheet, branch) in &branches {
+        for &(rule_file, branch) in &branches {
             alike
                 .entry((&branch.key, &branch.selector))
                 .or_default()
-                .push((sheet, branch));
+                .push((rule_file, branch));
         }
         let nodes = alike
             .values()
             .map(|branches| self.node(domain, parent, branches))
             .collect();
         index(nodes).unwrap_or_else(|message| {
-            let (sheet, first) = branches[0];
+            let (rule_file, first) = branches[0];
             self.problems.push(Problem {
-                place: sheet.place(first.line),
+                location: rule_file.location(first.line),
                 message,
             });
             Level::default()
@@ -220,23 +223,23 @@ impl Compiler {
             format!("{parent},{step}")
         };
 
-        let mut effects = branches
-            .iter()
-            .filter_map(|(sheet, branch)| Some((branch.effect.clone()?, sheet.place(branch.line))));
+        let mut effects = branches.iter().filter_map(|(rule_file, branch)| {
+            Some((branch.effect.clone()?, rule_file.location(branch.line)))
+        });
         let rule = effects
             .next()
-            .map(|(effect, place)| self.rule(domain, &path, place, effect));
+            .map(|(effect, location)| self.rule(domain, &path, location, effect));
         if let Some(rule) = &rule {
-            let repeated = |(_, place)| Problem {
-                place,
-                message: format!("`{path}` already has a rule, at {}", rule.place),
+            let repeated = |(_, location)| Problem {
+                location,
+                message: format!("`{path}` already has a rule, at {}", rule.location),
             };
             self.problems.extend(effects.map(repeated));
         }
 
-        let children = branches
-            .iter()
-            .flat_map(|&(sheet, branch)| branch.children.iter().map(move |child| (sheet, child)));
+        let children = branches.iter().flat_map(|&(rule_file, branch)| {
+            branch.children.iter().map(move |child| (rule_file, child))
+        });
         let children: Vec<_> = children.collect();
         let any = |flag: fn(&Branch) -> bool| branches.iter().any(|(_, branch)| flag(branch));
         Node {

@@ -10,12 +10,12 @@ use super::fields::{Fields, Report};
 use super::limits::read_effect;
 use super::patterns::{check_regex, parse_network};
 use super::schema::{AUTHZ, DESCRIPTOR, DOCUMENT, POLICIES};
-use super::{Effect, Place, Problem, Selector, yaml};
+use super::{Effect, Location, Problem, Selector, yaml};
 use crate::model::{Algorithm, FailurePolicy};
 
 /// One file, or whatever stands for one in another source of rules.
 #[derive(Debug)]
-pub struct Sheet {
+pub struct RuleFile {
     pub name: Arc<str>,
     pub digest: [u8; 32],
     pub problems: Vec<Problem>,
@@ -46,7 +46,7 @@ pub(super) struct Branch {
     pub children: Box<[Branch]>,
 }
 
-impl Sheet {
+impl RuleFile {
     pub fn parse(name: &str, bytes: &[u8], default_algorithm: Algorithm) -> Self {
         let report = Report::new(name, default_algorithm);
         let documents = read_documents(&report, bytes).unwrap_or_else(|error| {
@@ -80,8 +80,8 @@ impl Sheet {
         }
     }
 
-    pub fn place(&self, line: u32) -> Place {
-        Place {
+    pub fn location(&self, line: u32) -> Location {
+        Location {
             file: self.name.clone(),
             line,
         }

@@ -50,7 +50,13 @@ impl Rules {
         let written = &found.rule.effect.limits;
         let checks: Vec<_> = written
             .iter()
-            .map(|rule| Check::upkeep(digest.key(&rule.limit, rule.twin), rule.limit, Action::Peek))
+            .map(|rule| {
+                Check::upkeep(
+                    digest.key(&rule.limit, rule.ordinal),
+                    rule.limit,
+                    Action::Peek,
+                )
+            })
             .collect();
         let (summary, rule) = match domain {
             None => (self.why_no_domain(domain_name), None),
@@ -64,8 +70,8 @@ impl Rules {
             summary,
             rule: rule.map(|rule| RuleSummary {
                 path: rule.path.to_string(),
-                file: rule.place.file.to_string(),
-                line: rule.place.line,
+                file: rule.location.file.to_string(),
+                line: rule.location.line,
             }),
             limits: written
                 .iter()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::schema::{self, SHAPES, Shape};
 use super::yaml::{Node, Value};
-use super::{Place, Problem};
+use super::{Location, Problem};
 use crate::model::{Algorithm, Millis, Window};
 
 /// Gathers what is wrong with one file, and what is merely worth a note.
@@ -27,8 +27,8 @@ impl Report {
         }
     }
 
-    pub fn place(&self, line: u32) -> Place {
-        Place {
+    pub fn location(&self, line: u32) -> Location {
+        Location {
             file: self.file.clone(),
             line,
         }
@@ -36,7 +36,7 @@ impl Report {
 
     pub fn problem<T>(&self, line: u32, message: impl Into<String>) -> Option<T> {
         self.problems.borrow_mut().push(Problem {
-            place: self.place(line),
+            location: self.location(line),
             message: message.into(),
         });
         None
@@ -149,7 +149,7 @@ impl<'a> Fields<'a> {
 
     pub fn note(&self, name: &str, message: impl Into<String>) {
         let note = Problem {
-            place: self.report.place(self.line(name)),
+            location: self.report.location(self.line(name)),
             message: message.into(),
         };
         self.report.notes.borrow_mut().push(note);

@@ -57,7 +57,7 @@ pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
         .iter()
         .flat_map(|limit| read_replaces(limit, &limits));
     Some(Effect {
-        limits: number_twins(
+        limits: number_ordinals(
             counted
                 .iter()
                 .filter_map(|limit| read_limit(limit, descriptor))
@@ -148,11 +148,11 @@ fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
 }
 
 /// Enforced limits come first, so that a shadow limit tried beside one never takes over its usage.
-fn number_twins(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
+fn number_ordinals(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
     limits.sort_by_key(|limit| limit.role == Role::Shadow);
     let identity = |limit: &RuleLimit| (limit.limit.algorithm.code(), limit.limit.window);
     for index in 0..limits.len() {
-        limits[index].twin = limits[..index]
+        limits[index].ordinal = limits[..index]
             .iter()
             .filter(|other| identity(other) == identity(&limits[index]))
             .count() as u8;
@@ -222,7 +222,7 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
         charge_always,
         role,
         on_store_failure,
-        twin: 0,
+        ordinal: 0,
     })
 }
 

@@ -16,11 +16,11 @@ pub mod yaml;
 
 pub use authz::{ANONYMOUS_NAME, Attribute, Authz, Identity, JwtClaims, Source};
 pub use compile::compile;
-pub use document::Sheet;
+pub use document::RuleFile;
 pub use explain::{Explanation, LimitSummary};
 pub use fields::nearest;
 pub use matcher::{Domain, Level, Match, Node, Rules, printable};
 pub use patterns::parse_network;
-pub use problem::{Place, Problem, Problems};
+pub use problem::{Location, Problem, Problems};
 pub use reach::EntryShape;
 pub use rule::{Effect, Rule, RuleLimit, Selector};

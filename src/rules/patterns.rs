@@ -16,7 +16,7 @@ pub(super) fn check_regex(pattern: &str) -> Result<String, String> {
     regex(pattern).map(|_| pattern.to_owned())
 }
 
-/// `.` matches a line feed too, or a client could step round a rule by sending one.
+/// `.` matches a line handle too, or a client could step round a rule by sending one.
 pub(super) fn regex(pattern: &str) -> Result<Hir, String> {
     regex_syntax::ParserBuilder::new()
         .dot_matches_new_line(true)

@@ -5,12 +5,12 @@ use serde::Serialize;
 
 /// A line of a file. Line 0 stands for the whole file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Place {
+pub struct Location {
     pub file: Arc<str>,
     pub line: u32,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.line {
             0 => f.write_str(&self.file),
@@ -22,14 +22,14 @@ impl fmt::Display for Place {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Problem {
     #[serde(flatten)]
-    pub place: Place,
+    pub location: Location,
     pub message: String,
 }
 
 impl Problem {
     pub fn in_file(file: &str, message: impl ToString) -> Self {
         Self {
-            place: Place {
+            location: Location {
                 file: file.into(),
                 line: 0,
             },
@@ -40,7 +40,7 @@ impl Problem {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.place, self.message)
+        write!(f, "{}: {}", self.location, self.message)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde_json::{Map, Value};
 
-use super::Place;
+use super::Location;
 use crate::model::{Algorithm, FailurePolicy, Limit, Role};
 
 /// Where matching ends.
@@ -17,14 +17,14 @@ pub struct Rule {
     pub path: Arc<str>,
     /// Its one limit's name, or else its path.
     pub label: Arc<str>,
-    pub place: Place,
+    pub location: Location,
     pub effect: Arc<Effect>,
 }
 
 impl Rule {
     /// It is in a file, and no stand-in for unmatched or overridden descriptors.
     pub fn is_written(&self) -> bool {
-        self.place.line > 0
+        self.location.line > 0
     }
 
     pub fn holds_slots(&self) -> bool {
@@ -59,7 +59,7 @@ pub struct RuleLimit {
     /// With none, the domain's.
     pub on_store_failure: Option<FailurePolicy>,
     /// How many limits of the rule come before this one with the same algorithm and window.
-    pub twin: u8,
+    pub ordinal: u8,
 }
 
 impl From<Limit> for RuleLimit {
@@ -72,7 +72,7 @@ impl From<Limit> for RuleLimit {
             charge_always: false,
             role: Role::Enforced,
             on_store_failure: None,
-            twin: 0,
+            ordinal: 0,
         }
     }
 }

@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use super::answer::{self, AnswerStyle, header};
-use crate::authz::{Caller, HttpRequest, Pair, Visit};
+use crate::authz::{AuthzRequest, Caller, HttpRequest, Pair};
 use crate::model::{Decision, Verdict};
 use crate::proto::authz::check_response::HttpResponse;
 use crate::proto::authz::denied_http_response::HttpStatus;
@@ -102,10 +102,14 @@ fn each_text<'a>(
     Some(())
 }
 
-pub fn response(decision: &Decision, visit: Option<Visit>, style: &AnswerStyle) -> CheckResponse {
+pub fn response(
+    decision: &Decision,
+    authz: Option<AuthzRequest>,
+    style: &AnswerStyle,
+) -> CheckResponse {
     let mut headers = answer::headers(decision, style);
-    let response = match (decision.denial(), visit) {
-        (None, Some(visit)) => allow(visit, headers),
+    let response = match (decision.denial(), authz) {
+        (None, Some(authz)) => allow(authz, headers),
         (None, None) => misconfigured(),
         (Some(refusal), _) => {
             let status = match refusal.verdict {
@@ -134,13 +138,13 @@ fn overwriting(headers: impl IntoIterator<Item = HeaderValue>) -> Vec<HeaderValu
         .collect()
 }
 
-fn allow(visit: Visit, for_client: Vec<HeaderValue>) -> CheckResponse {
-    let identity = if let Caller::Known(identity) = &visit.caller {
+fn allow(authz: AuthzRequest, for_client: Vec<HeaderValue>) -> CheckResponse {
+    let identity = if let Caller::Known(identity) = &authz.caller {
         Some(identity)
     } else {
         None
     };
-    let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), visit.secret_headers);
+    let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), authz.secret_headers);
     let (account, plan) = (
         identity.map(|identity| &identity.account),
         identity.and_then(|identity| identity.plan.as_ref()),

@@ -140,7 +140,7 @@ impl Grpc {
         mut request: Request,
         respond: SendResponse<Bytes>,
     ) {
-        let (decision, visit) = match unary::read(body).await {
+        let (decision, authz) = match unary::read(body).await {
             Ok(message) => {
                 let http = match ext_authz::request(&message) {
                     Ok(http) => http,
@@ -160,6 +160,6 @@ impl Grpc {
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
-        let _ = unary::reply(respond, &ext_authz::response(&decision, visit, &self.style));
+        let _ = unary::reply(respond, &ext_authz::response(&decision, authz, &self.style));
     }
 }

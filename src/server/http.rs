@@ -48,7 +48,7 @@ impl Http {
 pub async fn serve_http(listener: Listener, router: Router, draining: CancellationToken) {
     let connections = TaskTracker::new();
     while let Some(accepted) = draining.run_until_cancelled(listener.accept()).await {
-        let Ok((stream, place)) = accepted.attach() else {
+        let Ok((stream, permit)) = accepted.attach() else {
             continue;
         };
         let (service, draining) = (TowerToHyperService::new(router.clone()), draining.clone());
@@ -68,7 +68,7 @@ pub async fn serve_http(listener: Listener, router: Router, draining: Cancellati
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
-            drop(place);
+            drop(permit);
         });
     }
     connections.close();

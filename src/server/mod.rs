@@ -3,7 +3,6 @@
 mod admin;
 mod answer;
 mod authority;
-mod dotted;
 mod ext_authz;
 mod grpc;
 mod http;
@@ -12,9 +11,8 @@ mod standard;
 mod unary;
 mod workers;
 
-pub use admin::{Guard, Question, Top, admin_router};
+pub use admin::{Guard, InspectRequest, Top, admin_router};
 pub use answer::{AnswerStyle, HeaderStyle};
-pub use dotted::Dotted;
 pub use grpc::Grpc;
 pub use http::{Http, serve_http};
 pub use standard::{Readiness, StandardServices};

@@ -74,13 +74,13 @@ async fn work(
 ) {
     tokio::spawn(grpc.limiter.clone().write_back_after_outages());
     while let Some((connection, token)) = accepted.recv().await {
-        let Ok((stream, place)) = connection.attach() else {
+        let Ok((stream, permit)) = connection.attach() else {
             continue;
         };
         let grpc = grpc.clone();
         tokio::spawn(async move {
             grpc.serve_connection(stream).await;
-            drop((place, token));
+            drop((permit, token));
         });
     }
     connections.close();

@@ -11,10 +11,10 @@ use futures_util::{FutureExt, StreamExt, stream};
 use sha2::{Digest, Sha256};
 
 use super::remote::{Client, Dialer};
-use super::{Bundle, Feed, Remote};
+use super::{Bundle, Remote, SourceHandle};
 use crate::proto::etcd::watch_request::Create;
 use crate::proto::etcd::*;
-use crate::rules::{Sheet, printable};
+use crate::rules::{RuleFile, printable};
 
 /// etcd hangs up on a client that pings more often than every five seconds.
 const PING: Duration = Duration::from_secs(6);
@@ -31,10 +31,12 @@ type Keys = BTreeMap<Bytes, Bundle>;
 
 impl Etcd {
     /// Each new connection reads every key afresh, so neither compaction nor a gap can lose a change.
-    pub async fn follow(self, feed: Feed) {
+    pub async fn follow(self, handle: SourceHandle) {
         let (mut keys, mut dialer) = (Keys::new(), Dialer::new(&self.remote, "etcd", PING));
         loop {
-            let Err(error) = self.session(dialer.connect().await, &feed, &mut keys).await;
+            let Err(error) = self
+                .session(dialer.connect().await, &handle, &mut keys)
+                .await;
             dialer.lost(error).await;
         }
     }
@@ -42,7 +44,7 @@ impl Etcd {
     async fn session(
         &self,
         mut client: Client,
-        feed: &Feed,
+        handle: &SourceHandle,
         keys: &mut Keys,
     ) -> Result<Infallible> {
         // A member that is cut off from the others would otherwise go on answering, with nothing new.
@@ -72,7 +74,7 @@ impl Etcd {
             .collect::<Vec<_>>()
             .into_iter()
             .chain(listed.into_iter().map(|(key, value)| (key, Some(value))));
-        apply(changes.collect(), keys, feed).await?;
+        apply(changes.collect(), keys, handle).await?;
 
         let create = Create {
             key: self.prefix.clone(),
@@ -105,7 +107,7 @@ impl Etcd {
                 );
                 next = answers.message().now_or_never();
             }
-            apply(changes, keys, feed).await?;
+            apply(changes, keys, handle).await?;
         }
     }
 
@@ -149,8 +151,12 @@ impl Etcd {
 }
 
 /// A change with no value is a deletion.
-async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Feed) -> Result<()> {
-    let (mut known, algorithm) = (std::mem::take(keys), feed.default_algorithm());
+async fn apply(
+    changes: Vec<(Bytes, Option<Bytes>)>,
+    keys: &mut Keys,
+    handle: &SourceHandle,
+) -> Result<()> {
+    let (mut known, algorithm) = (std::mem::take(keys), handle.default_algorithm());
     let parse = move || {
         let mut is_changed = false;
         for (key, value) in changes {
@@ -158,10 +164,10 @@ async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Fee
                 None => is_changed |= known.remove(&key).is_some(),
                 Some(value)
                     if known.get(&key).is_some_and(|bundle| {
-                        bundle.sheets[0].digest == Sha256::digest(&value).0
+                        bundle.rule_files[0].digest == Sha256::digest(&value).0
                     }) => {}
                 Some(value) => {
-                    let sheet = Arc::new(Sheet::parse(
+                    let rule_file = Arc::new(RuleFile::parse(
                         &format!("etcd:{}", printable(&key)),
                         &value,
                         algorithm,
@@ -169,8 +175,8 @@ async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Fee
                     known.insert(
                         key,
                         Bundle {
-                            name: sheet.name.clone(),
-                            sheets: [sheet].into(),
+                            name: rule_file.name.clone(),
+                            rule_files: [rule_file].into(),
                         },
                     );
                     is_changed = true;
@@ -181,9 +187,9 @@ async fn apply(changes: Vec<(Bytes, Option<Bytes>)>, keys: &mut Keys, feed: &Fee
     };
     let is_changed;
     (*keys, is_changed) = tokio::task::spawn_blocking(parse).await?;
-    if is_changed || !feed.has_delivered() {
+    if is_changed || !handle.has_delivered() {
         // A bad key is reported there, and holds up no other.
-        let _ = feed
+        let _ = handle
             .deliver_remote(keys.values().cloned().collect())
             .await?;
     }

@@ -8,15 +8,15 @@ use std::{fs, io};
 use sha2::{Digest, Sha256};
 
 use crate::model::Algorithm;
-use crate::rules::{Sheet, yaml};
+use crate::rules::{RuleFile, yaml};
 
 pub struct Files {
     pub(super) paths: Vec<PathBuf>,
     /// Takes files of any name, and goes into subfolders.
     pub takes_all: bool,
     default_algorithm: Algorithm,
-    /// The last sheets, so that a change to one file parses one file.
-    parsed: HashMap<Arc<str>, Arc<Sheet>>,
+    /// The last rule files, so that a change to one file parses one file.
+    parsed: HashMap<Arc<str>, Arc<RuleFile>>,
 }
 
 /// What the paths held at one moment.
@@ -33,8 +33,8 @@ impl Files {
         }
     }
 
-    /// A path that cannot be read, or holds no rules, gives a sheet that says so.
-    pub fn load(&mut self) -> Vec<Arc<Sheet>> {
+    /// A path that cannot be read, or holds no rules, gives a rule file that says so.
+    pub fn load(&mut self) -> Vec<Arc<RuleFile>> {
         self.parse(self.read())
     }
 
@@ -69,27 +69,27 @@ impl Files {
         Contents(contents)
     }
 
-    pub(super) fn parse(&mut self, contents: Contents) -> Vec<Arc<Sheet>> {
-        let sheet = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
+    pub(super) fn parse(&mut self, contents: Contents) -> Vec<Arc<RuleFile>> {
+        let rule_file = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
             let name = path.display().to_string();
             match (bytes, self.parsed.get(name.as_str())) {
                 (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => {
                     known.clone()
                 }
-                (Ok(bytes), _) => Arc::new(Sheet::parse(&name, &bytes, self.default_algorithm)),
+                (Ok(bytes), _) => Arc::new(RuleFile::parse(&name, &bytes, self.default_algorithm)),
                 // It may be a mistyped URL, with a password before its `@`.
-                (Err(message), _) => Arc::new(Sheet::unreadable(
+                (Err(message), _) => Arc::new(RuleFile::unreadable(
                     name.rsplit('@').next().unwrap_or_default(),
                     message,
                 )),
             }
         };
-        let sheets: Vec<Arc<Sheet>> = contents.0.into_iter().map(sheet).collect();
-        self.parsed = sheets
+        let rule_files: Vec<Arc<RuleFile>> = contents.0.into_iter().map(rule_file).collect();
+        self.parsed = rule_files
             .iter()
-            .map(|sheet| (sheet.name.clone(), sheet.clone()))
+            .map(|rule_file| (rule_file.name.clone(), rule_file.clone()))
             .collect();
-        sheets
+        rule_files
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::Bundle;
 use crate::model::Algorithm;
-use crate::rules::{self, Problem, Problems, Rules, Sheet};
+use crate::rules::{self, Problem, Problems, RuleFile, Rules};
 use crate::telemetry::{Meters, Observer};
 
 pub struct Active {
@@ -44,12 +44,12 @@ struct Choice<'a> {
 
 /// One source's way to deliver its rules.
 #[derive(Clone)]
-pub struct Feed {
+pub struct SourceHandle {
     live: Arc<LiveRules>,
     source: usize,
 }
 
-impl Feed {
+impl SourceHandle {
     /// Takes all that the source holds, and blocks while it compiles. A bundle with a problem
     /// keeps its last good form, and the error has this source's problems.
     pub fn deliver(&self, bundles: Vec<Bundle>) -> Result<(), Problems> {
@@ -91,10 +91,10 @@ impl LiveRules {
         })
     }
 
-    pub fn add_source(self: &Arc<Self>) -> Feed {
+    pub fn add_source(self: &Arc<Self>) -> SourceHandle {
         let mut sources = self.sources.lock();
         sources.push(Source::default());
-        Feed {
+        SourceHandle {
             live: self.clone(),
             source: sources.len() - 1,
         }
@@ -178,7 +178,7 @@ impl<'a> Choice<'a> {
         !self.is_refused
             && self
                 .in_force
-                .is_none_or(|bundle| !Arc::ptr_eq(&bundle.sheets, &self.latest.sheets))
+                .is_none_or(|bundle| !Arc::ptr_eq(&bundle.rule_files, &self.latest.rule_files))
     }
 
     fn chosen(&self) -> Option<&'a Bundle> {
@@ -205,58 +205,58 @@ fn choices(sources: &[Source]) -> Vec<Choice<'_>> {
     of_source.collect()
 }
 
-fn sheets<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Vec<Arc<Sheet>> {
+fn rule_files<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Vec<Arc<RuleFile>> {
     choices
         .filter_map(Choice::chosen)
-        .flat_map(|bundle| bundle.sheets.iter().cloned())
+        .flat_map(|bundle| bundle.rule_files.iter().cloned())
         .collect()
 }
 
 /// Refuses changed bundles until the rest compile. No rules come back if that cannot be done.
 fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Problem>) {
-    let compile = |sheets: Vec<Arc<Sheet>>| {
-        rules::compile(&sheets).and_then(|rules| check_whole(&sheets, before, rules))
+    let compile = |rule_files: Vec<Arc<RuleFile>>| {
+        rules::compile(&rule_files).and_then(|rules| check_whole(&rule_files, before, rules))
     };
     let mut problems = Vec::new();
     for choice in choices.iter_mut().filter(|choice| {
         choice
             .latest
-            .sheets
+            .rule_files
             .iter()
-            .any(|sheet| !sheet.problems.is_empty())
+            .any(|rule_file| !rule_file.problems.is_empty())
     }) {
         problems.extend(
             choice
                 .latest
-                .sheets
+                .rule_files
                 .iter()
-                .flat_map(|sheet| sheet.problems.iter().cloned()),
+                .flat_map(|rule_file| rule_file.problems.iter().cloned()),
         );
         choice.is_refused = true;
     }
     loop {
-        let first = match compile(sheets(choices.iter())) {
+        let first = match compile(rule_files(choices.iter())) {
             Ok(rules) => return (Some(rules), problems),
             Err(found) => found,
         };
         // A clash is reported at the later of its two places, so the changes go last.
         let (changed, steady): (Vec<_>, Vec<_>) =
             choices.iter().partition(|choice| choice.is_changed());
-        let found = compile(sheets(steady.into_iter().chain(changed)))
+        let found = compile(rule_files(steady.into_iter().chain(changed)))
             .err()
             .unwrap_or(first)
             .0;
         let blamed: HashSet<_> = found
             .iter()
-            .map(|problem| problem.place.file.clone())
+            .map(|problem| problem.location.file.clone())
             .collect();
         problems.extend(found);
         let is_blamed = |choice: &Choice| {
             choice
                 .latest
-                .sheets
+                .rule_files
                 .iter()
-                .any(|sheet| blamed.contains(&sheet.name))
+                .any(|rule_file| blamed.contains(&rule_file.name))
         };
         let any_blamed = choices
             .iter()
@@ -273,20 +273,24 @@ fn resolve(choices: &mut [Choice], before: &Rules) -> (Option<Rules>, Vec<Proble
 }
 
 /// A file that was cut off after its `domain` line is valid, and would lift every limit.
-fn check_whole(sheets: &[Arc<Sheet>], before: &Rules, after: Rules) -> Result<Rules, Problems> {
+fn check_whole(
+    rule_files: &[Arc<RuleFile>],
+    before: &Rules,
+    after: Rules,
+) -> Result<Rules, Problems> {
     let has_rules = |rules: &Rules, name: &str| {
         rules
             .domain(name.as_bytes())
             .is_some_and(|domain| !domain.root.nodes.is_empty())
     };
-    for sheet in sheets {
-        if let Some((line, _)) = sheet
+    for rule_file in rule_files {
+        if let Some((line, _)) = rule_file
             .bare_domains()
             .find(|(_, name)| has_rules(before, name) && !has_rules(&after, name))
         {
             let message = "the file looks cut short: to remove all of a domain's rules, write `descriptors: []`".into();
             return Err(Problem {
-                place: sheet.place(line),
+                location: rule_file.location(line),
                 message,
             }
             .into());

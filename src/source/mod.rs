@@ -1,4 +1,4 @@
-//! Where rules come from. Each source yields sheets, and one reloader compiles and swaps them.
+//! Where rules come from. Each source yields rule files, and one reloader compiles and swaps them.
 
 mod etcd;
 mod files;
@@ -11,25 +11,25 @@ use std::sync::Arc;
 
 pub use etcd::Etcd;
 pub use files::Files;
-pub use live::{Active, Feed, LiveRules};
+pub use live::{Active, LiveRules, SourceHandle};
 pub use remote::Remote;
 pub use watch::FileWatch;
 pub use xds::Xds;
 
-use crate::rules::Sheet;
+use crate::rules::RuleFile;
 
-/// Sheets that take effect together or not at all: all the files, one etcd key, or one xDS response.
+/// Rule files that take effect together or not at all: all the files, one etcd key, or one xDS response.
 #[derive(Clone)]
 pub struct Bundle {
     pub name: Arc<str>,
-    pub sheets: Arc<[Arc<Sheet>]>,
+    pub rule_files: Arc<[Arc<RuleFile>]>,
 }
 
 impl Bundle {
-    pub fn new(name: &str, sheets: impl IntoIterator<Item = Arc<Sheet>>) -> Self {
+    pub fn new(name: &str, rule_files: impl IntoIterator<Item = Arc<RuleFile>>) -> Self {
         Self {
             name: name.into(),
-            sheets: sheets.into_iter().collect(),
+            rule_files: rule_files.into_iter().collect(),
         }
     }
 }

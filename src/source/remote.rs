@@ -14,12 +14,12 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
-use super::{Bundle, Feed};
+use super::{Bundle, SourceHandle};
 use crate::net::{self, TlsFiles};
 use crate::rules::{Problems, yaml};
 use crate::telemetry::Throttle;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
@@ -117,9 +117,9 @@ impl Remote {
         };
         let endpoint = Endpoint::try_from(format!("http://{host}"))?
             .http2_keep_alive_interval(ping)
-            .keep_alive_timeout(PATIENCE);
+            .keep_alive_timeout(CONNECT_TIMEOUT);
         let channel = timeout(
-            PATIENCE,
+            CONNECT_TIMEOUT,
             endpoint.connect_with_connector(tower::service_fn(dial)),
         )
         .await
@@ -163,17 +163,19 @@ impl Client {
                 .await?
                 .context("no answer")
         };
-        timeout(3 * PATIENCE, answer).await.context("no answer")?
+        timeout(3 * CONNECT_TIMEOUT, answer)
+            .await
+            .context("no answer")?
     }
 }
 
-impl Feed {
+impl SourceHandle {
     /// Compiling takes a thread of its own.
     pub(super) async fn deliver_remote(
         &self,
         bundles: Vec<Bundle>,
     ) -> Result<Result<(), Problems>> {
-        let feed = self.clone();
-        Ok(tokio::task::spawn_blocking(move || feed.deliver_and_report(bundles)).await?)
+        let handle = self.clone();
+        Ok(tokio::task::spawn_blocking(move || handle.deliver_and_report(bundles)).await?)
     }
 }

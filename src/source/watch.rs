@@ -15,14 +15,14 @@ use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, Recurs
 use parking_lot::Mutex;
 
 use super::files::{Contents, is_rule_file, real_path};
-use super::{Bundle, Feed, Files};
+use super::{Bundle, Files, SourceHandle};
 use crate::rules::Problems;
 
 const POLL: Duration = Duration::from_secs(1);
 /// The first part of a file is often valid YAML, so a change must stand still for this long.
 const SETTLE: Duration = Duration::from_millis(250);
 /// A writer that has been silent for this long is taken to have finished.
-const WRITER_PATIENCE: Duration = Duration::from_secs(30);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Files that have been written to and not yet closed.
 type OpenFiles = Arc<Mutex<HashMap<PathBuf, Instant>>>;
@@ -41,7 +41,11 @@ struct Signals {
 
 impl FileWatch {
     /// Delivers the files as they are now, which must be good, and then each later state.
-    pub fn start(mut files: Files, feed: Feed, may_be_absent: bool) -> Result<Self, Problems> {
+    pub fn start(
+        mut files: Files,
+        handle: SourceHandle,
+        may_be_absent: bool,
+    ) -> Result<Self, Problems> {
         let (wake, woken) = sync_channel(1);
         let (signals, open) = (Arc::<Signals>::default(), OpenFiles::default());
         let events = listen(wake.clone(), open.clone());
@@ -59,9 +63,9 @@ impl FileWatch {
         if may_be_absent && files.are_absent() {
             tracing::warn!("there are no rule files yet, so every call is allowed");
         } else {
-            feed.deliver(bundle(&mut files, contents))?;
+            handle.deliver(bundle(&mut files, contents))?;
         }
-        thread::spawn(move || watcher.run(files, &feed));
+        thread::spawn(move || watcher.run(files, &handle));
         Ok(Self { wake, signals })
     }
 
@@ -121,7 +125,7 @@ struct Poller {
 }
 
 impl Poller {
-    fn run(mut self, mut files: Files, feed: &Feed) {
+    fn run(mut self, mut files: Files, handle: &SourceHandle) {
         while !self.signals.stop.load(Ordering::SeqCst) {
             let _ = self.woken.recv_timeout(POLL);
             let forced = self.signals.reload.swap(false, Ordering::SeqCst);
@@ -139,14 +143,14 @@ impl Poller {
             self.watch_folders(&files, &contents);
             if std::mem::replace(&mut self.delivered, contents.digest()) != self.delivered || forced
             {
-                let _ = feed.deliver_and_report(bundle(&mut files, contents));
+                let _ = handle.deliver_and_report(bundle(&mut files, contents));
             }
         }
     }
 
     fn is_being_written(&self, contents: &Contents) -> bool {
         let mut open = self.open.lock();
-        open.retain(|_, written| written.elapsed() < WRITER_PATIENCE);
+        open.retain(|_, written| written.elapsed() < WRITER_TIMEOUT);
         !open.is_empty() && contents.real_paths().any(|path| open.contains_key(&path))
     }
 

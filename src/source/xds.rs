@@ -12,12 +12,12 @@ use tokio::sync::mpsc;
 use tonic::metadata::MetadataMap;
 
 use super::remote::{Client, Dialer};
-use super::{Bundle, Feed, Remote};
+use super::{Bundle, Remote, SourceHandle};
 use crate::model::Algorithm;
 use crate::proto::core::Node;
 use crate::proto::discovery::{DiscoveryRequest, DiscoveryResponse};
 use crate::proto::{self, rpc};
-use crate::rules::{Sheet, printable};
+use crate::rules::{RuleFile, printable};
 
 const METHOD: &str =
     "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
@@ -33,15 +33,15 @@ pub struct Xds {
 }
 
 impl Xds {
-    pub async fn follow(self, feed: Feed) {
+    pub async fn follow(self, handle: SourceHandle) {
         let mut dialer = Dialer::new(&self.remote, "the xDS server", PING);
         loop {
-            let Err(error) = self.session(dialer.connect().await, &feed).await;
+            let Err(error) = self.session(dialer.connect().await, &handle).await;
             dialer.lost(error).await;
         }
     }
 
-    async fn session(&self, mut client: Client, feed: &Feed) -> Result<Infallible> {
+    async fn session(&self, mut client: Client, handle: &SourceHandle) -> Result<Infallible> {
         let fields = self
             .node_metadata
             .iter()
@@ -79,15 +79,15 @@ impl Xds {
                 // Some servers answer a NACK with the same version at once.
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            let algorithm = feed.default_algorithm();
-            let sheets = tokio::task::spawn_blocking(move || {
+            let algorithm = handle.default_algorithm();
+            let rule_files = tokio::task::spawn_blocking(move || {
                 resources
                     .iter()
-                    .map(|resource| sheet(resource, algorithm))
+                    .map(|resource| rule_file(resource, algorithm))
                     .collect::<Vec<_>>()
             });
-            refused = match feed
-                .deliver_remote(vec![Bundle::new("xds", sheets.await?)])
+            refused = match handle
+                .deliver_remote(vec![Bundle::new("xds", rule_files.await?)])
                 .await?
             {
                 Ok(()) => {
@@ -113,10 +113,10 @@ fn type_url() -> String {
     format!("type.googleapis.com/{TYPE}")
 }
 
-fn sheet(resource: &Any, algorithm: Algorithm) -> Arc<Sheet> {
+fn rule_file(resource: &Any, algorithm: Algorithm) -> Arc<RuleFile> {
     Arc::new(match as_document(resource) {
-        Ok((name, json)) => Sheet::parse(&format!("xds:{name}"), &json, algorithm),
-        Err(error) => Sheet::unreadable("xds", format!("{error:#}")),
+        Ok((name, json)) => RuleFile::parse(&format!("xds:{name}"), &json, algorithm),
+        Err(error) => RuleFile::unreadable("xds", format!("{error:#}")),
     })
 }
 

@@ -2,23 +2,19 @@
 
 mod audit;
 mod details;
-mod dotted;
 pub mod logs;
 mod meters;
 mod observer;
 mod prometheus;
-mod statsd;
 mod throttle;
 mod top;
 mod traces;
 
 pub use audit::{Audit, AuditScope};
 pub use details::{Detail, Details};
-pub use dotted::DottedStats;
 pub use meters::{Counts, Meters, RuleMeter};
 pub use observer::{Observed, Observer};
 pub use prometheus::Prometheus;
-pub use statsd::{Dialect, Statsd};
 pub use throttle::Throttle;
 pub use top::{Label, Ranked, TopKeys};
 pub use traces::{TraceSettings, Traces};

@@ -104,7 +104,7 @@ impl Prometheus {
     }
 
     /// With the process's metrics, but none of Weir's.
-    pub(super) fn render_only(&self, publish: impl FnOnce()) -> String {
+    pub fn render_only(&self, publish: impl FnOnce()) -> String {
         let page = builder(&self.region).build_recorder();
         metrics::with_local_recorder(&page, publish);
         page.handle().render() + &process_metrics(&self.region)

@@ -5,17 +5,17 @@ use std::fs;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use weir::model::{Algorithm, Role};
-use weir::rules::{self, Problems, Rules, Sheet};
+use weir::rules::{self, Problems, RuleFile, Rules};
 
 use crate::support::process::repo_text;
 use crate::support::weir::{command, run};
 use crate::support::{per_hour, per_user, rules};
 
 fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
-    let sheets = files.iter().zip('a'..).map(|(bytes, name)| {
-        Sheet::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into()
+    let rule_files = files.iter().zip('a'..).map(|(bytes, name)| {
+        RuleFile::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into()
     });
-    rules::compile(&sheets.collect::<Vec<_>>())
+    rules::compile(&rule_files.collect::<Vec<_>>())
 }
 
 /// Each rule's label and limits.

@@ -13,7 +13,7 @@ use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub trait Socket: Read + Write + AsFd {
     /// Waits for input, and for room if anything is `unsent`.
@@ -81,7 +81,7 @@ fn shake_hands(socket: &mut TcpStream, trusted: CertificateDer) -> Result<Client
         .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".into()];
     let mut session = ClientConnection::new(Arc::new(config), socket.peer_addr()?.ip().into())?;
-    socket.set_read_timeout(Some(HANDSHAKE_PATIENCE))?;
+    socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
     session.complete_io(socket)?;
     Ok(session)
 }

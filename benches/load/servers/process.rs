@@ -13,7 +13,7 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Process {
     command: Command,
@@ -41,7 +41,7 @@ impl Process {
     pub fn wait_until(&mut self, goal: &str, is_done: impl Fn() -> bool) -> Result<()> {
         let start = Instant::now();
         while !is_done() {
-            if self.child.try_wait()?.is_some() || start.elapsed() > PATIENCE {
+            if self.child.try_wait()?.is_some() || start.elapsed() > PROCESS_TIMEOUT {
                 let program = self.command.get_program().display();
                 let output = fs::read_to_string(log_path(&self.folder))?;
                 bail!("{program} did not {goal}:\n{output}");

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::http::get;
 use super::metrics::Metrics;
-use super::process::{PATIENCE, Process, free_addresses};
+use super::process::{PROCESS_TIMEOUT, Process, free_addresses};
 use super::rules::{self, Limit};
 use crate::generator::{Endpoint, Traffic, Transport};
 
@@ -137,7 +137,7 @@ impl Service {
     pub fn wait_for(&self, goal: &str, is_done: impl Fn(Metrics) -> bool) -> Result<()> {
         let start = Instant::now();
         while !is_done(self.metrics()?) {
-            ensure!(start.elapsed() < PATIENCE, "Weir did not {goal}");
+            ensure!(start.elapsed() < PROCESS_TIMEOUT, "Weir did not {goal}");
             sleep(SCRAPE_INTERVAL);
         }
         Ok(())

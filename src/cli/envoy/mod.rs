@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use self::actions::Template;
 use crate::rules::yaml::{self, Node};
-use crate::rules::{Place, Problem, Problems, Rules};
+use crate::rules::{Location, Problem, Problems, Rules};
 use crate::server::HeaderStyle;
 
 /// An HTTP connection manager, or a whole document that only patches one.
@@ -81,7 +81,7 @@ impl<'a> Listener<'a> {
 impl Checker<'_> {
     fn report(&mut self, line: u32, message: impl Into<String>) {
         self.problems.push(Problem {
-            place: Place {
+            location: Location {
                 file: self.file.as_str().into(),
                 line,
             },
@@ -247,7 +247,7 @@ impl Checker<'_> {
                 let rules = domain.reach(&shape);
                 self.reached.extend(rules.iter().map(|rule| rule.id));
                 let problem = || Problem {
-                    place: authz.settings.place.clone(),
+                    location: authz.settings.location.clone(),
                     message: self.rules.why_unreachable(&domain.name, &shape),
                 };
                 self.problems.extend(rules.is_empty().then(problem));
@@ -257,7 +257,7 @@ impl Checker<'_> {
             self.domains_in_use.contains(&*rule.domain) && !self.reached.contains(&rule.id)
         });
         let problem = |rule: &crate::rules::Rule| Problem {
-            place: rule.place.clone(),
+            location: rule.location.clone(),
             message: format!("no descriptor that Envoy sends can match `{}`", rule.path),
         };
         self.problems.extend(unreached.map(problem));

@@ -1,8 +1,7 @@
 //! `weir serve`: configure, bind, run, wait for a signal, drain.
 
-mod options;
+pub(super) mod options;
 mod parts;
-mod ratelimit;
 mod sources;
 
 use std::process::ExitCode;
@@ -17,12 +16,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::field::display;
 
 pub use self::options::ServeOptions;
-pub use self::ratelimit::as_ratelimit;
+use super::compat::StatsPages;
 use crate::limiter::{Limiter, Shared};
 use crate::model::Clock;
 use crate::net::{Address, Listener};
 use crate::server::{
-    Dotted, Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http,
+    Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http,
 };
 use crate::source::LiveRules;
 use crate::store::redis::Redis;
@@ -31,7 +30,7 @@ use crate::telemetry::{Prometheus, logs};
 const MAX_GRPC_CONNECTIONS: usize = 8192;
 const MAX_HTTP_CONNECTIONS: usize = 1024;
 /// For the last words to Redis, the audit log and the trace collector.
-const FAREWELL: Duration = Duration::from_secs(3);
+const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(options: ServeOptions) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -46,7 +45,7 @@ pub fn run(options: ServeOptions) -> Result<ExitCode> {
 async fn serve(mut options: ServeOptions) -> Result<()> {
     logs::install(options.telemetry.log_level, options.telemetry.log_format);
     options
-        .more
+        .compat
         .warnings
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));
@@ -61,7 +60,7 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
         Readiness::default(),
         CancellationToken::new(),
     );
-    let dotted = Dotted {
+    let stats_pages = StatsPages {
         shared: shared.clone(),
         prometheus: prometheus.clone(),
     };
@@ -73,17 +72,17 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
         prometheus: prometheus.clone(),
         style: options.answer_style(),
     };
-    let sites = bind_sites(&options, http, &dotted)?;
+    let sites = bind_sites(&options, http, &stats_pages)?;
     let workers = start_workers(&options, &shared, &readiness, &draining)?;
     let syncing = tokio::spawn(limiter.clone().keep_in_sync());
     tokio::spawn(limiter.clone().write_back_after_outages());
     tokio::spawn(shared.observer.clone().keep_forgetting());
     tokio::spawn(prometheus.upkeep());
     options
-        .more
+        .compat
         .statsd
         .take()
-        .map(|statsd| tokio::spawn(statsd.keep_sending(move || dotted.stats())));
+        .map(|statsd| tokio::spawn(statsd.keep_sending(move || stats_pages.stats())));
 
     readiness.set(true).await;
     let address_of = |name| {
@@ -122,7 +121,7 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
         tracing::warn!("some connections were still open at --drain-timeout");
     }
     syncing.abort();
-    let _ = timeout(FAREWELL, async {
+    let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, async {
         tokio::join!(limiter.finish(), limiter.leave(), shared.observer.flush())
     })
     .await;
@@ -174,24 +173,27 @@ struct Site {
     router: axum::Router,
 }
 
-fn bind_sites(options: &ServeOptions, http: Http, dotted: &Dotted) -> Result<Vec<Site>> {
-    let (ports, more, limiter) = (&options.ports, &options.more, http.limiter.clone());
+fn bind_sites(options: &ServeOptions, http: Http, stats_pages: &StatsPages) -> Result<Vec<Site>> {
+    let (ports, compat, limiter) = (&options.ports, &options.compat, http.limiter.clone());
     let mut sites = vec![("http", ports.http.clone(), http.router())];
-    let default_admin = (!more.omits_admin).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
+    let default_admin = (!compat.omits_admin).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
     if let Some(address) = ports.admin.clone().or(default_admin) {
         let guard = Guard::new(&address, ports.admin_token.as_deref())?;
         sites.push(("admin", address, admin_router(limiter, guard)));
     }
     sites.extend(
-        more.debug
+        compat
+            .debug
             .clone()
-            .map(|address| ("debug", address, dotted.clone().debug_router())),
+            .map(|address| ("debug", address, stats_pages.clone().debug_router())),
     );
-    sites.extend(
-        more.dotted_metrics
-            .clone()
-            .map(|(address, path)| ("metrics", address, dotted.clone().metrics_router(&path))),
-    );
+    sites.extend(compat.metrics.clone().map(|(address, path)| {
+        (
+            "metrics",
+            address,
+            stats_pages.clone().metrics_router(&path),
+        )
+    }));
     sites
         .into_iter()
         .map(|(name, address, router)| {

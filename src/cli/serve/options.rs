@@ -8,11 +8,11 @@ use clap::builder::BoolishValueParser;
 use humantime::parse_duration;
 
 use crate::cli::DefaultAlgorithm;
+use crate::cli::compat::CompatOptions;
 use crate::model::Window;
 use crate::net::Address;
 use crate::server::HeaderStyle;
-use crate::store::redis::RedisUrl;
-use crate::telemetry::{AuditScope, Statsd, TraceSettings, logs};
+use crate::telemetry::{AuditScope, logs};
 
 #[derive(clap::Args)]
 pub struct ServeOptions {
@@ -27,7 +27,7 @@ pub struct ServeOptions {
     #[command(flatten, next_help_heading = "Process")]
     pub process: ProcessOptions,
     #[arg(skip)]
-    pub more: MoreOptions,
+    pub compat: CompatOptions,
 }
 
 // Whatever may hold a password is a plain string here, because clap would quote a bad value.
@@ -254,31 +254,6 @@ pub struct ProcessOptions {
     /// And then, how long to wait for the calls in flight
     #[arg(long, env = "WEIR_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     pub drain_timeout: Duration,
-}
-
-/// Settings that have no flag.
-#[derive(Default)]
-pub struct MoreOptions {
-    pub takes_all_files: bool,
-    /// A server may answer that there are no rules.
-    pub takes_no_rules: bool,
-    pub rules_server_name: Option<String>,
-    pub xds_metadata: Vec<(String, String)>,
-    pub xds_headers: http::HeaderMap,
-    pub all_quotas: bool,
-    pub header_names: Option<[http::HeaderName; 3]>,
-    pub omits_body: bool,
-    pub echoes_request: bool,
-    pub omits_admin: bool,
-    pub debug: Option<Address>,
-    /// The address and the path.
-    pub dotted_metrics: Option<(Address, String)>,
-    pub statsd: Option<Statsd>,
-    /// With its Sentinels' password.
-    pub per_second_redis: Option<(RedisUrl, Option<String>)>,
-    pub near_limit: Option<f32>,
-    pub traces: TraceSettings,
-    pub warnings: Vec<String>,
 }
 
 pub const LONGEST: Duration = Duration::from_millis(Window::LONGEST);

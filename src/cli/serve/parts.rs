@@ -37,7 +37,7 @@ pub fn client_tls(
 
 impl ServeOptions {
     pub(super) fn limiter(&self, clock: Clock) -> Settings {
-        let role = match (self.rules.shadow, self.more.all_quotas) {
+        let role = match (self.rules.shadow, self.compat.all_quotas) {
             (true, _) => Role::Shadow,
             (_, true) => Role::Quota,
             _ => Role::Enforced,
@@ -58,26 +58,26 @@ impl ServeOptions {
                 .with_context(|| format!("cannot open {}", path.display()))
         };
         let audit = self.telemetry.audit_log.as_ref().map(open).transpose()?;
-        let traces = Traces::start(&self.more.traces).context("cannot set up traces")?;
+        let traces = Traces::start(&self.compat.traces).context("cannot set up traces")?;
         Ok(Observer {
             audit,
             traces,
-            near_limit: self.more.near_limit,
+            near_limit: self.compat.near_limit,
             shadow: self.rules.shadow,
             ..Observer::default()
         })
     }
 
     pub(super) fn answer_style(&self) -> AnswerStyle {
-        let (headers, more) = (
+        let (headers, compat) = (
             self.rules.headers.unwrap_or(HeaderStyle::XRatelimit),
-            &self.more,
+            &self.compat,
         );
         AnswerStyle {
             headers,
-            header_names: more.header_names.clone(),
-            has_body: !more.omits_body,
-            echoes: more.echoes_request,
+            header_names: compat.header_names.clone(),
+            has_body: !compat.omits_body,
+            echoes: compat.echoes_request,
         }
     }
 
@@ -121,7 +121,7 @@ impl ServeOptions {
             servers.extend(url.map(|url| (purpose, url, store.sentinel_auth.clone())));
         }
         servers.extend(
-            self.more
+            self.compat
                 .per_second_redis
                 .clone()
                 .map(|(url, sentinel_auth)| (Purpose::PerSecond, url, sentinel_auth)),

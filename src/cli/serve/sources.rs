@@ -11,10 +11,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::ServeOptions;
 use super::parts::client_tls;
-use crate::source::{Etcd, Feed, FileWatch, Files, LiveRules, Remote, Xds};
+use crate::source::{Etcd, FileWatch, Files, LiveRules, Remote, SourceHandle, Xds};
 
 /// How long the start waits for a server's first rules.
-const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_RULES_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
@@ -38,15 +38,15 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
         }
     });
 
-    let feeds = urls
+    let handles = urls
         .iter()
         .map(|url| follow_server(options, url, live.add_source()))
         .collect::<Result<Vec<_>>>()?;
     let started = Instant::now();
-    while !options.rules.start_without_rules && !feeds.iter().all(Feed::has_delivered) {
+    while !options.rules.start_without_rules && !handles.iter().all(SourceHandle::has_delivered) {
         ensure!(
-            started.elapsed() < PATIENCE,
-            "no rules came from the server in {PATIENCE:?}: see --start-without-rules"
+            started.elapsed() < FIRST_RULES_TIMEOUT,
+            "no rules came from the server in {FIRST_RULES_TIMEOUT:?}: see --start-without-rules"
         );
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
@@ -54,7 +54,7 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
     if !options.rules.start_without_rules && live.active().rules.domains().is_empty() {
         live.error().map_or(Ok(()), Err)?;
         ensure!(
-            options.more.takes_no_rules,
+            options.compat.takes_no_rules,
             "the server has no rules: check the URL, or see --start-without-rules"
         );
     }
@@ -67,7 +67,7 @@ fn follow_files(
     live: &Arc<LiveRules>,
 ) -> Result<FileWatch> {
     let mut files = Files::new(paths, live.default_algorithm);
-    files.takes_all = options.more.takes_all_files;
+    files.takes_all = options.compat.takes_all_files;
     let hint = if files.are_absent() {
         "\nRun `weir init` for a starter rule file, or point --rules at yours."
     } else {
@@ -78,7 +78,7 @@ fn follow_files(
 }
 
 /// `<scheme>://[user:password@]host:port[,host:port…][/prefix]`. No error quotes it, for the password's sake.
-fn follow_server(options: &ServeOptions, url: &str, feed: Feed) -> Result<Feed> {
+fn follow_server(options: &ServeOptions, url: &str, handle: SourceHandle) -> Result<SourceHandle> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
@@ -106,7 +106,7 @@ fn follow_server(options: &ServeOptions, url: &str, feed: Feed) -> Result<Feed> 
     let remote = Remote {
         hosts,
         tls: is_secure.then(|| files.unwrap_or_default()),
-        server_name: options.more.rules_server_name.clone(),
+        server_name: options.compat.rules_server_name.clone(),
     };
     match scheme {
         "etcd" | "etcds" => {
@@ -122,25 +122,25 @@ fn follow_server(options: &ServeOptions, url: &str, feed: Feed) -> Result<Feed> 
                     prefix: prefix.into(),
                     login,
                 }
-                .follow(feed.clone()),
+                .follow(handle.clone()),
             )
         }
         "xds" | "xdss" => {
             let (node_id, node_metadata) =
-                (rules.xds_node.clone(), options.more.xds_metadata.clone());
+                (rules.xds_node.clone(), options.compat.xds_metadata.clone());
             tokio::spawn(
                 Xds {
                     remote,
                     node_id,
                     node_metadata,
-                    headers: options.more.xds_headers.clone(),
+                    headers: options.compat.xds_headers.clone(),
                 }
-                .follow(feed.clone()),
+                .follow(handle.clone()),
             )
         }
         _ => bail!(
             "--rules takes a path, or a URL that starts with etcd://, etcds://, xds:// or xdss://"
         ),
     };
-    Ok(feed)
+    Ok(handle)
 }

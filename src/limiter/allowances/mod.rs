@@ -168,7 +168,7 @@ impl Account {
             now,
         }: Terms,
     ) -> Option<Grant> {
-        if now >= self.spent_at.saturating_add(check.limit.memory()) {
+        if now >= self.spent_at.saturating_add(check.limit.retention()) {
             self.unconfirmed = 0;
         }
         self.keep(&check.limit, now);
@@ -233,9 +233,9 @@ impl Account {
         let is_much_used = u64::from(self.remaining).saturating_sub(self.unconfirmed)
             < u64::from(self.capacity / 2);
         let idle = if is_much_used {
-            limit.memory()
+            limit.retention()
         } else {
-            limit.memory().min(Unit::Minute.millis())
+            limit.retention().min(Unit::Minute.millis())
         };
         self.expiry = now.saturating_add(idle).max(self.watched_until);
     }

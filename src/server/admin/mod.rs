@@ -39,14 +39,14 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 
 /// In a POST's body, so that a value stays out of access logs.
 #[derive(Serialize, Deserialize)]
-pub struct Question {
+pub struct InspectRequest {
     pub domain: String,
     /// `key=value,key=value`
     pub descriptor: String,
 }
 
 pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
-    let about = |action| post(move |limiter, question| answer(limiter, question, action));
+    let about = |action| post(move |limiter, request| answer(limiter, request, action));
     Router::new()
         .route(
             "/",
@@ -69,14 +69,14 @@ pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
 
 async fn answer(
     State(limiter): State<Arc<Limiter>>,
-    Json(question): Json<Question>,
+    Json(request): Json<InspectRequest>,
     action: Option<Action>,
 ) -> Response {
-    let descriptor: Descriptor = match question.descriptor.parse() {
+    let descriptor: Descriptor = match request.descriptor.parse() {
         Ok(descriptor) => descriptor,
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
-    match limiter.inspect(&question.domain, &descriptor, action).await {
+    match limiter.inspect(&request.domain, &descriptor, action).await {
         Some(explanation) => json_response(StatusCode::OK, &explanation),
         None => error_response(StatusCode::SERVICE_UNAVAILABLE, "Redis did not answer"),
     }

@@ -65,7 +65,7 @@ fn rule(meter: &RuleMeter) -> Value {
         "domain": domain,
         "rule": label,
         "path": written.map(|rule| &rule.path),
-        "place": written.map(|rule| rule.place.to_string()),
+        "place": written.map(|rule| rule.location.to_string()),
         "limits": written.map(|rule| rule.describe()),
         "allowed": meter.counts.descriptors(&Outcome::PASSING),
         "shadow": meter.counts.descriptors(&[Outcome::Shadow]),

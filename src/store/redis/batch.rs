@@ -54,12 +54,12 @@ impl Job {
     }
 }
 
-pub(super) struct Courier {
+pub(super) struct BatchSender {
     duration: Histogram,
     size: Histogram,
 }
 
-impl Courier {
+impl BatchSender {
     pub fn new() -> Self {
         Self {
             duration: histogram!("weir_redis_duration_seconds"),

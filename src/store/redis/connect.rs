@@ -13,7 +13,7 @@ use super::url::Host;
 use crate::net::Address;
 
 /// Enough for TCP, TLS and AUTH to a server on another continent.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Turns a host name and port into addresses. It may block.
 pub type Resolver = Arc<dyn Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync>;
@@ -42,8 +42,8 @@ pub(super) struct Connection {
     pub driver: AbortOnDropHandle<()>,
 }
 
-pub(super) async fn patiently<T>(attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, attempt)
+pub(super) async fn with_timeout<T>(attempt: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(CONNECT_TIMEOUT, attempt)
         .await
         .ok()
         .context("no answer")?

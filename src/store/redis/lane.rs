@@ -14,8 +14,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::batch::{Courier, Delivery, Fault, Job};
-use super::connect::{Connection, Node, patiently};
+use super::batch::{BatchSender, Delivery, Fault, Job};
+use super::connect::{Connection, Node, with_timeout};
 use super::topology::Grouping;
 use super::wire::spare_key;
 use super::{Redis, Wait};
@@ -38,7 +38,7 @@ const IDLE_PROBE: Duration = Duration::from_secs(1);
 const NOT_RUN: Fault = Fault::Unanswered(Unanswered::NotRun);
 const IN_DOUBT: Fault = Fault::Unanswered(Unanswered::InDoubt);
 
-pub(super) struct Lane {
+pub(super) struct NodeQueue {
     shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,
 }
@@ -48,7 +48,7 @@ struct Shared {
     node: Node,
     queue: Mutex<Queue>,
     work: Notify,
-    courier: Courier,
+    sender: BatchSender,
 }
 
 #[derive(Default)]
@@ -62,14 +62,14 @@ struct Queue {
     server: Option<MultiplexedConnection>,
 }
 
-impl Lane {
+impl NodeQueue {
     pub fn open(redis: Arc<Redis>, node: Node) -> Self {
         let shared = Arc::new(Shared {
             redis,
             node,
             queue: Mutex::default(),
             work: Notify::new(),
-            courier: Courier::new(),
+            sender: BatchSender::new(),
         });
         Self {
             _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())),
@@ -141,7 +141,7 @@ impl Shared {
     fn note(&self, error: &anyhow::Error) {
         tracing::debug!(server = %self.node, error = format!("{error:#}"), "Redis failed");
         metrics::counter!("weir_redis_errors_total").increment(1);
-        self.redis.doubt.notify_one();
+        self.redis.refresh_wanted.notify_one();
     }
 
     /// Returns a connection that has just counted something. Unless that is quick, the breaker
@@ -186,9 +186,9 @@ impl Shared {
     }
 
     async fn connect(&self) -> Result<Connection> {
-        patiently(async {
+        with_timeout(async {
             let connection = self.redis.settings.connect(&self.node).await?;
-            self.courier
+            self.sender
                 .send(
                     &self.redis.settings,
                     connection.commands.clone(),
@@ -202,10 +202,10 @@ impl Shared {
 
     /// A write, since a replica and a server out of memory both answer PING.
     fn probe(&self) -> Vec<Job> {
-        let layout = self.redis.layout.borrow();
-        let tag = layout
+        let topology = self.redis.topology.borrow();
+        let tag = topology
             .iter()
-            .find_map(|layout| layout.owners.iter().position(|owner| *owner == self.node));
+            .find_map(|topology| topology.owners.iter().position(|owner| *owner == self.node));
         let limit = Limit::new(Algorithm::SlidingWindow, 1, Unit::Second.into());
         let checks = [Check::upkeep(
             spare_key(tag.unwrap_or(0)),
@@ -225,7 +225,7 @@ impl Shared {
         let settings = &self.redis.settings;
         let send = |jobs| {
             let trip = self
-                .courier
+                .sender
                 .send(settings, connection.commands.clone(), jobs);
             async {
                 timeout(STALL.max(settings.timeout), trip)

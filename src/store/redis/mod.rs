@@ -67,9 +67,9 @@ pub struct Redis {
     pub settings: RedisSettings,
     pub health: Health,
     /// `None` until a server has been reached.
-    layout: watch::Sender<Option<Arc<topology::Layout>>>,
-    /// Raised by a lane that has reason to think that the layout is out of date.
-    doubt: Notify,
+    topology: watch::Sender<Option<Arc<topology::Topology>>>,
+    /// Raised by a lane that has reason to think that the topology is out of date.
+    refresh_wanted: Notify,
 }
 
 impl Redis {
@@ -79,12 +79,12 @@ impl Redis {
         let redis = Arc::new(Self {
             settings,
             health,
-            layout: watch::Sender::new(None),
-            doubt: Notify::new(),
+            topology: watch::Sender::new(None),
+            refresh_wanted: Notify::new(),
         });
-        let mut scout = topology::Scout::new(redis.clone());
-        scout.survey().await;
-        tokio::spawn(scout.keep_watch());
+        let mut discovery = topology::Discovery::new(redis.clone());
+        discovery.refresh().await;
+        tokio::spawn(discovery.keep_watch());
         redis
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::RedisStore;
-use super::connect::patiently;
+use super::connect::with_timeout;
 use super::wire::{spare_key, tag_of, write_key};
 
 impl RedisStore {
@@ -19,7 +19,7 @@ impl RedisStore {
             .arg(key)
             .arg(replica)
             .arg(stay.as_millis() as u64);
-        patiently(async { Ok(sign.query_async(&mut server).await?) })
+        with_timeout(async { Ok(sign.query_async(&mut server).await?) })
             .await
             .ok()
     }

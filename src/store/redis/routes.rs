@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::batch::{Delivery, Fault};
 use super::connect::Node;
-use super::lane::Lane;
+use super::lane::NodeQueue;
 use super::topology::Grouping;
 use super::wire::tag_of;
 use super::{Redis, Wait};
@@ -29,28 +29,28 @@ struct Router {
     redis: Arc<Redis>,
     routes: ArcSwapOption<Routes>,
     /// Those of `routes`, and any that a redirection has opened since.
-    lanes: Mutex<HashMap<Node, Arc<Lane>>>,
+    lanes: Mutex<HashMap<Node, Arc<NodeQueue>>>,
 }
 
 struct Routes {
-    by_tag: Vec<Arc<Lane>>,
+    by_tag: Vec<Arc<NodeQueue>>,
     grouping: Grouping,
 }
 
 impl RedisStore {
     /// Its connections live on the current runtime.
     pub fn new(redis: Arc<Redis>) -> Self {
-        let mut layouts = redis.layout.subscribe();
+        let mut topologies = redis.topology.subscribe();
         let router = Arc::new(Router {
             redis,
             routes: ArcSwapOption::empty(),
             lanes: Mutex::default(),
         });
-        router.follow_layout();
+        router.follow_topology();
         let following = router.clone();
         let follower = tokio::spawn(async move {
-            while layouts.changed().await.is_ok() {
-                following.follow_layout();
+            while topologies.changed().await.is_ok() {
+                following.follow_topology();
             }
         });
         Self {
@@ -85,32 +85,32 @@ impl RedisStore {
             .any(|lane| lane.server().is_some())
     }
 
-    pub(super) fn lane_of(&self, tag: usize) -> Option<Arc<Lane>> {
+    pub(super) fn lane_of(&self, tag: usize) -> Option<Arc<NodeQueue>> {
         Some(self.router.routes.load().as_ref()?.by_tag[tag].clone())
     }
 }
 
 impl Router {
-    fn follow_layout(&self) {
-        let Some(layout) = self.redis.layout.borrow().clone() else {
+    fn follow_topology(&self) {
+        let Some(topology) = self.redis.topology.borrow().clone() else {
             return;
         };
-        let by_tag = layout
+        let by_tag = topology
             .owners
             .iter()
             .map(|owner| self.lane_to(owner))
             .collect();
         self.routes.store(Some(Arc::new(Routes {
             by_tag,
-            grouping: layout.grouping,
+            grouping: topology.grouping,
         })));
         self.lanes
             .lock()
-            .retain(|node, _| layout.owners.contains(node));
+            .retain(|node, _| topology.owners.contains(node));
     }
 
-    fn lane_to(&self, node: &Node) -> Arc<Lane> {
-        let open = || Arc::new(Lane::open(self.redis.clone(), node.clone()));
+    fn lane_to(&self, node: &Node) -> Arc<NodeQueue> {
+        let open = || Arc::new(NodeQueue::open(self.redis.clone(), node.clone()));
         self.lanes
             .lock()
             .entry(node.clone())
@@ -141,7 +141,7 @@ impl Router {
     async fn follow(
         &self,
         mut fault: Fault,
-        mut lane: Arc<Lane>,
+        mut lane: Arc<NodeQueue>,
         checks: &[Check],
         wait: &Wait,
     ) -> Result<Few<Reading>, Unanswered> {
@@ -154,7 +154,7 @@ impl Router {
                     if asking {
                         delivery = Delivery::Asking;
                     } else {
-                        self.redis.doubt.notify_one();
+                        self.redis.refresh_wanted.notify_one();
                     }
                     let target = lane.node().neighbour(&host, port);
                     let node = tokio::time::timeout_at(

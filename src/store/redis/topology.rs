@@ -9,17 +9,17 @@ use rand::seq::IndexedRandom;
 use redis::{Value, cmd, from_redis_value_ref};
 
 use super::Redis;
-use super::connect::{Connection, Node, patiently};
+use super::connect::{Connection, Node, with_timeout};
 use super::health::Outage;
 use super::url::Host;
 use super::wire::{TAGS, slot_of};
 
 /// How often names are resolved and Sentinels asked, when nothing seems wrong.
 const ROUTINE: Duration = Duration::from_secs(2);
-const PAUSE_BETWEEN_SURVEYS: Duration = Duration::from_millis(200);
+const PAUSE_BETWEEN_REFRESHES: Duration = Duration::from_millis(200);
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Layout {
+pub(super) struct Topology {
     /// The server for each hash tag.
     pub owners: Vec<Node>,
     pub grouping: Grouping,
@@ -35,7 +35,7 @@ pub(super) enum Grouping {
     SameKey,
 }
 
-impl Layout {
+impl Topology {
     fn single(node: Node, grouping: Grouping) -> Self {
         Self {
             owners: vec![node; TAGS],
@@ -44,13 +44,13 @@ impl Layout {
     }
 }
 
-pub(super) struct Scout {
+pub(super) struct Discovery {
     redis: Arc<Redis>,
-    /// Until the first layout, there is no lane to report that Redis is down.
+    /// Until the first topology, there is no lane to report that Redis is down.
     outage: Option<Outage>,
 }
 
-impl Scout {
+impl Discovery {
     pub fn new(redis: Arc<Redis>) -> Self {
         Self {
             redis,
@@ -60,53 +60,53 @@ impl Scout {
 
     pub async fn keep_watch(mut self) {
         loop {
-            tokio::time::sleep(PAUSE_BETWEEN_SURVEYS).await;
-            if let Some(layout) = self.layout() {
-                let doubted = tokio::time::timeout(ROUTINE, self.redis.doubt.notified())
+            tokio::time::sleep(PAUSE_BETWEEN_REFRESHES).await;
+            if let Some(topology) = self.topology() {
+                let doubted = tokio::time::timeout(ROUTINE, self.redis.refresh_wanted.notified())
                     .await
                     .is_ok();
-                if !doubted && !self.may_have_moved(&layout).await {
+                if !doubted && !self.may_have_moved(&topology).await {
                     continue;
                 }
             }
-            self.survey().await;
+            self.refresh().await;
         }
     }
 
-    /// A failed survey keeps the last layout: the lanes know best whether it still works.
-    pub async fn survey(&mut self) {
-        match patiently(self.discover()).await {
-            Ok(layout) => {
-                if self.layout().as_deref() != Some(&layout) {
-                    let mut servers: Vec<_> = layout.owners.iter().map(Node::to_string).collect();
+    /// A failed refresh keeps the last topology: the lanes know best whether it still works.
+    pub async fn refresh(&mut self) {
+        match with_timeout(self.discover()).await {
+            Ok(topology) => {
+                if self.topology().as_deref() != Some(&topology) {
+                    let mut servers: Vec<_> = topology.owners.iter().map(Node::to_string).collect();
                     servers.sort();
                     servers.dedup();
                     tracing::info!(servers = servers.join(" "), "counting in Redis");
-                    self.redis.layout.send_replace(Some(Arc::new(layout)));
+                    self.redis.topology.send_replace(Some(Arc::new(topology)));
                 }
                 self.outage = None;
             }
-            Err(error) if self.layout().is_none() => {
+            Err(error) if self.topology().is_none() => {
                 self.outage
                     .get_or_insert_with(|| self.redis.health.outage(&error));
             }
-            Err(error) => tracing::debug!(error = format!("{error:#}"), "cannot survey Redis"),
+            Err(error) => tracing::debug!(error = format!("{error:#}"), "cannot refresh Redis"),
         }
     }
 
-    fn layout(&self) -> Option<Arc<Layout>> {
-        self.redis.layout.borrow().clone()
+    fn topology(&self) -> Option<Arc<Topology>> {
+        self.redis.topology.borrow().clone()
     }
 
     /// A server that was replaced may go on answering, and so raise no doubt. In a cluster it redirects.
-    async fn may_have_moved(&self, layout: &Layout) -> bool {
+    async fn may_have_moved(&self, topology: &Topology) -> bool {
         let is_gone = async || {
-            patiently(self.seeds())
+            with_timeout(self.seeds())
                 .await
-                .is_ok_and(|seeds| !seeds.contains(&layout.owners[0]))
+                .is_ok_and(|seeds| !seeds.contains(&topology.owners[0]))
         };
         self.redis.settings.url.master.is_some()
-            || layout.grouping != Grouping::SameTag && is_gone().await
+            || topology.grouping != Grouping::SameTag && is_gone().await
     }
 
     async fn seeds(&self) -> Result<Vec<Node>> {
@@ -118,13 +118,17 @@ impl Scout {
     }
 
     /// Asks several servers at once, since any of them may be the one that is frozen.
-    async fn discover(&self) -> Result<Layout> {
+    async fn discover(&self) -> Result<Topology> {
         let cluster = self
-            .layout()
-            .filter(|layout| layout.grouping == Grouping::SameTag);
+            .topology()
+            .filter(|topology| topology.grouping == Grouping::SameTag);
         let mut nodes = match cluster {
-            Some(layout) => {
-                let members: Vec<_> = layout.owners.sample(&mut rand::rng(), 3).cloned().collect();
+            Some(topology) => {
+                let members: Vec<_> = topology
+                    .owners
+                    .sample(&mut rand::rng(), 3)
+                    .cloned()
+                    .collect();
                 [members, self.seeds().await.unwrap_or_default()].concat()
             }
             None => self.seeds().await?,
@@ -132,18 +136,18 @@ impl Scout {
         nodes.dedup();
         ensure!(!nodes.is_empty(), "the name has no address");
         let ask = async |node: &Node| {
-            let layout = match &self.redis.settings.url.master {
+            let topology = match &self.redis.settings.url.master {
                 Some(master) => self.ask_sentinel(node, master).await,
                 None => self.ask_server(node).await,
             };
-            layout.with_context(|| node.to_string())
+            topology.with_context(|| node.to_string())
         };
         Ok(select_ok(nodes.iter().map(|node| Box::pin(ask(node))))
             .await?
             .0)
     }
 
-    async fn ask_sentinel(&self, node: &Node, master: &str) -> Result<Layout> {
+    async fn ask_sentinel(&self, node: &Node, master: &str) -> Result<Topology> {
         let mut sentinel = self.redis.settings.connect_to_sentinel(node).await?;
         let ask = cmd("SENTINEL")
             .arg("GET-MASTER-ADDR-BY-NAME")
@@ -152,7 +156,7 @@ impl Scout {
         let address: Option<(String, u16)> = ask.query_async(&mut sentinel.commands).await?;
         let (host, port) =
             address.with_context(|| format!("the Sentinel knows no master named {master:?}"))?;
-        Ok(Layout::single(
+        Ok(Topology::single(
             self.redis
                 .settings
                 .resolve_one(&Host::Tcp(host, port))
@@ -161,7 +165,7 @@ impl Scout {
         ))
     }
 
-    async fn ask_server(&self, node: &Node) -> Result<Layout> {
+    async fn ask_server(&self, node: &Node) -> Result<Topology> {
         let mut server = self.redis.settings.connect(node).await?;
         // HELLO needs no permission. A proxy may refuse it, hang up, or pass it on.
         let hello = cmd("HELLO")
@@ -191,7 +195,7 @@ impl Scout {
             .is_ok()
             && hello.is_ok()
         {
-            return Ok(Layout::single(node.clone(), Grouping::Any));
+            return Ok(Topology::single(node.clone(), Grouping::Any));
         }
         // It may as well have been a Redis in trouble. A proxy runs a script with a key.
         let mut proxy = self.redis.settings.connect(node).await?;
@@ -202,10 +206,10 @@ impl Scout {
             .arg(key)
             .exec_async(&mut proxy.commands)
             .await?;
-        Ok(Layout::single(node.clone(), Grouping::SameKey))
+        Ok(Topology::single(node.clone(), Grouping::SameKey))
     }
 
-    async fn ask_cluster(&self, node: &Node, mut server: Connection) -> Result<Layout> {
+    async fn ask_cluster(&self, node: &Node, mut server: Connection) -> Result<Topology> {
         let ranges: Vec<Vec<Value>> = cmd("CLUSTER")
             .arg("SLOTS")
             .query_async(&mut server.commands)
@@ -242,7 +246,7 @@ impl Scout {
             .into_iter()
             .collect::<Option<_>>()
             .context("the cluster has slots with no owner")?;
-        Ok(Layout {
+        Ok(Topology {
             owners,
             grouping: Grouping::SameTag,
         })

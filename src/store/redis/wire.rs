@@ -142,7 +142,7 @@ fn put_limit(input: &mut Vec<u8>, limit: &Limit) {
     input.put_u32_le(limit.amount);
     input.put_u32_le(limit.capacity());
     input.put_uint_le(limit.window.millis(), WIDE);
-    input.put_uint_le(limit.patience(), WIDE);
+    input.put_uint_le(limit.max_delay(), WIDE);
     input.put_u32_le(limit.penalty.map_or(0, |penalty| penalty.after));
     input.put_uint_le(limit.penalty.map_or(0, |penalty| penalty.block), WIDE);
 }

@@ -8,8 +8,8 @@ use weir::limiter::{Home, Limiter, Purpose, Settings, Shared};
 use weir::model::{
     Algorithm, Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Role, Verdict,
 };
-use weir::rules::Sheet;
-use weir::source::{Bundle, Feed, LiveRules};
+use weir::rules::RuleFile;
+use weir::source::{Bundle, LiveRules, SourceHandle};
 use weir::store::redis::{Redis, RedisSettings};
 use weir::telemetry::Observer;
 
@@ -52,7 +52,7 @@ macro_rules! on_both_stores {
 pub struct Rig {
     pub limiter: Arc<Limiter>,
     pub server: Option<RedisServer>,
-    feed: Feed,
+    handle: SourceHandle,
     time: Arc<AtomicU64>,
     _upkeep: tokio::task::JoinSet<()>,
 }
@@ -153,7 +153,7 @@ impl Rig {
         }
         let observer = Arc::<Observer>::default();
         let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
-        let (feed, limiter) = (
+        let (handle, limiter) = (
             live.add_source(),
             Limiter::new(Shared::new(live, observer, servers, settings)),
         );
@@ -162,7 +162,7 @@ impl Rig {
         let rig = Self {
             limiter,
             server: None,
-            feed,
+            handle,
             time,
             _upkeep: upkeep,
         };
@@ -206,9 +206,9 @@ impl Rig {
     }
 
     pub fn reload(&self, rules: &str) {
-        let sheet = Sheet::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
-        self.feed
-            .deliver(vec![Bundle::new("files", [sheet.into()])])
+        let rule_file = RuleFile::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
+        self.handle
+            .deliver(vec![Bundle::new("files", [rule_file.into()])])
             .unwrap_or_else(|problems| panic!("{problems}"));
     }
 

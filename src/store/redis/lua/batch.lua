@@ -1,7 +1,7 @@
 -- Decides a batch of calls in order. wire.rs writes ARGV[1] and reads the reply.
 -- Redis has no rollback, so nothing is written until everything is decided.
 
-local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, patience, after, block
+local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, max_delay, after, block
 local ORDER = '<HBBBI6' -- limit, action, role, last of its call, cost: what many checks have in common
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
@@ -13,13 +13,13 @@ local input = ARGV[1]
 local limit_count, order_count, offset = unpack('<HH', input)
 local algorithms, limits, orders = {sliding_window}, {}, {}
 for index = 1, limit_count do
-  local code, months, amount, capacity, window, patience, after, block
-  code, months, amount, capacity, window, patience, after, block, offset = unpack(LIMIT, input, offset)
+  local code, months, amount, capacity, window, max_delay, after, block
+  code, months, amount, capacity, window, max_delay, after, block, offset = unpack(LIMIT, input, offset)
   algorithms[code] = algorithms[code] or MAKERS[code]()
   local entry, entry_size, cycle = entry_layout(window)
   limits[index] = {
     algorithm = algorithms[code], leaky = code == LEAKY_BUCKET, months = months, amount = amount, capacity = capacity,
-    window = window, patience = patience, after = after, block = block,
+    window = window, max_delay = max_delay, after = after, block = block,
     grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
     entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
     log_step = code == CONCURRENCY and LEASE_SIZE or entry_size,

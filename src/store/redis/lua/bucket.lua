@@ -22,7 +22,7 @@ local function make_bucket()
 
   function bucket.add(tally, limit, cost, at)
     local undrained = max(cost * limit.window - (now - at) * limit.amount, 0)
-    tally.level = min(tally.level + undrained, max(ceiling(limit, limit.patience), tally.level))
+    tally.level = min(tally.level + undrained, max(ceiling(limit, limit.max_delay), tally.level))
   end
 
   function bucket.remove(tally, limit, cost)
@@ -30,7 +30,7 @@ local function make_bucket()
   end
 
   function bucket.remaining(tally, limit)
-    local room = limit.leaky and limit.patience * limit.amount + limit.window or limit.capacity * limit.window
+    local room = limit.leaky and limit.max_delay * limit.amount + limit.window or limit.capacity * limit.window
     return min(floor((room - tally.level) / limit.window), limit.capacity)
   end
 

@@ -18,9 +18,9 @@ local function block_left(counter, limit)
 end
 
 local function wait_for(counter, limit, cost)
-  local turn = cost > limit.capacity and limit.patience + limit.window or limit.algorithm.wait(counter, limit, cost)
+  local turn = cost > limit.capacity and limit.max_delay + limit.window or limit.algorithm.wait(counter, limit, cost)
   if counter.marks and block_left(counter, limit) > 0 then
-    return max(turn, limit.patience + block_left(counter, limit))
+    return max(turn, limit.max_delay + block_left(counter, limit))
   end
   return turn
 end
@@ -42,7 +42,7 @@ local function assess(counter, order)
   if order.action > PEEK then return FITS, 0 end
   local limit = order.limit
   local wait = wait_for(counter, limit, order.cost)
-  if wait <= limit.patience then return FITS, wait end
+  if wait <= limit.max_delay then return FITS, wait end
   return counter.marks and block_left(counter, limit) > 0 and BLOCKED or OVER, wait
 end
 

@@ -6,21 +6,22 @@ use std::sync::Arc;
 use axum::Router;
 use axum::routing::get;
 
+use super::stats::Stats;
 use crate::limiter::Shared;
 use crate::model::Role;
 use crate::rules::Level;
-use crate::telemetry::{DottedStats, Prometheus};
+use crate::telemetry::Prometheus;
 
 #[derive(Clone)]
-pub struct Dotted {
+pub struct StatsPages {
     pub shared: Arc<Shared>,
     pub prometheus: Prometheus,
 }
 
-impl Dotted {
-    pub fn stats(&self) -> DottedStats {
+impl StatsPages {
+    pub fn stats(&self) -> Stats {
         let active = self.shared.rules.active();
-        DottedStats::new(
+        Stats::new(
             &active.rules,
             &active.meters,
             &self.shared.observer.details,

@@ -8,11 +8,11 @@ use anyhow::{Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::Level;
 
-use super::ServeOptions;
-use super::options::{LONGEST, positive};
+use super::statsd::{Dialect, Statsd};
+use crate::cli::serve::options::{LONGEST, ServeOptions, positive};
 use crate::net::Address;
 use crate::server::HeaderStyle;
-use crate::telemetry::{Dialect, Statsd, TraceSettings, logs};
+use crate::telemetry::{TraceSettings, logs};
 
 pub fn as_ratelimit(mut options: ServeOptions) -> Result<ServeOptions> {
     let mut env = Env::default();
@@ -145,7 +145,7 @@ impl Env {
     }
 }
 
-fn rules(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
+fn rules(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     let is_forced = env.flag("FORCE_START_WITHOUT_INITIAL_CONFIG");
     let needs_rules = env.flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED");
     if !env.choice("CONFIG_TYPE", &[("FILE", false), ("GRPC_XDS_SOTW", true)]) {
@@ -160,7 +160,7 @@ fn rules(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
                 .join("/")
                 .replace("//", "/"),
         ];
-        (more.takes_all_files, rules.start_without_rules) = (true, !needs_rules);
+        (compat.takes_all_files, rules.start_without_rules) = (true, !needs_rules);
         return;
     }
     let is_secure = env.flag("CONFIG_GRPC_XDS_SERVER_USE_TLS");
@@ -174,11 +174,11 @@ fn rules(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
         env.text("CONFIG_GRPC_XDS_NODE_ID", "default"),
         is_forced && !needs_rules,
     );
-    more.takes_no_rules = !needs_rules;
-    more.xds_metadata = env.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '=');
+    compat.takes_no_rules = !needs_rules;
+    compat.xds_metadata = env.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '=');
     let name = "CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS";
     let headers: std::collections::HashMap<_, _> = env.pairs(name, ':').into_iter().collect();
-    more.xds_headers = env
+    compat.xds_headers = env
         .checked(name, http::HeaderMap::try_from(&headers))
         .unwrap_or_default();
     if is_secure {
@@ -187,21 +187,21 @@ fn rules(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
             "CONFIG_GRPC_XDS_CLIENT_TLS_KEY",
             false,
         );
-        (rules.rules_ca, more.rules_server_name) = (
+        (rules.rules_ca, compat.rules_server_name) = (
             env.path("CONFIG_GRPC_XDS_SERVER_TLS_CACERT"),
             env.get("CONFIG_GRPC_XDS_SERVER_TLS_SAN"),
         );
     }
 }
 
-fn answers(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
+fn answers(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     rules.shadow |= env.flag("SHADOW_MODE");
-    (more.all_quotas, more.echoes_request) = (
+    (compat.all_quotas, compat.echoes_request) = (
         env.flag("QUOTA_MODE"),
         env.flag("RESPONSE_DYNAMIC_METADATA"),
     );
     // Envoy often adds headers of its own, so Weir's full answers come only with --headers.
-    more.omits_body = *rules.headers.get_or_insert(HeaderStyle::None) == HeaderStyle::None;
+    compat.omits_body = *rules.headers.get_or_insert(HeaderStyle::None) == HeaderStyle::None;
     if env.flag("LIMIT_RESPONSE_HEADERS_ENABLED") {
         let names = ["Limit", "Remaining", "Reset"].map(|word| {
             env.parsed(
@@ -209,7 +209,7 @@ fn answers(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
                 &format!("RateLimit-{word}"),
             )
         });
-        more.header_names = names
+        compat.header_names = names
             .into_iter()
             .flatten()
             .collect::<Vec<_>>()
@@ -218,7 +218,7 @@ fn answers(env: &mut Env, ServeOptions { rules, more, .. }: &mut ServeOptions) {
     }
 }
 
-fn ports(env: &mut Env, ServeOptions { ports, more, .. }: &mut ServeOptions) {
+fn ports(env: &mut Env, ServeOptions { ports, compat, .. }: &mut ServeOptions) {
     let grpc = env
         .path("GRPC_UDS")
         .map(Address::Unix)
@@ -226,7 +226,7 @@ fn ports(env: &mut Env, ServeOptions { ports, more, .. }: &mut ServeOptions) {
     if let Some(addresses) = grpc.zip(env.listen("", "8080")) {
         (ports.grpc, ports.http) = addresses;
     }
-    (more.debug, more.omits_admin) = (env.listen("DEBUG_", "6070"), true);
+    (compat.debug, compat.omits_admin) = (env.listen("DEBUG_", "6070"), true);
     let is_ageless = env
         .get("GRPC_MAX_CONNECTION_AGE")
         .is_some_and(|age| humantime::parse_duration(&age) == Ok(Duration::ZERO));
@@ -245,7 +245,7 @@ fn ports(env: &mut Env, ServeOptions { ports, more, .. }: &mut ServeOptions) {
     }
 }
 
-fn redis(env: &mut Env, ServeOptions { store, more, .. }: &mut ServeOptions) {
+fn redis(env: &mut Env, ServeOptions { store, compat, .. }: &mut ServeOptions) {
     if !env
         .text("BACKEND_TYPE", "redis")
         .eq_ignore_ascii_case("redis")
@@ -270,7 +270,7 @@ fn redis(env: &mut Env, ServeOptions { store, more, .. }: &mut ServeOptions) {
         )
         .parse()
         .ok();
-        more.per_second_redis = url.map(|url| (url, env.get("REDIS_PERSECOND_SENTINEL_AUTH")));
+        compat.per_second_redis = url.map(|url| (url, env.get("REDIS_PERSECOND_SENTINEL_AUTH")));
         uses_tls |= env.flag("REDIS_PERSECOND_TLS");
     }
     if uses_tls {
@@ -339,7 +339,7 @@ fn redis_url(env: &mut Env, prefix: &str, default: &str) -> String {
 fn telemetry(
     env: &mut Env,
     ServeOptions {
-        telemetry, more, ..
+        telemetry, compat, ..
     }: &mut ServeOptions,
 ) {
     let [warn, error] = [Level::WARN, Level::ERROR];
@@ -362,7 +362,7 @@ fn telemetry(
         "LOG_FORMAT",
         &[("text", logs::Format::Text), ("json", logs::Format::Json)],
     );
-    more.near_limit = env.parsed("NEAR_LIMIT_RATIO", "0.8");
+    compat.near_limit = env.parsed("NEAR_LIMIT_RATIO", "0.8");
     let resource = [
         (
             "service.name",
@@ -374,7 +374,7 @@ fn telemetry(
             env.get("TRACING_SERVICE_INSTANCE_ID"),
         ),
     ];
-    more.traces = TraceSettings {
+    compat.traces = TraceSettings {
         enabled: Some(env.flag("TRACING_ENABLED")),
         use_grpc: env.choice(
             "TRACING_EXPORTER_PROTOCOL",
@@ -388,7 +388,7 @@ fn telemetry(
     };
 }
 
-fn stats(env: &mut Env, ServeOptions { more, .. }: &mut ServeOptions) {
+fn stats(env: &mut Env, ServeOptions { compat, .. }: &mut ServeOptions) {
     if env.flag("DISABLE_STATS") {
         return;
     }
@@ -400,14 +400,14 @@ fn stats(env: &mut Env, ServeOptions { more, .. }: &mut ServeOptions) {
             env.text("PROMETHEUS_PATH", "/metrics")
                 .trim_start_matches('/')
         );
-        more.dotted_metrics = env
+        compat.metrics = env
             .address("PROMETHEUS_ADDR", host, port)
             .map(|address| (address, path));
         if env
             .path("PROMETHEUS_MAPPER_YAML")
             .is_some_and(|path| path.exists())
         {
-            more.warnings
+            compat.warnings
                 .push("PROMETHEUS_MAPPER_YAML is not read: metrics have envoyproxy/ratelimit's default names".into());
         }
         if env.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS") {
@@ -441,7 +441,7 @@ fn stats(env: &mut Env, ServeOptions { more, .. }: &mut ServeOptions) {
         env.pairs("EXTRA_TAGS", ':'),
         env.duration("STATS_FLUSH_INTERVAL", "10s"),
     );
-    more.statsd = dialect.map(|dialect| Statsd {
+    compat.statsd = dialect.map(|dialect| Statsd {
         address,
         dialect,
         tags,

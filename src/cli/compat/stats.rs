@@ -8,16 +8,16 @@ use std::sync::LazyLock;
 use metrics::counter;
 use regex_automata::meta::Regex;
 
-use super::{Counts, Details, Meters, Prometheus};
 use crate::model::Outcome;
 use crate::rules::{Level, Rules, printable};
+use crate::telemetry::{Counts, Details, Meters, Prometheus};
 
 const RULE_STATS: &str = "ratelimit.service.rate_limit";
 pub(super) const METHOD_STATS: &str = "ratelimit_server.ShouldRateLimit";
 const DURATION: &str = "weir_call_duration_seconds";
 
 /// Totals, by their dotted names.
-pub struct DottedStats {
+pub struct Stats {
     pub counters: BTreeMap<String, u64>,
     pub calls: u64,
     pub seconds: f64,
@@ -25,7 +25,7 @@ pub struct DottedStats {
     page: String,
 }
 
-impl DottedStats {
+impl Stats {
     pub fn new(rules: &Rules, meters: &Meters, details: &Details, prometheus: &Prometheus) -> Self {
         let page = prometheus.render(|| {});
         let total = |name: &str| -> f64 {

@@ -7,8 +7,7 @@ use anyhow::Context;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 
-use super::DottedStats;
-use super::dotted::METHOD_STATS;
+use super::stats::{METHOD_STATS, Stats};
 
 /// Fits any link's packet.
 const DATAGRAM: usize = 1400;
@@ -38,7 +37,7 @@ struct Sent {
 
 impl Statsd {
     /// Never returns. What could not be sent goes with the next flush.
-    pub async fn keep_sending(self, stats: impl Fn() -> DottedStats) {
+    pub async fn keep_sending(self, stats: impl Fn() -> Stats) {
         let mut sent = Sent::default();
         loop {
             tokio::time::sleep(self.interval).await;
@@ -63,7 +62,7 @@ impl Statsd {
         }
     }
 
-    fn lines(&self, now: &DottedStats, sent: &Sent) -> Vec<String> {
+    fn lines(&self, now: &Stats, sent: &Sent) -> Vec<String> {
         // A total that fell has started again.
         let growth = |name, total: u64| {
             total

@@ -1,0 +1,38 @@
+//! Everything that is particular to running in envoyproxy/ratelimit's place.
+
+mod env;
+mod pages;
+mod stats;
+mod statsd;
+
+pub use self::env::as_ratelimit;
+pub use self::pages::StatsPages;
+use self::statsd::Statsd;
+use crate::net::Address;
+use crate::store::redis::RedisUrl;
+use crate::telemetry::TraceSettings;
+
+/// Settings that have no flag, and come only from that program's variables.
+#[derive(Default)]
+pub struct CompatOptions {
+    pub takes_all_files: bool,
+    /// A server may answer that there are no rules.
+    pub takes_no_rules: bool,
+    pub rules_server_name: Option<String>,
+    pub xds_metadata: Vec<(String, String)>,
+    pub xds_headers: http::HeaderMap,
+    pub all_quotas: bool,
+    pub header_names: Option<[http::HeaderName; 3]>,
+    pub omits_body: bool,
+    pub echoes_request: bool,
+    pub omits_admin: bool,
+    pub debug: Option<Address>,
+    /// The address and the path.
+    pub metrics: Option<(Address, String)>,
+    pub statsd: Option<Statsd>,
+    /// With its Sentinels' password.
+    pub per_second_redis: Option<(RedisUrl, Option<String>)>,
+    pub near_limit: Option<f32>,
+    pub traces: TraceSettings,
+    pub warnings: Vec<String>,
+}
