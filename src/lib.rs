@@ -1,28 +1,47 @@
 //! Weir tells Envoy whether a request may pass. docs/architecture.md is the map.
 //!
-//! The library exists for the binary and its tests, and promises no stable API.
+//! `run` is the `weir` program. The other items are what a front end needs to put the same limiter
+//! in another process: give `LiveRules` some rule files, start `Counters`, and ask a `Limiter` to
+//! decide each `Request`. They promise no stable API.
 
 // Each module imports only from those above it.
-pub mod model;
+mod background;
 
-pub mod algorithm;
+mod model;
 
-pub mod rules;
+mod algorithm;
 
-pub mod authz;
+mod rules;
+
+mod engine;
+
+mod authz;
 
 mod proto;
 
-pub mod net;
+mod net;
 
-pub mod telemetry;
+mod telemetry;
 
-pub mod store;
+mod counters;
 
-pub mod source;
+mod source;
 
-pub mod limiter;
+mod limiter;
 
-pub mod server;
+mod server;
 
-pub mod cli;
+mod cli;
+
+pub use cli::run;
+pub use counters::redis::{Network, RedisSettings, RedisUrl};
+pub use counters::{BackendKind, BackendStatus, Backlog, CounterSettings, Counters};
+pub use limiter::{Limiter, LimiterSettings};
+pub use model::{
+    Algorithm, Clock, Decision, Descriptor, Entry, Hits, Millis, Outcome, Request, Role, Unit,
+    Verdict,
+};
+pub use net::{Address, Identity, Stream, TlsFiles};
+pub use rules::{Problems, Rule, RuleFile, Rules, compile};
+pub use source::{Bundle, LiveRules, SourceHandle};
+pub use telemetry::Observer;

@@ -32,6 +32,24 @@ fn ceiling(limit: &Limit, queue: Millis) -> f64 {
     (capacity + amount) * window + queue as f64 * amount
 }
 
+/// The one hit that, of whole cost, would have drained to `level` by `now`.
+pub fn level_as_hit(limit: &Limit, level: f64, now: Millis) -> Hit {
+    let (amount, window, _) = terms(limit);
+    let cost = (level / window).ceil();
+    let age = if amount > 0.0 {
+        (cost * window - level) / amount
+    } else {
+        0.0
+    };
+    Hit::new(cost as u64, now.saturating_sub(age as Millis))
+}
+
+impl Bucket {
+    pub fn as_hit(&self, limit: &Limit) -> Hit {
+        level_as_hit(limit, self.level, self.at)
+    }
+}
+
 impl Tally for Bucket {
     fn advance(&mut self, limit: &Limit, now: Millis) {
         let drained = now.saturating_sub(self.at) as f64 * f64::from(limit.amount);
@@ -55,7 +73,9 @@ impl Tally for Bucket {
 
     fn add(&mut self, limit: &Limit, hit: Hit, now: Millis) {
         let (amount, window, _) = terms(limit);
-        let undrained = (hit.cost as f64 * window - (now - hit.at) as f64 * amount).max(0.0);
+        // A late hit has drained only if nothing else was draining.
+        let idle = if self.level > 0.0 { 0 } else { now - hit.at };
+        let undrained = (hit.cost as f64 * window - idle as f64 * amount).max(0.0);
         self.level =
             (self.level + undrained).min(ceiling(limit, limit.max_delay()).max(self.level));
     }
@@ -72,6 +92,10 @@ impl Tally for Bucket {
             capacity * window
         };
         ((room - self.level) / window).floor().clamp(0.0, capacity) as u64
+    }
+
+    fn used(&self, limit: &Limit, _: Millis) -> u64 {
+        (self.level / limit.window.millis() as f64).ceil() as u64
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {

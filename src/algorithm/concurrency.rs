@@ -8,7 +8,7 @@ use crate::model::{Limit, Millis};
 #[derive(Clone, Debug, Default)]
 pub struct Concurrency {
     /// Time granted and id, oldest first.
-    leases: VecDeque<(Millis, u64)>,
+    pub leases: VecDeque<(Millis, u64)>,
 }
 
 impl Tally for Concurrency {
@@ -39,6 +39,10 @@ impl Tally for Concurrency {
 
     fn remaining(&self, limit: &Limit) -> u64 {
         u64::from(limit.amount).saturating_sub(self.leases.len() as u64)
+    }
+
+    fn used(&self, _: &Limit, _: Millis) -> u64 {
+        self.leases.len() as u64
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {

@@ -17,7 +17,7 @@ pub const WATCH: Millis = Unit::Hour.millis();
 pub struct Counter {
     usage: AnyTally,
     /// Boxed, since few counters have any.
-    marks: Option<Box<Marks>>,
+    flags: Option<Box<Flags>>,
 }
 
 #[derive(Clone, Debug)]
@@ -29,8 +29,13 @@ enum AnyTally {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Marks {
+struct Flags {
     watched_until: Millis,
+    penalty: PenaltyState,
+}
+
+#[derive(Clone, Debug, Default)]
+struct PenaltyState {
     blocked_until: Millis,
     strikes: SlidingWindow,
 }
@@ -45,7 +50,7 @@ impl Counter {
             }
             Algorithm::Concurrency => AnyTally::Concurrency(Default::default()),
         };
-        Self { usage, marks: None }
+        Self { usage, flags: None }
     }
 
     /// Does the check fit? Charges nothing.
@@ -69,54 +74,54 @@ impl Counter {
     /// Carries out the check, now that the whole call is `admitted` or not, and completes its reading.
     pub fn settle(&mut self, check: &Check, reading: &mut Reading, admitted: bool) {
         let (limit, now) = (&check.limit, reading.at);
-        let hit = |cost, at, lease| Hit { cost, at, lease };
         let passed = admitted && reading.fits();
-        match check.action {
-            Action::Spend {
-                cost,
-                always,
-                lease,
-            } => {
-                if always
-                    || self
-                        .marks
-                        .as_ref()
-                        .is_some_and(|marks| marks.watched_until > now)
-                {
-                    reading.charge = Charge::Regardless;
-                } else if passed {
-                    reading.charge = Charge::IfAdmitted;
-                }
-                if reading.charge != Charge::Nothing {
-                    self.tally().add(limit, hit(cost, now, lease), now);
-                }
+        if let Action::Spend {
+            cost,
+            always,
+            lease,
+        } = check.action
+        {
+            if always || self.is_watched(now) {
+                reading.charge = Charge::Regardless;
+            } else if passed {
+                reading.charge = Charge::IfAdmitted;
             }
-            Action::Watch => self.marks.get_or_insert_default().watched_until = now + WATCH,
-            Action::Refund { cost, at } => {
-                self.tally()
-                    .remove(limit, hit(cost, at.unwrap_or(now).min(now), 0), now)
+            if reading.is_charged() {
+                self.tally().add(
+                    limit,
+                    Hit {
+                        cost,
+                        at: now,
+                        lease,
+                    },
+                    now,
+                );
             }
-            Action::Record { cost, age } => {
-                self.tally()
-                    .add(limit, hit(cost, now.saturating_sub(age), 0), now)
-            }
-            Action::Release { lease } => self.tally().remove(limit, hit(0, now, lease), now),
-            Action::Reset => {
-                *self = Self::new(limit.algorithm);
-                self.tally().advance(limit, now);
-            }
-            Action::Peek => {}
+        } else {
+            reading.missed = !self.change(limit, check.action, now);
         }
         if let Some(penalty) = limit.penalty
             && reading.standing == Standing::Over
             && check.action != Action::Peek
         {
-            reading.standing = self.strike(limit, penalty, now);
+            reading.standing = self.strike(limit, penalty, 1, now);
         }
         if !passed && let Some(cost) = check.demand() {
             // A charge or a block may just have pushed the retry back.
             reading.wait = self.wait(limit, cost, now);
         }
+        self.read_remaining(limit, reading);
+    }
+
+    /// Carries out any action but `Spend`, where no reading is wanted.
+    pub fn apply(&mut self, limit: &Limit, action: Action, now: Millis) {
+        self.tally().advance(limit, now);
+        self.change(limit, action, now);
+    }
+
+    /// Fills in `remaining` and `reset`.
+    pub fn read_remaining(&mut self, limit: &Limit, reading: &mut Reading) {
+        let now = reading.at;
         let remaining = if self.block_left(limit, now) > 0 {
             0
         } else {
@@ -128,16 +133,115 @@ impl Counter {
         }
     }
 
+    /// The hits that count as of the last check, overdraft included.
+    pub fn used(&mut self, limit: &Limit) -> u64 {
+        self.tally().used(limit, 0)
+    }
+
+    /// For a bucket, the one hit that stands for its level.
+    pub fn level_as_hit(&self, limit: &Limit) -> Option<Hit> {
+        match &self.usage {
+            AnyTally::Bucket(bucket) => Some(bucket.as_hit(limit)),
+            _ => None,
+        }
+    }
+
+    /// The ids that hold slots, oldest first.
+    pub fn leases(&self) -> impl DoubleEndedIterator<Item = u64> {
+        let leases = match &self.usage {
+            AnyTally::Concurrency(tally) => tally.leases.iter(),
+            _ => Default::default(),
+        };
+        leases.map(|(_, id)| *id)
+    }
+
+    pub fn watch_until(&mut self, end: Millis) {
+        self.flags.get_or_insert_default().watched_until = end;
+    }
+
     /// The moment from which this counter is as good as a new one.
     pub fn expiry(&mut self, limit: &Limit) -> Millis {
-        let marks = self.marks.as_ref();
-        let marks = marks.map_or(0, |marks| {
-            marks
-                .watched_until
-                .max(marks.blocked_until)
-                .max(marks.strikes.expiry(limit))
-        });
-        self.tally().expiry(limit).max(marks)
+        let mut expiry = self.tally().expiry(limit);
+        if let Some(flags) = &self.flags {
+            expiry = expiry
+                .max(flags.watched_until)
+                .max(flags.penalty.blocked_until)
+                .max(flags.penalty.strikes.expiry(limit));
+        }
+        expiry
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let usage = match &self.usage {
+            AnyTally::Sliding(tally) => tally.heap_bytes(),
+            AnyTally::Concurrency(tally) => tally.leases.capacity() * size_of::<(Millis, u64)>(),
+            AnyTally::Fixed(_) | AnyTally::Bucket(_) => 0,
+        };
+        match &self.flags {
+            Some(flags) => usage + size_of::<Flags>() + flags.penalty.strikes.heap_bytes(),
+            None => usage,
+        }
+    }
+
+    /// Gives up precision for memory. Places may then free late, but never early.
+    pub fn compact(&mut self) {
+        if let AnyTally::Sliding(tally) = &mut self.usage {
+            tally.compact();
+        }
+        if let Some(flags) = &mut self.flags {
+            flags.penalty.strikes.compact();
+        }
+    }
+
+    /// Returns false if the action found nothing to act on.
+    fn change(&mut self, limit: &Limit, action: Action, now: Millis) -> bool {
+        let past = |cost, at: Millis| Hit::new(cost, at.min(now));
+        let slot = |lease| Hit {
+            cost: 1,
+            at: now,
+            lease,
+        };
+        match action {
+            Action::Spend { .. } | Action::Peek => {}
+            Action::Watch => self.watch_until(now + WATCH),
+            Action::Refund { cost, at } => {
+                self.tally()
+                    .remove(limit, past(cost, at.unwrap_or(now)), now)
+            }
+            Action::Report { .. } if !self.is_watched(now) => return false,
+            Action::Record { cost, at } | Action::Report { cost, at } => {
+                self.tally().add(limit, past(cost, at), now)
+            }
+            Action::Restore { cost, at, since } => {
+                let missing = cost.saturating_sub(self.tally().used(limit, since));
+                if missing > 0 {
+                    self.tally().add(limit, past(missing, at), now);
+                }
+            }
+            Action::Penalize {
+                strikes,
+                blocked_until,
+            } => self.penalize(limit, strikes, blocked_until, now),
+            Action::Occupy { lease } if self.holds(lease) => {}
+            Action::Occupy { lease } => self.tally().add(limit, slot(lease), now),
+            Action::Release { lease } if !self.holds(lease) => return false,
+            Action::Release { lease } => self.tally().remove(limit, slot(lease), now),
+            Action::Reset => {
+                *self = Self::new(limit.algorithm);
+                self.tally().advance(limit, now);
+            }
+        }
+        true
+    }
+
+    fn holds(&self, lease: u64) -> bool {
+        self.leases().any(|id| id == lease)
+    }
+
+    fn is_watched(&self, now: Millis) -> bool {
+        self.flags
+            .as_ref()
+            .is_some_and(|flags| flags.watched_until > now)
     }
 
     fn wait(&mut self, limit: &Limit, cost: u64, now: Millis) -> Millis {
@@ -155,31 +259,33 @@ impl Counter {
 
     /// Shortening or removing a penalty in the rules shortens or lifts its blocks.
     fn block_left(&mut self, limit: &Limit, now: Millis) -> Millis {
-        let (Some(marks), Some(penalty)) = (&mut self.marks, limit.penalty) else {
+        let (Some(flags), Some(penalty)) = (&mut self.flags, limit.penalty) else {
             return 0;
         };
-        marks.blocked_until = marks.blocked_until.min(now + penalty.block);
-        marks.blocked_until.saturating_sub(now)
+        let state = &mut flags.penalty;
+        state.blocked_until = state.blocked_until.min(now + penalty.block);
+        state.blocked_until.saturating_sub(now)
     }
 
-    fn strike(&mut self, limit: &Limit, penalty: Penalty, now: Millis) -> Standing {
+    fn penalize(&mut self, limit: &Limit, strikes: u64, blocked_until: Millis, now: Millis) {
+        let Some(penalty) = limit.penalty else { return };
+        let state = &mut self.flags.get_or_insert_default().penalty;
+        state.blocked_until = state.blocked_until.max(blocked_until);
+        if self.block_left(limit, now) == 0 && strikes > 0 {
+            self.strike(limit, penalty, strikes, now);
+        }
+    }
+
+    fn strike(&mut self, limit: &Limit, penalty: Penalty, count: u64, now: Millis) -> Standing {
         let tolerance = Limit::new(Algorithm::SlidingWindow, penalty.after, limit.window);
-        let marks = self.marks.get_or_insert_default();
-        marks.strikes.advance(&tolerance, now);
-        marks.strikes.add(
-            &tolerance,
-            Hit {
-                cost: 1,
-                at: now,
-                lease: 0,
-            },
-            now,
-        );
-        if marks.strikes.remaining(&tolerance) > 0 {
+        let state = &mut self.flags.get_or_insert_default().penalty;
+        state.strikes.advance(&tolerance, now);
+        state.strikes.add(&tolerance, Hit::new(count, now), now);
+        if state.strikes.remaining(&tolerance) > 0 {
             return Standing::Over;
         }
-        marks.strikes = SlidingWindow::default();
-        marks.blocked_until = now + penalty.block;
+        state.strikes = SlidingWindow::default();
+        state.blocked_until = now + penalty.block;
         Standing::Blocked
     }
 

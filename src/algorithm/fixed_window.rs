@@ -43,6 +43,10 @@ impl Tally for FixedWindow {
         u64::from(limit.amount).saturating_sub(self.used)
     }
 
+    fn used(&self, _: &Limit, _: Millis) -> u64 {
+        self.used
+    }
+
     fn expiry(&self, _: &Limit) -> Millis {
         if self.used == 0 { 0 } else { self.end }
     }

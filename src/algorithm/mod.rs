@@ -1,4 +1,4 @@
-//! The counting arithmetic: pure, with time passed in. `store/redis/lua/` is its twin.
+//! The counting arithmetic: pure, with time passed in. `counters/redis/lua/` is its twin.
 
 mod bucket;
 mod concurrency;
@@ -6,17 +6,24 @@ mod counter;
 mod fixed_window;
 mod sliding_window;
 
+pub use bucket::level_as_hit;
 pub use counter::{Counter, WATCH};
 
 use crate::model::{Limit, Millis};
 
 /// Usage to add or to take back.
-#[derive(Clone, Copy)]
-struct Hit {
-    cost: u64,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hit {
+    pub cost: u64,
     /// Never later than now.
-    at: Millis,
-    lease: u64,
+    pub at: Millis,
+    pub lease: u64,
+}
+
+impl Hit {
+    pub fn new(cost: u64, at: Millis) -> Self {
+        Self { cost, at, lease: 0 }
+    }
 }
 
 /// One way to count. Every method but `advance` may assume that it has just been called.
@@ -32,6 +39,10 @@ trait Tally {
     fn remove(&mut self, limit: &Limit, hit: Hit, now: Millis);
 
     fn remaining(&self, limit: &Limit) -> u64;
+
+    /// The hits that count, overdraft included. A tally that keeps their times leaves out those
+    /// up to `since`.
+    fn used(&self, limit: &Limit, since: Millis) -> u64;
 
     /// The moment from which this tally is as good as a new one.
     fn expiry(&self, limit: &Limit) -> Millis;

@@ -16,6 +16,31 @@ pub struct SlidingWindow {
     log: VecDeque<(Millis, u32)>,
 }
 
+impl SlidingWindow {
+    pub fn heap_bytes(&self) -> usize {
+        self.log.capacity() * size_of::<(Millis, u32)>()
+    }
+
+    /// Merges neighbours until few are left. Each takes the later time, so no place frees early.
+    pub fn compact(&mut self) {
+        const FEW: usize = 8;
+        if self.log.capacity() <= FEW {
+            return;
+        }
+        let run = self.log.len().div_ceil(FEW / 2).max(1);
+        let mut merged = VecDeque::with_capacity(FEW / 2);
+        for entries in self.log.make_contiguous().chunks(run) {
+            let counts = entries.iter().map(|(_, count)| *count);
+            merged.push_back((
+                entries[entries.len() - 1].0,
+                counts.fold(0, u32::saturating_add),
+            ));
+        }
+        self.total = merged.iter().map(|(_, count)| u64::from(*count)).sum();
+        self.log = merged;
+    }
+}
+
 impl Tally for SlidingWindow {
     fn advance(&mut self, limit: &Limit, now: Millis) {
         while let Some(&(at, count)) = self.log.front()
@@ -92,6 +117,11 @@ impl Tally for SlidingWindow {
 
     fn remaining(&self, limit: &Limit) -> u64 {
         u64::from(limit.amount).saturating_sub(self.total)
+    }
+
+    fn used(&self, _: &Limit, since: Millis) -> u64 {
+        let earlier = self.log.iter().take_while(|(at, _)| *at <= since);
+        self.total - earlier.map(|(_, count)| u64::from(*count)).sum::<u64>()
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {

@@ -16,7 +16,7 @@ impl Limiter {
         http: &HttpRequest<'_>,
         call: Request,
     ) -> (Decision, Option<AuthzRequest>) {
-        let active = self.shared.rules.active();
+        let active = self.rules.active();
         let mut authz = match http.to_authz_request(&active.rules) {
             Ok(authz) => authz,
             Err(reason) => {
@@ -36,7 +36,7 @@ impl Limiter {
         if authz.caller == Caller::Refused && decision.denial().is_none() {
             let (verdict, rules_version) = (Verdict::Unauthenticated, active.rules.version.clone());
             metrics::counter!("weir_unauthenticated_total").increment(1);
-            if let Some(audit) = &self.shared.observer.audit {
+            if let Some(audit) = &self.observer.audit {
                 let fields = json!({
                     "domain": authz.domain,
                     "rule": RULE,

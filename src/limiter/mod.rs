@@ -1,76 +1,73 @@
-//! The one request path.
+//! The one request path: plan, count, judge, record.
 
-mod allowances;
 mod authorize;
-mod backlog;
-mod count;
-mod denials;
-mod home;
 mod inspect;
-mod judge;
-mod pieces;
-mod plan;
-mod shared;
-mod upkeep;
+mod lifecycle;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::Histogram;
-use tokio_util::task::TaskTracker;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
 
-pub use self::home::{Home, Ledger, Purpose};
-use self::plan::Plan;
-pub use self::shared::{MAX_HELD, Settings, Shared};
+pub use self::lifecycle::LimiterSettings;
+use crate::counters::{Call, Counters};
+use crate::engine::{self, Plan, PlanSettings};
 use crate::model::{Decision, Request};
-use crate::source::Active;
-use crate::telemetry::Observed;
+use crate::source::{Active, LiveRules};
+use crate::telemetry::{Observed, Observer};
 
-/// One worker's limiter.
+/// Decides calls. Each thread has its own, and they all count together.
 pub struct Limiter {
-    pub shared: Arc<Shared>,
-    /// One for each Redis. With none, counters are in memory.
-    homes: Vec<Home>,
-    /// Writes to Redis that no caller waits for.
-    errands: TaskTracker,
+    pub(crate) rules: Arc<LiveRules>,
+    pub(crate) observer: Arc<Observer>,
+    counters: Counters,
+    planning: PlanSettings,
+    store_timeout: Duration,
+    /// For the calls that leaky buckets hold.
+    hold_permits: Arc<Semaphore>,
     duration: Histogram,
 }
 
 impl Limiter {
-    /// Its connections live on the current runtime.
-    pub fn new(shared: Arc<Shared>) -> Arc<Self> {
-        let homes = shared.ledgers.iter().map(Home::new).collect();
-        let duration = metrics::histogram!("weir_call_duration_seconds");
-        Arc::new(Self {
-            shared,
-            homes,
-            errands: TaskTracker::new(),
-            duration,
-        })
-    }
-
-    /// Always answers, and within the request's budget.
+    /// Always answers, and within the request's budget. The future must be run to its end.
     pub async fn decide(&self, request: &Request) -> Decision {
-        self.decide_by(&self.shared.rules.active(), request).await
+        self.decide_by(&self.rules.active(), request).await
     }
 
     async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
-        let Shared { settings, held, .. } = &*self.shared;
-        let Some(mut plan) = Plan::new(&active.rules, request, &self.shared) else {
-            return judge::too_large(&active.rules, request.descriptors.len());
+        let new_lease = || self.counters.new_lease_id();
+        let Some(mut plan) = engine::plan(&active.rules, request, self.planning, new_lease) else {
+            return engine::too_large(&active.rules, request.descriptors.len());
         };
+        let received = Instant::from_std(request.received);
         let budget = request.budget().unwrap_or(Duration::MAX);
-        let _place = plan.bound_delay(budget, held);
+        // Envoy stops waiting at its deadline, so no leaky bucket may hold a call past that.
+        let permit = plan
+            .may_hold()
+            .then(|| self.hold_permits.try_acquire().ok());
+        plan.limit_hold(if let Some(Some(_)) = permit {
+            budget
+        } else {
+            Duration::ZERO
+        });
 
+        let call = Call {
+            domain: &request.domain,
+            checks: &plan.checks,
+            policies: &plan.policies,
+        };
         let counts = self
-            .count(&plan, request.received + budget.min(settings.store_timeout))
+            .counters
+            .decide(call, received + budget.min(self.store_timeout))
             .await;
-        let (decision, hold) = judge::judge(&plan, &counts);
+        let (decision, hold) = engine::judge(&plan, &counts);
         self.record(active, request, &plan, &decision);
 
         if !hold.is_zero() {
-            Box::pin(tokio::time::sleep(
-                hold.min(budget.saturating_sub(request.received.elapsed())),
+            Box::pin(sleep_until(
+                received + budget.min(received.elapsed() + hold),
             ))
             .await;
         }
@@ -89,14 +86,13 @@ impl Limiter {
             found: &item.found,
             status,
         });
-        self.shared
-            .observer
+        self.observer
             .record(&active.meters, request, decision, observed);
         self.duration.record(request.received.elapsed());
     }
 
     /// The answer to a call that is too large even to decode.
-    pub fn refuse_as_too_large(&self) -> Decision {
-        judge::too_large(&self.shared.rules.active().rules, 0)
+    pub(crate) fn refuse_as_too_large(&self) -> Decision {
+        engine::too_large(&self.rules.active().rules, 0)
     }
 }

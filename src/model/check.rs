@@ -29,10 +29,31 @@ pub enum Action {
         cost: u64,
         at: Option<Millis>,
     },
-    /// Add hits that were admitted `age` ago without this store.
+    /// Add hits that were admitted without this store, at its time `at`.
     Record {
         cost: u64,
-        age: Millis,
+        at: Millis,
+    },
+    /// As `Record`, but only if the counter is watched.
+    Report {
+        cost: u64,
+        at: Millis,
+    },
+    /// See that at least `cost` hits count after `since`, adding any that are missing at `at`.
+    /// It is safe to repeat, from every replica.
+    Restore {
+        cost: u64,
+        at: Millis,
+        since: Millis,
+    },
+    /// Add denials towards a penalty, and see that the key is blocked until at least that time.
+    Penalize {
+        strikes: u64,
+        blocked_until: Millis,
+    },
+    /// Take a slot that was granted without this store, unless its lease already has one.
+    Occupy {
+        lease: u64,
     },
     Release {
         lease: u64,
@@ -83,19 +104,15 @@ impl Check {
         }
     }
 
-    /// The check that takes back what this one charged.
-    pub fn undo(&self, reading: &Reading) -> Option<Self> {
-        let Action::Spend { cost, lease, .. } = self.action else {
-            return None;
-        };
-        let action = match self.limit.algorithm {
-            Algorithm::Concurrency => Action::Release { lease },
-            _ => Action::Refund {
-                cost,
-                at: Some(reading.at),
-            },
-        };
-        (reading.charge == Charge::IfAdmitted).then(|| Self::upkeep(self.key, self.limit, action))
+    /// The action that takes back what this check charged at the store's time `at`.
+    pub fn undo(&self, at: Millis) -> Option<Action> {
+        match (self.action, self.limit.algorithm) {
+            (Action::Spend { lease, .. }, Algorithm::Concurrency) => {
+                Some(Action::Release { lease })
+            }
+            (Action::Spend { cost, .. }, _) => Some(Action::Refund { cost, at: Some(at) }),
+            _ => None,
+        }
     }
 }
 
@@ -112,15 +129,32 @@ pub fn admits(checks: impl IntoIterator<Item = (Role, bool)>) -> bool {
     !has_quota || quota_left
 }
 
-pub type Answer = Result<Reading, Unanswered>;
+/// How one check came out, and who decided it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Count {
+    /// By the store, or from what it has lately said.
+    Stored(Reading),
+    /// By this replica alone.
+    Local(Reading),
+    FailedOpen,
+    FailedClosed,
+}
 
-/// Why a store has no reading for a check.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unanswered {
-    /// The check certainly had no effect.
-    NotRun,
-    /// It was sent, and may have run or may yet. To send it again could charge twice.
-    InDoubt,
+impl Count {
+    pub fn reading(&self) -> Option<&Reading> {
+        match self {
+            Self::Stored(reading) | Self::Local(reading) => Some(reading),
+            Self::FailedOpen | Self::FailedClosed => None,
+        }
+    }
+
+    pub fn fits(&self) -> bool {
+        match self {
+            Self::Stored(reading) | Self::Local(reading) => reading.fits(),
+            Self::FailedOpen => true,
+            Self::FailedClosed => false,
+        }
+    }
 }
 
 /// A counter as one check left it.
@@ -130,6 +164,8 @@ pub struct Reading {
     pub charge: Charge,
     /// This check brought the counter into being.
     pub created: bool,
+    /// A `Release` found no such slot, or a `Report` no watch.
+    pub missed: bool,
     pub remaining: u32,
     /// Until `remaining` next grows.
     pub reset: Millis,
@@ -142,6 +178,17 @@ pub struct Reading {
 impl Reading {
     pub fn fits(&self) -> bool {
         self.standing == Standing::Fits
+    }
+
+    pub fn is_charged(&self) -> bool {
+        self.charge != Charge::Nothing
+    }
+
+    /// Shows the counter as it is once the check's charge has been taken back.
+    pub fn take_back(&mut self, check: &Check) {
+        let remaining = u64::from(self.remaining) + check.demand().unwrap_or(0);
+        self.remaining = remaining.min(check.limit.capacity().into()) as u32;
+        self.charge = Charge::Nothing;
     }
 
     /// Until the same check would fit.

@@ -1,5 +1,4 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
 /// A span of time, or a moment counted from the Unix epoch.
@@ -11,12 +10,12 @@ pub fn whole_seconds(span: Millis) -> u64 {
 }
 
 /// Unix time that never runs backwards.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Clock {
     /// The wall clock as it stood at start, plus the monotonic time since.
     System { epoch: Millis, started: Instant },
-    /// Stands still until it is moved. For tests.
-    Manual(Arc<AtomicU64>),
+    /// A virtual time.
+    Injected(Arc<dyn Fn() -> Millis + Send + Sync>),
 }
 
 impl Clock {
@@ -38,7 +37,7 @@ impl Clock {
     pub fn now(&self) -> Millis {
         match self {
             Self::System { epoch, started } => epoch + started.elapsed().as_millis() as Millis,
-            Self::Manual(now) => now.load(Ordering::SeqCst),
+            Self::Injected(now) => now(),
         }
     }
 }

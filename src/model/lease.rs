@@ -20,9 +20,13 @@ impl Lease {
     /// The name of the token in dynamic metadata, and the key of the descriptor that returns it.
     pub const NAME: &str = "lease";
 
-    /// 48 bits, which Lua's numbers hold exactly.
-    pub fn new_id() -> u64 {
-        rand::random::<u64>() >> 16
+    /// 48 bits, which Lua's numbers hold exactly. The first 16 stand for the replica.
+    pub fn new_id(replica: u64) -> u64 {
+        u64::from(replica as u16) << 32 | u64::from(rand::random::<u32>())
+    }
+
+    pub fn is_from(id: u64, replica: u64) -> bool {
+        (id >> 32) as u16 == replica as u16
     }
 
     pub fn token(&self) -> String {

@@ -52,14 +52,12 @@ impl Limit {
         }
     }
 
-    /// The part of this limit that one of `replicas` may spend alone: room for one call of `cost` at least.
-    pub fn share(mut self, replicas: u32, cost: u64) -> Self {
-        let share = |whole: u32| u64::from(whole / replicas).max(cost).min(whole.into()) as u32;
-        self.amount = share(self.amount);
-        if let Algorithm::TokenBucket { burst } = &mut self.algorithm {
-            *burst = share(*burst);
-        }
-        self
+    /// Its hits drain away together, and are not kept apart by their times.
+    pub fn is_bucket(&self) -> bool {
+        matches!(
+            self.algorithm,
+            Algorithm::TokenBucket { .. } | Algorithm::LeakyBucket { .. }
+        )
     }
 }
 

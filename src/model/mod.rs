@@ -9,9 +9,7 @@ mod limit;
 mod request;
 mod window;
 
-pub use check::{
-    Action, Answer, Charge, Check, MAX_COST, Reading, Role, Standing, Unanswered, admits,
-};
+pub use check::{Action, Charge, Check, Count, MAX_COST, Reading, Role, Standing, admits};
 pub use clock::{Clock, Millis, whole_seconds};
 pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};
 pub use key::{CounterKey, DescriptorDigest, fingerprint};

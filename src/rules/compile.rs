@@ -62,16 +62,10 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
     .0;
     let version = hex::encode(&digest.finalize()[..6]).into();
     documents.sort_unstable_keys();
-    let domains_digest = documents
-        .keys()
-        .fold(Sha256::new(), |digest, name| {
-            digest.chain_update(Sha256::digest(&***name))
-        })
-        .finalize()
-        .0;
+    let domain_names = documents.keys().map(|name| (*name).clone()).collect();
     Ok(Rules {
         version,
-        domains_digest,
+        domain_names,
         all: compiler.rules,
         notes,
         authz_domains,

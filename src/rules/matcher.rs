@@ -15,8 +15,8 @@ pub struct Rules {
     /// Every rule, with the stand-ins for unmatched and overridden descriptors.
     pub all: Vec<Arc<Rule>>,
     pub notes: Vec<Problem>,
-    /// A hash of the domains' names alone.
-    pub domains_digest: [u8; 32],
+    /// In order.
+    pub domain_names: Arc<[Arc<str>]>,
     pub authz_domains: Vec<Arc<str>>,
     pub(super) domains: HashMap<Box<[u8]>, Domain>,
     pub(super) unknown_domain: Arc<Rule>,

@@ -82,7 +82,7 @@ impl Grpc {
     fn spawn_call(self: &Arc<Self>, call: http::Request<RecvStream>, respond: SendResponse<Bytes>) {
         let (this, headers) = (self.clone(), call.headers());
         let (received, timeout) = (Instant::now(), unary::timeout(headers));
-        let wants_origin = self.limiter.shared.observer.wants_origin();
+        let wants_origin = self.limiter.observer.wants_origin();
         let origin = wants_origin
             .then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
         let request = Request {

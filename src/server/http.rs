@@ -19,7 +19,7 @@ use tokio_util::task::TaskTracker;
 
 use super::unary::MAX_MESSAGE_BYTES;
 use super::{AnswerStyle, Readiness, rls};
-use crate::limiter::{Ledger, Limiter};
+use crate::limiter::Limiter;
 use crate::model::{Origin, Request};
 use crate::net::Listener;
 use crate::proto;
@@ -105,7 +105,7 @@ async fn metrics(State(http): State<Arc<Http>>) -> impl IntoResponse {
 }
 
 fn publish(limiter: &Limiter) {
-    let (shared, active) = (&limiter.shared, limiter.shared.rules.active());
+    let active = limiter.rules.active();
     active.meters.publish();
     let version = [("version", active.rules.version.to_string())];
     Prometheus::gauge(
@@ -114,21 +114,15 @@ fn publish(limiter: &Limiter) {
         &version,
         1.0,
     );
-    shared.observer.details.publish();
-    let most = |measure: fn(&Ledger) -> f64| {
-        limiter
-            .homes()
-            .map(|home| measure(&home.ledger))
-            .fold(0.0, f64::max)
-    };
-    let is_up = !limiter
-        .homes()
-        .any(|home| home.store.redis().health.is_down());
+    limiter.observer.details.publish();
+    let (backends, backlog) = (limiter.counters().backends(), limiter.counters().backlog());
+    let is_up = backends.iter().all(|backend| backend.failure.is_none());
+    let replicas = backends.iter().map(|backend| backend.replicas).max();
     let gauges = [
         (
             "weir_rules_stale",
             "1 while the latest change to the rules stands refused.",
-            shared.rules.error().is_some().into(),
+            limiter.rules.error().is_some().into(),
         ),
         (
             "weir_store_up",
@@ -138,22 +132,22 @@ fn publish(limiter: &Limiter) {
         (
             "weir_replicas",
             "Replicas that share each limit.",
-            most(|ledger| ledger.replicas().into()).max(1.0),
+            replicas.unwrap_or(1).into(),
         ),
         (
             "weir_backlog_entries",
-            "Groups of hits that Redis is yet to be told of.",
-            most(|ledger| ledger.backlog_entries() as f64),
+            "Keys with hits that Redis is yet to be told of.",
+            backlog.keys as f64,
         ),
         (
             "weir_sync_lag_seconds",
             "The age of the oldest such hit.",
-            most(|ledger| ledger.lag() as f64 / 1000.0),
+            backlog.lag as f64 / 1000.0,
         ),
         (
             "weir_memory_counters",
             "Counters held in this process.",
-            shared.counters_in_memory() as f64,
+            limiter.counters().key_count() as f64,
         ),
     ];
     for (name, help, value) in gauges {
@@ -169,7 +163,13 @@ async fn decide(State(http): State<Arc<Http>>, headers: HeaderMap, body: Bytes) 
         Ok(request) => Request { origin, ..request },
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
-    let decision = http.limiter.decide(&request).await;
+    // A task of its own, since this one is dropped if the client hangs up.
+    let limiter = http.limiter.clone();
+    let decided = tokio::spawn(async move { (limiter.decide(&request).await, request) }).await;
+    let (decision, request) = match decided {
+        Ok(decided) => decided,
+        Err(error) => return error_response(StatusCode::INTERNAL_SERVER_ERROR, error),
+    };
     let answer = rls::response(Some(&request), &decision, &http.style);
     let mut message = DynamicMessage::new(proto::message(
         "envoy.service.ratelimit.v3.RateLimitResponse",

@@ -1,15 +1,20 @@
 //! Threads that each run a single-threaded runtime, with their own connections to Envoy and Redis.
 //! A work-stealing runtime doubles the CPU for each call.
 
+use std::io;
 use std::sync::Arc;
-use std::{io, thread};
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Grpc;
+use crate::background;
 use crate::net::{Accepted, Listener};
+
+const WRITES_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Workers(Vec<Worker>);
 
@@ -26,7 +31,7 @@ impl Workers {
         make: impl Fn() -> Grpc + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let make = Arc::new(make);
-        let start = |number| {
+        let start = |_| {
             // The listener's cap on connections bounds it.
             let (inbox, accepted) = mpsc::unbounded_channel();
             let (finish, finished) = oneshot::channel();
@@ -35,12 +40,10 @@ impl Workers {
                 .build()?;
             let (make, connections) = (make.clone(), TaskTracker::new());
             let tracker = connections.clone();
-            thread::Builder::new()
-                .name(format!("worker-{number}"))
-                .spawn(move || {
-                    runtime.block_on(async { work(Arc::new(make()), accepted, tracker).await });
-                    let _ = finish.send(());
-                })?;
+            background::spawn_thread("worker", move || {
+                runtime.block_on(async { work(Arc::new(make()), accepted, tracker).await });
+                let _ = finish.send(());
+            });
             Ok(Worker {
                 inbox,
                 connections,
@@ -72,7 +75,6 @@ async fn work(
     mut accepted: mpsc::UnboundedReceiver<(Accepted, TaskTrackerToken)>,
     connections: TaskTracker,
 ) {
-    tokio::spawn(grpc.limiter.clone().write_back_after_outages());
     while let Some((connection, token)) = accepted.recv().await {
         let Ok((stream, permit)) = connection.attach() else {
             continue;
@@ -85,5 +87,5 @@ async fn work(
     }
     connections.close();
     connections.wait().await;
-    grpc.limiter.finish().await;
+    let _ = timeout(WRITES_TIMEOUT, grpc.limiter.counters().finish_writes()).await;
 }

@@ -65,7 +65,7 @@ impl FileWatch {
         } else {
             handle.deliver(bundle(&mut files, contents))?;
         }
-        thread::spawn(move || watcher.run(files, &handle));
+        crate::background::spawn_thread("rule files", move || watcher.run(files, &handle));
         Ok(Self { wake, signals })
     }
 

@@ -5,11 +5,12 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::thread;
 
 use metrics::Counter;
 use serde::Serialize;
 use tokio::sync::oneshot;
+
+use crate::background;
 
 /// Lines that may wait for a slow disk or reader. Past it they are dropped, and counted.
 const QUEUE: usize = 16_384;
@@ -61,7 +62,9 @@ impl Audit {
         let (queue, messages) = sync_channel(QUEUE);
         let dropped = metrics::counter!("weir_audit_dropped_total");
         let failed = dropped.clone();
-        thread::spawn(move || write_lines(&messages, BufWriter::new(output), &failed));
+        background::spawn_thread("audit log", move || {
+            write_lines(&messages, BufWriter::new(output), &failed)
+        });
         Self {
             scope,
             queue,

@@ -11,7 +11,7 @@ mod top;
 mod traces;
 
 pub use audit::{Audit, AuditScope};
-pub use details::{Detail, Details};
+pub use details::Details;
 pub use meters::{Counts, Meters, RuleMeter};
 pub use observer::{Observed, Observer};
 pub use prometheus::Prometheus;

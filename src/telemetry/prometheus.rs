@@ -18,7 +18,7 @@ const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 const SHOWN_UNUSED: usize = 200;
 
 /// Start at zero, so that `increase()` sees the first one.
-const EVENTS: [(&str, &str); 9] = [
+const EVENTS: [(&str, &str); 10] = [
     (
         "weir_malformed_calls_total",
         "Calls that got an error, for having no domain or descriptors or for not decoding.",
@@ -41,11 +41,15 @@ const EVENTS: [(&str, &str); 9] = [
     ),
     (
         "weir_evicted_counters_total",
-        "New counters that found the memory store full.",
+        "Keys that were dropped to make room for new ones.",
+    ),
+    (
+        "weir_overflowed_checks_total",
+        "Checks that found no room for their key, and were counted on a shared counter.",
     ),
     (
         "weir_backlog_dropped_total",
-        "Entries of the outage backlog that may never have reached Redis.",
+        "Hits and other changes that may never have reached Redis.",
     ),
     (
         "weir_reloads_total",

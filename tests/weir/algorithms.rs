@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use weir::limiter::MAX_HELD;
-use weir::model::{Decision, Outcome, Request, Verdict};
+use weir::{Decision, Outcome, Request, Verdict};
 
 use crate::support::rig::*;
 use crate::support::{per_user, rules};
@@ -108,9 +107,7 @@ async fn only_so_many_calls_are_held() {
     let limit = "algorithm: leaky_bucket, unit: second, requests_per_unit: 100, max_delay: 60s";
     let rig = Rig::new(On::Memory, &per_user(limit)).await;
     assert!(rig.ask("user=ann").await.passed());
-    let mut held: Vec<_> = (0..MAX_HELD)
-        .map(|_| Box::pin(rig.ask("user=ann")))
-        .collect();
+    let mut held: Vec<_> = (0..2048).map(|_| Box::pin(rig.ask("user=ann"))).collect();
     assert!(held.iter_mut().all(|call| call.now_or_never().is_none()));
     assert!(!rig.ask("user=ann").now_or_never().unwrap().passed());
     assert!(rig.ask("user=bob").now_or_never().unwrap().passed());
@@ -158,7 +155,7 @@ async fn long_fixed_windows_follow_the_calendar(on: On) {
     }
 }
 
-fn release(granted: &Decision) -> weir::model::Descriptor {
+fn release(granted: &Decision) -> weir::Descriptor {
     refunding(
         1,
         &format!("lease={}", granted.lease.as_ref().unwrap().token()),

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
-use weir::model::Outcome;
+use weir::Outcome;
 
 use crate::support::redis::{RedisServer, cluster};
 use crate::support::rig::*;

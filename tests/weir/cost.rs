@@ -1,6 +1,6 @@
 //! Weights, checks with cost 0, refunds, and costs reported after the response.
 
-use weir::model::Verdict;
+use weir::Verdict;
 
 use crate::support::rig::*;
 use crate::support::{per_hour, per_user, rules};

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use weir::model::Outcome;
+use weir::Outcome;
 
 use crate::support::redis::RedisServer;
 use crate::support::rig::*;
@@ -161,7 +161,7 @@ async fn a_flushed_script_and_a_restart_are_invisible() {
     rig.server.as_mut().unwrap().process.kill();
     rig.until_down().await;
     assert!(rig.ask("user=ann").await.passed());
-    rig.server.as_mut().unwrap().restart().await;
+    rig.server.as_mut().unwrap().restart();
     rig.until_up().await;
     eventually("all three hits are in Redis", async || {
         rig.spend(0, "user=ann").await.left(0) == 7
@@ -177,7 +177,7 @@ async fn redis_out_of_memory_follows_the_policy() {
     rig.server().exec("CONFIG SET maxmemory 1");
     assert_eq!(rig.ask("user=ann").await.outcome(), Outcome::LocalAllowed);
     rig.until_down().await;
-    assert!(rig.redis().health.failure().unwrap().contains("OOM"));
+    assert!(rig.failure().unwrap().contains("OOM"));
     assert_eq!(rig.passing(5, "user=ann").await, 2);
     rig.server().exec("CONFIG SET maxmemory 0");
     eventually("Redis denies the key", async || {

@@ -86,7 +86,8 @@ fn every_flag_field_and_variable_is_documented() {
         "docs/settings.md",
         30,
     );
-    let schema = weir::rules::schema::json_schema();
+    let schema =
+        serde_json::from_str::<serde_json::Value>(&run(command().arg("schema")).1).unwrap();
     let fields = |shape: &str| {
         schema["definitions"][shape]["properties"]
             .as_object()

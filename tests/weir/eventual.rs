@@ -1,11 +1,11 @@
 //! Eventual limits, with a Redis in each region and a global one. The bound on overshoot is
-//! tested by the simulation in src/limiter/allowances/.
+//! tested in simulation/.
 
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
-use weir::model::{Action, Outcome, Request, Verdict};
+use weir::{Outcome, Request, Verdict};
 
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
@@ -37,7 +37,10 @@ struct Region {
 async fn region(global: &str, rules: &str, sync_interval: Duration) -> Region {
     let redis = RedisServer::start().await;
     Region {
-        rig: Rig::in_region([redis.url(), global.into()], rules, sync_interval).await,
+        rig: Rig::on_urls(&[redis.url(), global.into()], rules, |setup| {
+            setup.counters.sync_interval = sync_interval
+        })
+        .await,
         redis,
     }
 }
@@ -45,10 +48,11 @@ async fn region(global: &str, rules: &str, sync_interval: Duration) -> Region {
 /// What Redis says is left, as a replica that has no part in the traffic sees it.
 async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u32) {
     let observer = Rig::on_url(&global.url(), rules).await;
+    observer.stop_upkeep();
     let stored = async || {
         observer
             .limiter
-            .inspect("api", &descriptor(text), Some(Action::Peek))
+            .usage("api", &descriptor(text))
             .await
             .unwrap()
             .limits[0]
@@ -129,7 +133,7 @@ async fn in_a_partition_each_limit_follows_its_policy_and_usage_is_settled_after
         (Outcome::LocalAllowed, Outcome::Allowed)
     );
     assert_eq!(rig.passing(29, "tenant=a").await, 29);
-    let lag = || rig.limiter.homes().last().unwrap().ledger.lag();
+    let lag = || rig.limiter.counters().backlog().lag;
     assert_eq!((rig.at(700), lag()).1, 700);
 
     proxy.set(Link::Open);
@@ -159,17 +163,14 @@ async fn idle_keys_are_evicted() {
     }
     rig.passing(100, "tenant=busy").await;
     rig.until_up().await;
-    assert_eq!(rig.limiter.shared.counters_in_memory(), 101);
+    assert_eq!(rig.keys_held(), 101);
     rig.at(2 * MINUTE);
     eventually("only the exhausted key is kept", async || {
-        rig.limiter.shared.counters_in_memory() == 1
+        rig.keys_held() == 1
     })
     .await;
     rig.at(2 * HOUR);
-    eventually("that one goes too", async || {
-        rig.limiter.shared.counters_in_memory() == 0
-    })
-    .await;
+    eventually("that one goes too", async || rig.keys_held() == 0).await;
 }
 
 #[tokio::test]
@@ -233,5 +234,5 @@ async fn a_caller_who_cannot_wait_for_redis_gets_honest_answers() {
     assert_eq!(ask().await, Some(1));
     rig.at(HOUR);
     assert_eq!(ask().await, None);
-    assert_eq!(rig.limiter.homes().last().unwrap().ledger.lag(), 0);
+    assert_eq!(rig.limiter.counters().backlog().lag, 0);
 }

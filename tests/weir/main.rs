@@ -26,6 +26,7 @@ mod ratelimit;
 mod reload;
 mod rule_files;
 mod service;
+mod simulation;
 mod sliding_window;
 mod telemetry;
 mod topologies;

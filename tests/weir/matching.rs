@@ -1,7 +1,7 @@
 //! Which rule a descriptor gets, and the fields that change how limits combine.
 
 use serde_json::json;
-use weir::model::{Descriptor, Entry, Outcome, Request, Unit, Verdict};
+use weir::{Descriptor, Entry, Outcome, Request, Unit, Verdict};
 
 use crate::support::rig::*;
 use crate::support::{per_hour, rules};
@@ -295,10 +295,7 @@ async fn the_shadow_setting_covers_every_rule(on: On) {
         &rule("key: user", 0),
         "key: identity, reject: unauthenticated",
     ]);
-    let rig = Rig::with(on, &rules, |settings| {
-        settings.role = weir::model::Role::Shadow
-    })
-    .await;
+    let rig = Rig::with(on, &rules, |setup| setup.limiter.role = weir::Role::Shadow).await;
     let own_limit = Descriptor {
         limit: Some((0, Unit::Hour.into())),
         ..descriptor("any=thing")

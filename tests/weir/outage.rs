@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
-use weir::model::{Outcome, Request, Verdict};
+use weir::{Outcome, Request, Verdict};
 
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
@@ -148,21 +148,25 @@ async fn hits_admitted_in_an_outage_reach_redis_once_with_their_times() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn the_backlog_is_bounded() {
-    let (rig, proxy) = behind_proxy(&per_user(
-        "unit: hour, requests_per_unit: 9, on_store_failure: allow",
-    ))
+async fn the_backlog_is_bounded_and_a_key_that_it_cannot_hold_is_still_limited() {
+    let server = RedisServer::start().await;
+    let proxy = Proxy::to(server.port);
+    let rig = Rig::on_urls(&[proxy.url()], &per_hour(500), |setup| {
+        setup.counters.max_counters = 1000
+    })
     .await;
     take_down(&rig, &proxy).await;
-    for call in 0..110 {
-        rig.decide(
-            (0..1000)
-                .map(|user| descriptor(&format!("user={call}.{user}")))
-                .collect::<Vec<_>>(),
-        )
-        .await;
+    for user in 0..3000 {
+        assert!(rig.ask(&format!("user={user}")).await.passed());
     }
-    assert_eq!(rig.home().ledger.backlog_entries(), 100_000);
+    assert_eq!(
+        (rig.keys_held(), rig.limiter.counters().backlog().keys),
+        (1000, 1000)
+    );
+    // It shares a counter with some of the other 2,000.
+    assert!((400..=500).contains(&rig.passing(1000, "user=late").await));
+    bring_up(&rig, &proxy).await;
+    assert_eq!(server.counters().len(), 1000);
 }
 
 #[tokio::test]
@@ -171,7 +175,6 @@ async fn a_call_whose_reply_is_lost_is_charged_once() {
     let (rig, proxy) = behind_proxy(&per_hour(10)).await;
     proxy.set(Link::LosingReply);
     assert_eq!(rig.ask("user=ann").await.outcome(), Outcome::LocalAllowed);
-    assert_eq!(rig.home().ledger.backlog_entries(), 0);
     rig.until_up().await;
     assert_eq!(rig.ask("user=ann").await.left(0), 8);
 }
@@ -186,10 +189,7 @@ async fn one_slow_reply_does_not_open_the_breaker() {
         Outcome::LocalAllowed
     );
     assert_eq!(
-        (
-            rig.ask("user=bob").await.outcome(),
-            rig.redis().health.failure()
-        ),
+        (rig.ask("user=bob").await.outcome(), rig.failure()),
         (Outcome::Allowed, None)
     );
 }
@@ -199,8 +199,8 @@ async fn one_slow_reply_does_not_open_the_breaker() {
 async fn a_cut_network_opens_the_breaker_and_a_probe_closes_it() {
     let server = RedisServer::start().await;
     let proxy = Proxy::to(server.port);
-    let rig = Rig::on_redis(&proxy.url(), &per_hour(10), |redis| {
-        redis.timeout = Duration::from_millis(100)
+    let rig = Rig::on_urls(&[proxy.url()], &per_hour(10), |setup| {
+        setup.set_store_timeout(Duration::from_millis(100))
     })
     .await;
     rig.until_up().await;
@@ -281,7 +281,7 @@ async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
             ),
             (200, 200, OK)
         );
-        redis.restart().await;
+        redis.restart();
         weir.until_metric("weir_store_up", 1.0).await;
         eventually("Redis has the hit", async || redis.counters().len() == 1).await;
         let log = weir.process.output();

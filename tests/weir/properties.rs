@@ -1,15 +1,9 @@
-//! Seeded random timelines: the Lua agrees with the Rust, and both with a list of every hit.
+//! Seeded random timelines: both stores agree with a list of every hit.
 
-use std::time::Instant;
-
-use futures_util::future::join_all;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use weir::model::{
-    Action, Algorithm, Check, CounterKey, Limit, MAX_COST, Millis, Penalty, Role, Unit, Window,
-    whole_seconds,
-};
+use weir::Millis;
 
 use crate::support::rig::*;
 use crate::support::{per_user, rules};
@@ -30,132 +24,6 @@ fn step(random: &mut SmallRng, window: Millis) -> Millis {
         30..60 => random.random_range(1..4),
         60..97 => random.random_range(0..=window / 20),
         _ => pick(random, &[window - 1, window, window / 2]),
-    }
-}
-
-fn any_limit(random: &mut SmallRng, window: Window) -> Limit {
-    let amount = pick(random, &[0, 1, 3, 10, 128, 129, 1000]);
-    let algorithm = match random.random_range(0..6) {
-        0 => Algorithm::FixedWindow,
-        1 => Algorithm::TokenBucket {
-            burst: amount * random.random_range(1..4),
-        },
-        2 => Algorithm::LeakyBucket {
-            max_delay: pick(random, &[0, 500]),
-        },
-        3 => return Limit::new(Algorithm::Concurrency, amount, window),
-        _ => Algorithm::SlidingWindow,
-    };
-    let penalty = Penalty {
-        after: pick(random, &[1, 4, 200]),
-        block: window.millis() / 3,
-    };
-    Limit {
-        penalty: random.random_bool(0.3).then_some(penalty),
-        ..Limit::new(algorithm, amount, window)
-    }
-}
-
-fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -> Action {
-    let (lease, age) = (
-        random.random_range(0..12),
-        random.random_range(0..=limit.window.millis()) / pick(random, &[1, 50]),
-    );
-    let cost = if random.random_bool(0.01) {
-        MAX_COST
-    } else {
-        pick(random, &[1, 1, 1, 1, 2, 7, 100])
-    };
-    match (
-        random.random_range(0..200),
-        limit.algorithm == Algorithm::Concurrency,
-    ) {
-        (0, _) => Action::Reset,
-        (1..10, _) => Action::Peek,
-        (10..70, true) => Action::Release { lease },
-        (_, true) => Action::Spend {
-            cost: 1,
-            always: false,
-            lease,
-        },
-        (10, _) => Action::Watch,
-        (11..25, _) => Action::Refund {
-            cost,
-            at: pick(random, &[None, Some(now - age)]),
-        },
-        (25..40, _) => Action::Record { cost, age },
-        _ => Action::Spend {
-            cost,
-            always,
-            lease: 0,
-        },
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn the_lua_agrees_with_the_rust() {
-    let (lua, rust) = (
-        Rig::new(On::Redis, &rules(&[])).await,
-        Rig::new(On::Memory, &rules(&[])).await,
-    );
-    let windows = [
-        Window::from_millis(700).unwrap(),
-        Unit::Minute.into(),
-        Unit::Hour.into(),
-        Unit::Week.into(),
-        Unit::Month.into(),
-        Unit::Year.into(),
-    ];
-    for seed in 0..120 {
-        let random = &mut SmallRng::seed_from_u64(seed);
-        let window = pick(random, &windows);
-        let mut counters = [(); 3].map(|()| {
-            (
-                CounterKey(random.random()),
-                any_limit(random, window),
-                random.random_bool(0.2),
-            )
-        });
-        // Some timelines are dense, so that logs grow past 128 entries.
-        let (pace, mut time) = (pick(random, &[window.millis(), 40]), 0);
-        for round in 0..200 {
-            time += step(random, pace);
-            if random.random_bool(0.02) && counters[0].1.algorithm == Algorithm::SlidingWindow {
-                counters[0].1.amount = pick(random, &[2, 100, 500]);
-            }
-            let call = |random: &mut SmallRng| {
-                let size = random.random_range(1..=3);
-                let check = |&(key, limit, always): &(CounterKey, Limit, bool)| {
-                    let role = pick(
-                        random,
-                        &[Role::Enforced, Role::Enforced, Role::Quota, Role::Shadow],
-                    );
-                    Check {
-                        key,
-                        limit,
-                        role,
-                        action: any_action(random, &limit, START + time, always),
-                    }
-                };
-                counters[..size].iter().map(check).collect::<Vec<_>>()
-            };
-            let batch: Vec<_> = (0..random.random_range(1..4))
-                .map(|_| call(random))
-                .collect();
-            let store = &lua.at(time).home().store;
-            let wait = weir::store::redis::Wait::until(Instant::now() + PATIENT);
-            let mut by_lua = join_all(batch.iter().map(|call| store.decide(call, &wait))).await;
-            let mut by_rust: Vec<_> = batch
-                .iter()
-                .map(|call| rust.at(time).limiter.shared.memory.decide(call))
-                .collect();
-            for answer in by_lua.iter_mut().chain(&mut by_rust).flatten() {
-                // Redis expires nothing under this clock, so it sees fewer counters as new.
-                answer.as_mut().unwrap().created = false;
-            }
-            assert_eq!(by_lua, by_rust, "seed {seed}, round {round}: {batch:#?}");
-        }
     }
 }
 
@@ -232,7 +100,7 @@ async fn a_retry_passes_at_the_stated_time_and_not_before(on: On) {
             let Some(wait) = rig.at(time).decide(call.clone()).await.retry() else {
                 continue;
             };
-            let stated = whole_seconds(wait) * SECOND;
+            let stated = wait.next_multiple_of(SECOND);
             // One more denial would start a new block, unless the first is still on.
             if !pair[0].contains("penalty") {
                 assert!(

@@ -4,8 +4,7 @@ use std::fs;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use weir::model::{Algorithm, Role};
-use weir::rules::{self, Problems, RuleFile, Rules};
+use weir::{Algorithm, Problems, Role, Rule, RuleFile, Rules};
 
 use crate::support::process::repo_text;
 use crate::support::weir::{command, run};
@@ -15,13 +14,13 @@ fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
     let rule_files = files.iter().zip('a'..).map(|(bytes, name)| {
         RuleFile::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into()
     });
-    rules::compile(&rule_files.collect::<Vec<_>>())
+    weir::compile(&rule_files.collect::<Vec<_>>())
 }
 
 /// Each rule's label and limits.
 fn meaning(files: &[&[u8]]) -> Vec<String> {
     let rules = load(files).unwrap_or_else(|problems| panic!("{problems}"));
-    let describe = |rule: &rules::Rule| {
+    let describe = |rule: &Rule| {
         let shadow = |role| {
             if role == Role::Shadow {
                 " (shadow)"

@@ -16,7 +16,7 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
 };
-use weir::net::{Address, TlsFiles};
+use weir::{Address, TlsFiles};
 
 use crate::support::certs::Certs;
 use crate::support::redis::RedisServer;

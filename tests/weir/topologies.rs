@@ -1,10 +1,11 @@
 //! Sentinel, moving names, TLS, ACLs, sharding proxies and other servers.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use nix::sys::signal::Signal;
-use weir::model::Outcome;
+use weir::{Network, Outcome};
 
 use crate::support::certs::Certs;
 use crate::support::process::{free_port, repo_text};
@@ -56,22 +57,23 @@ async fn a_sentinel_failover_is_followed() {
     until_left(&rig, 7).await;
 }
 
-/// A rig on `redis.test`, which is whichever port the test says.
-async fn behind_a_name(port: u16) -> (Rig, Arc<AtomicU16>) {
-    let target = Arc::new(AtomicU16::new(port));
-    let current = target.clone();
-    let resolver = Arc::new(move |_: &str, _| {
-        Ok(vec![
-            ([127, 0, 0, 1], current.load(Ordering::SeqCst)).into(),
-        ])
-    });
-    (
-        Rig::on_redis("redis://redis.test", &per_hour(10), |redis| {
-            redis.resolver = resolver.clone()
-        })
-        .await,
-        target,
-    )
+/// Resolves every name to whichever port the test says.
+struct MovingName(AtomicU16);
+
+impl Network for MovingName {
+    fn resolve(&self, _: &str, _: u16) -> std::io::Result<Vec<SocketAddr>> {
+        Ok(vec![([127, 0, 0, 1], self.0.load(Ordering::SeqCst)).into()])
+    }
+}
+
+async fn behind_a_name(port: u16) -> (Rig, Arc<MovingName>) {
+    let name = Arc::new(MovingName(port.into()));
+    let urls = ["redis://redis.test".into()];
+    let rig = Rig::on_urls(&urls, &per_hour(10), |setup| {
+        setup.redis[0].network = name.clone()
+    })
+    .await;
+    (rig, name)
 }
 
 #[tokio::test]
@@ -87,8 +89,8 @@ async fn a_demoted_primary_is_left_for_the_new_one() {
 
     assert_eq!(rig.ask("user=ann").await.outcome(), Outcome::LocalAllowed);
     rig.until_down().await;
-    assert!(rig.redis().health.failure().unwrap().contains("READONLY"));
-    target.store(new.port, Ordering::SeqCst);
+    assert!(rig.failure().unwrap().contains("READONLY"));
+    target.0.store(new.port, Ordering::SeqCst);
     until_left(&rig, 8).await;
 }
 
@@ -98,8 +100,12 @@ async fn a_name_that_moves_is_followed_though_the_old_server_still_answers() {
     let (old, new) = (RedisServer::start().await, RedisServer::start().await);
     let (rig, target) = behind_a_name(old.port).await;
     assert_eq!(rig.ask("user=ann").await.left(0), 9);
-    target.store(new.port, Ordering::SeqCst);
-    until_left(&rig, 10).await;
+    target.0.store(new.port, Ordering::SeqCst);
+    eventually("the new server is given the count", async || {
+        new.counters().len() == 1
+    })
+    .await;
+    until_left(&rig, 9).await;
 }
 
 #[tokio::test]
@@ -121,18 +127,19 @@ async fn tls_takes_a_private_ca_and_a_client_certificate() {
     let url = format!("rediss://localhost:{port}");
     for wrong in [
         stranger.client(),
-        weir::net::TlsFiles {
+        weir::TlsFiles {
             identity: None,
             ..certs.client()
         },
     ] {
         assert!(
-            Rig::on_redis(&url, &per_hour(1), |redis| redis.tls = wrong.clone())
-                .await
-                .redis()
-                .health
-                .failure()
-                .is_some()
+            Rig::on_urls(std::slice::from_ref(&url), &per_hour(1), |setup| setup
+                .redis[0]
+                .tls =
+                wrong)
+            .await
+            .failure()
+            .is_some()
         );
     }
     let weir = Weir::start(

@@ -332,7 +332,10 @@ fn redis_url(env: &mut Env, prefix: &str, default: &str) -> String {
             )
         }
     };
-    env.checked(&name("URL"), url.parse::<crate::store::redis::RedisUrl>());
+    env.checked(
+        &name("URL"),
+        url.parse::<crate::counters::redis::RedisUrl>(),
+    );
     url
 }
 

@@ -8,8 +8,8 @@ mod statsd;
 pub use self::env::as_ratelimit;
 pub use self::pages::StatsPages;
 use self::statsd::Statsd;
+use crate::counters::redis::RedisUrl;
 use crate::net::Address;
-use crate::store::redis::RedisUrl;
 use crate::telemetry::TraceSettings;
 
 /// Settings that have no flag, and come only from that program's variables.

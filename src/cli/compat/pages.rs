@@ -7,24 +7,24 @@ use axum::Router;
 use axum::routing::get;
 
 use super::stats::Stats;
-use crate::limiter::Shared;
+use crate::limiter::Limiter;
 use crate::model::Role;
 use crate::rules::Level;
 use crate::telemetry::Prometheus;
 
 #[derive(Clone)]
 pub struct StatsPages {
-    pub shared: Arc<Shared>,
+    pub limiter: Arc<Limiter>,
     pub prometheus: Prometheus,
 }
 
 impl StatsPages {
     pub fn stats(&self) -> Stats {
-        let active = self.shared.rules.active();
+        let active = self.limiter.rules.active();
         Stats::new(
             &active.rules,
             &active.meters,
-            &self.shared.observer.details,
+            &self.limiter.observer.details,
             &self.prometheus,
         )
     }
@@ -37,10 +37,10 @@ impl StatsPages {
     }
 
     pub fn debug_router(self) -> Router {
-        let shared = self.shared.clone();
+        let limiter = self.limiter.clone();
         let rules = async move || {
             let mut page = String::new();
-            shared
+            limiter
                 .rules
                 .active()
                 .rules

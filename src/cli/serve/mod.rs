@@ -17,14 +17,14 @@ use tracing::field::display;
 
 pub use self::options::ServeOptions;
 use super::compat::StatsPages;
-use crate::limiter::{Limiter, Shared};
-use crate::model::Clock;
+use crate::background;
+use crate::counters::Counters;
+use crate::limiter::Limiter;
 use crate::net::{Address, Listener};
 use crate::server::{
     Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http,
 };
 use crate::source::LiveRules;
-use crate::store::redis::Redis;
 use crate::telemetry::{Prometheus, logs};
 
 const MAX_GRPC_CONNECTIONS: usize = 8192;
@@ -44,24 +44,19 @@ pub fn run(options: ServeOptions) -> Result<ExitCode> {
 
 async fn serve(mut options: ServeOptions) -> Result<()> {
     logs::install(options.telemetry.log_level, options.telemetry.log_format);
-    options
-        .compat
-        .warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
+    for warning in &options.compat.warnings {
+        tracing::warn!("{warning}");
+    }
     let prometheus = Prometheus::install(options.telemetry.region.clone())?;
     let mut stop = std::pin::pin!(told_to_stop(options.process.drain_delay)?);
-    let shared = tokio::select! {
-        shared = assemble(&options) => shared?,
+    let limiter = tokio::select! {
+        limiter = assemble(&options) => limiter?,
         _ = &mut stop => return Ok(()),
     };
-    let (limiter, readiness, draining) = (
-        Limiter::new(shared.clone()),
-        Readiness::default(),
-        CancellationToken::new(),
-    );
+    let readiness = Readiness::default();
+    let draining = CancellationToken::new();
     let stats_pages = StatsPages {
-        shared: shared.clone(),
+        limiter: limiter.clone(),
         prometheus: prometheus.clone(),
     };
 
@@ -73,32 +68,28 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
         style: options.answer_style(),
     };
     let sites = bind_sites(&options, http, &stats_pages)?;
-    let workers = start_workers(&options, &shared, &readiness, &draining)?;
-    let syncing = tokio::spawn(limiter.clone().keep_in_sync());
-    tokio::spawn(limiter.clone().write_back_after_outages());
-    tokio::spawn(shared.observer.clone().keep_forgetting());
-    tokio::spawn(prometheus.upkeep());
-    options
-        .compat
-        .statsd
-        .take()
-        .map(|statsd| tokio::spawn(statsd.keep_sending(move || stats_pages.stats())));
+    let workers = start_workers(&options, &limiter, &readiness, &draining)?;
+    let upkeep = background::spawn("upkeep of counters", limiter.clone().run_upkeep());
+    background::spawn(
+        "upkeep of top keys",
+        limiter.observer.clone().keep_forgetting(),
+    );
+    background::spawn("upkeep of metrics", prometheus.upkeep());
+    if let Some(statsd) = options.compat.statsd.take() {
+        background::spawn("statsd", statsd.keep_sending(move || stats_pages.stats()));
+    }
 
     readiness.set(true).await;
     let address_of = |name| {
-        Some(display(
-            sites
-                .iter()
-                .find(|site| site.name == name)?
-                .listener
-                .address(),
-        ))
+        let site = sites.iter().find(|site| site.name == name)?;
+        Some(display(site.listener.address()))
     };
     tracing::info!(grpc = %grpc.address(), http = address_of("http"), admin = address_of("admin"), "serving");
-    let sites: Vec<_> = sites
-        .into_iter()
-        .map(|site| tokio::spawn(serve_http(site.listener, site.router, draining.clone())))
-        .collect();
+    let mut serving = Vec::new();
+    for site in sites {
+        let port = serve_http(site.listener, site.router, draining.clone());
+        serving.push(background::spawn(site.name, port));
+    }
     let until_unready = async {
         let delay = stop.await;
         tracing::info!("shutting down");
@@ -112,19 +103,16 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
 
     drop(grpc);
     draining.cancel();
-    if timeout(options.process.drain_timeout, async {
-        tokio::join!(workers.finish(), join_all(sites))
-    })
-    .await
-    .is_err()
+    let drained = async { tokio::join!(workers.finish(), join_all(serving)) };
+    if timeout(options.process.drain_timeout, drained)
+        .await
+        .is_err()
     {
         tracing::warn!("some connections were still open at --drain-timeout");
     }
-    syncing.abort();
-    let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, async {
-        tokio::join!(limiter.finish(), limiter.leave(), shared.observer.flush())
-    })
-    .await;
+    upkeep.abort();
+    let flushed = async { tokio::join!(limiter.leave(), limiter.observer.flush()) };
+    let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, flushed).await;
     Ok(())
 }
 
@@ -143,23 +131,18 @@ fn told_to_stop(drain_delay: Duration) -> Result<impl Future<Output = Duration>>
 }
 
 /// Loads the rules and looks for Redis.
-async fn assemble(options: &ServeOptions) -> Result<Arc<Shared>> {
-    let (clock, observer) = (Clock::system(), Arc::new(options.observer()?));
-    let redis = options.redis(&clock)?;
+async fn assemble(options: &ServeOptions) -> Result<Arc<Limiter>> {
+    let observer = Arc::new(options.observer()?);
+    let backends = options.redis()?;
     let rules = LiveRules::new(observer.clone(), options.rules.algorithm.get());
     sources::follow_rules(options, &rules).await?;
-    if redis.is_empty() {
+    if backends.is_empty() {
         tracing::warn!(
             "counting in memory: counts are per process, and start again with it. Replicas need --redis"
         );
     }
-    let redis = join_all(
-        redis
-            .into_iter()
-            .map(|(purpose, settings)| async move { (purpose, Redis::start(settings).await) }),
-    )
-    .await;
-    Ok(Shared::new(rules, observer, redis, options.limiter(clock)))
+    let counters = Counters::start(options.counters(), backends).await;
+    Ok(Limiter::new(rules, observer, counters, options.limiter()))
 }
 
 fn bind(address: &Address, max_connections: usize) -> Result<Listener> {
@@ -208,23 +191,20 @@ fn bind_sites(options: &ServeOptions, http: Http, stats_pages: &StatsPages) -> R
 
 fn start_workers(
     options: &ServeOptions,
-    shared: &Arc<Shared>,
+    limiter: &Arc<Limiter>,
     readiness: &Readiness,
     draining: &CancellationToken,
 ) -> Result<Workers> {
-    let (shared, draining, standard) = (
-        shared.clone(),
-        draining.clone(),
-        StandardServices::new(readiness)?,
-    );
-    let (tls, style, max_connection_age) = (
-        options.grpc_tls()?,
-        options.answer_style(),
-        options.ports.max_connection_age,
-    );
-    tls.clone().map(|tls| tokio::spawn(tls.follow_files()));
+    let (limiter, draining) = (limiter.clone(), draining.clone());
+    let standard = StandardServices::new(readiness)?;
+    let style = options.answer_style();
+    let max_connection_age = options.ports.max_connection_age;
+    let tls = options.grpc_tls()?;
+    if let Some(tls) = &tls {
+        background::spawn("following the TLS files", tls.clone().follow_files());
+    }
     let grpc = move || Grpc {
-        limiter: Limiter::new(shared.clone()),
+        limiter: limiter.for_this_thread(),
         standard: standard.clone(),
         tls: tls.clone(),
         style: style.clone(),

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::ServeOptions;
-use crate::limiter::{Purpose, Settings};
+use crate::counters::redis::{RedisSettings, RedisUrl};
+use crate::counters::{BackendKind, CounterSettings};
+use crate::limiter::LimiterSettings;
 use crate::model::{Clock, Role};
 use crate::net::{Identity, ServerTls, TlsFiles};
 use crate::server::{AnswerStyle, HeaderStyle};
-use crate::store::redis::{RedisSettings, RedisUrl};
 use crate::telemetry::{Audit, Observer, Traces};
 
 fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
@@ -36,19 +37,24 @@ pub fn client_tls(
 }
 
 impl ServeOptions {
-    pub(super) fn limiter(&self, clock: Clock) -> Settings {
+    pub(super) fn limiter(&self) -> LimiterSettings {
         let role = match (self.rules.shadow, self.compat.all_quotas) {
             (true, _) => Role::Shadow,
             (_, true) => Role::Quota,
             _ => Role::Enforced,
         };
-        let store = &self.store;
-        Settings {
-            store_timeout: store.store_timeout,
-            sync_interval: store.sync_interval,
-            max_counters: store.max_counters.get(),
+        LimiterSettings {
+            store_timeout: self.store.store_timeout,
             role,
-            clock,
+        }
+    }
+
+    pub(super) fn counters(&self) -> CounterSettings {
+        CounterSettings {
+            sync_interval: self.store.sync_interval,
+            max_counters: self.store.max_counters.get(),
+            clock: Clock::system(),
+            replica_id: rand::random(),
         }
     }
 
@@ -96,7 +102,7 @@ impl ServeOptions {
             .transpose()
     }
 
-    pub(super) fn redis(&self, clock: &Clock) -> Result<Vec<(Purpose, RedisSettings)>> {
+    pub(super) fn redis(&self) -> Result<Vec<(BackendKind, RedisSettings)>> {
         let store = &self.store;
         let is_set = [
             store.global_redis.is_some(),
@@ -109,22 +115,22 @@ impl ServeOptions {
             "the other Redis settings need --redis"
         );
         let mut servers = Vec::new();
-        for (purpose, flag, url) in [
-            (Purpose::Main, "--redis", &store.redis),
-            (Purpose::Global, "--global-redis", &store.global_redis),
+        for (kind, flag, url) in [
+            (BackendKind::Main, "--redis", &store.redis),
+            (BackendKind::Global, "--global-redis", &store.global_redis),
         ] {
             let url = url
                 .as_deref()
                 .map(str::parse::<RedisUrl>)
                 .transpose()
                 .map_err(|reason| anyhow!("{flag} is not a valid URL: {reason}"))?;
-            servers.extend(url.map(|url| (purpose, url, store.sentinel_auth.clone())));
+            servers.extend(url.map(|url| (kind, url, store.sentinel_auth.clone())));
         }
         servers.extend(
             self.compat
                 .per_second_redis
                 .clone()
-                .map(|(url, sentinel_auth)| (Purpose::PerSecond, url, sentinel_auth)),
+                .map(|(url, sentinel_auth)| (BackendKind::PerSecond, url, sentinel_auth)),
         );
         let wants_tls = store.redis_ca.is_some() || store.redis_cert.is_some();
         ensure!(
@@ -139,7 +145,7 @@ impl ServeOptions {
             "the Redis prefix must not hold a {{, which would start a cluster hash tag"
         );
 
-        let settings = |(purpose, url, sentinel_password)| {
+        let settings = |(kind, url, sentinel_password)| {
             let (password_file, tls, prefix) = (
                 store.redis_password_file.clone(),
                 tls.clone(),
@@ -150,9 +156,9 @@ impl ServeOptions {
                 sentinel_password,
                 tls,
                 prefix,
-                ..RedisSettings::new(url, store.store_timeout, clock.clone())
+                ..RedisSettings::new(url, store.store_timeout)
             };
-            settings.login().map(|_| (purpose, settings))
+            settings.login().map(|_| (kind, settings))
         };
         servers.into_iter().map(settings).collect()
     }

@@ -11,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::ServeOptions;
 use super::parts::client_tls;
+use crate::background;
 use crate::source::{Etcd, FileWatch, Files, LiveRules, Remote, SourceHandle, Xds};
 
 /// How long the start waits for a server's first rules.
@@ -32,7 +33,7 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
             )
         })
         .transpose()?;
-    tokio::spawn(async move {
+    background::spawn("SIGHUP", async move {
         while hangup.recv().await.is_some() {
             watch.iter().for_each(FileWatch::reload);
         }
@@ -116,7 +117,8 @@ fn follow_server(options: &ServeOptions, url: &str, handle: SourceHandle) -> Res
                 "--rules: an etcd URL must end in a prefix, as in etcd://host:2379/weir/"
             );
             let login = login.map(|(user, password)| (decode(user), decode(password)));
-            tokio::spawn(
+            background::spawn(
+                "etcd",
                 Etcd {
                     remote,
                     prefix: prefix.into(),
@@ -128,7 +130,8 @@ fn follow_server(options: &ServeOptions, url: &str, handle: SourceHandle) -> Res
         "xds" | "xdss" => {
             let (node_id, node_metadata) =
                 (rules.xds_node.clone(), options.compat.xds_metadata.clone());
-            tokio::spawn(
+            background::spawn(
+                "xDS",
                 Xds {
                     remote,
                     node_id,

@@ -20,7 +20,7 @@ pub use status::Top;
 
 use super::http::{error_response, json_response};
 use crate::limiter::Limiter;
-use crate::model::{Action, Descriptor};
+use crate::model::Descriptor;
 
 const PAGE: &str = include_str!("page.html");
 
@@ -45,8 +45,15 @@ pub struct InspectRequest {
     pub descriptor: String,
 }
 
+#[derive(Clone, Copy)]
+enum Command {
+    Explain,
+    Usage,
+    Reset,
+}
+
 pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
-    let about = |action| post(move |limiter, request| answer(limiter, request, action));
+    let about = |command| post(move |limiter, request| answer(limiter, request, command));
     Router::new()
         .route(
             "/",
@@ -56,9 +63,9 @@ pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
         )
         .route("/api/status", get(status::status))
         .route("/api/top", get(status::top))
-        .route("/api/explain", about(None))
-        .route("/api/usage", about(Some(Action::Peek)))
-        .route("/api/reset", about(Some(Action::Reset)))
+        .route("/api/explain", about(Command::Explain))
+        .route("/api/usage", about(Command::Usage))
+        .route("/api/reset", about(Command::Reset))
         .layer(DefaultBodyLimit::max(1 << 20))
         .layer(middleware::from_fn_with_state(
             Arc::new(guard),
@@ -70,13 +77,18 @@ pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
 async fn answer(
     State(limiter): State<Arc<Limiter>>,
     Json(request): Json<InspectRequest>,
-    action: Option<Action>,
+    command: Command,
 ) -> Response {
     let descriptor: Descriptor = match request.descriptor.parse() {
         Ok(descriptor) => descriptor,
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
-    match limiter.inspect(&request.domain, &descriptor, action).await {
+    let explanation = match command {
+        Command::Explain => Some(limiter.explain(&request.domain, &descriptor)),
+        Command::Usage => limiter.usage(&request.domain, &descriptor).await,
+        Command::Reset => limiter.reset(&request.domain, &descriptor).await,
+    };
+    match explanation {
         Some(explanation) => json_response(StatusCode::OK, &explanation),
         None => error_response(StatusCode::SERVICE_UNAVAILABLE, "Redis did not answer"),
     }

@@ -36,23 +36,22 @@ impl From<&Observer> for Top {
 }
 
 pub(super) async fn top(State(limiter): State<Arc<Limiter>>) -> Json<Top> {
-    Json(Top::from(&*limiter.shared.observer))
+    Json(Top::from(&*limiter.observer))
 }
 
 pub(super) async fn status(State(limiter): State<Arc<Limiter>>) -> Json<Value> {
-    let (shared, active) = (&limiter.shared, limiter.shared.rules.active());
-    let stores = limiter.homes().map(|home| {
-        let (redis, replicas) = (home.store.redis(), home.ledger.replicas());
-        json!({"name": redis.settings.url.to_string(), "failure": redis.health.failure(), "replicas": replicas})
+    let active = limiter.rules.active();
+    let stores = limiter.counters().backends().into_iter().map(|backend| {
+        json!({"name": backend.name, "failure": backend.failure, "replicas": backend.replicas})
     });
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "redis": stores.collect::<Vec<_>>(),
-        "shadow": shared.observer.shadow,
+        "shadow": limiter.observer.shadow,
         "rules_version": active.rules.version,
-        "reload_error": shared.rules.error().map(|problems| problems.to_string()),
+        "reload_error": limiter.rules.error().map(|problems| problems.to_string()),
         "rules": active.meters.all().filter(|meter| meter.is_shown()).map(rule).collect::<Vec<_>>(),
-        "top": Top::from(&*shared.observer),
+        "top": Top::from(&*limiter.observer),
     }))
 }
 

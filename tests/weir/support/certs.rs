@@ -6,7 +6,7 @@ use rcgen::{
     PKCS_ECDSA_P256_SHA256,
 };
 use tempfile::TempDir;
-use weir::net::{Identity, TlsFiles};
+use weir::{Identity, TlsFiles};
 
 /// A private CA, with `ca.pem`, and a `.pem` and `.key` for `server` and for `client`.
 pub struct Certs(TempDir);

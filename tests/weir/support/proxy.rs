@@ -83,8 +83,7 @@ async fn pump(
             .await
             .ok()
             .filter(|length| *length > 0)?;
-        let is_charge =
-            length == 47 && buffer.starts_with(b"$40\r\n") && is_charged(&buffer[21..29]);
+        let is_charge = is_charge(&buffer[..length]);
         let state = *link.borrow();
         match state {
             Link::Cut => std::future::pending().await,
@@ -102,7 +101,13 @@ async fn pump(
     }
 }
 
-/// Reads the flags in the reply for one check. Those of Weir's probe are all clear.
-fn is_charged(number: &[u8]) -> bool {
-    f64::from_le_bytes(number.try_into().unwrap()) % 256.0 != 0.0
+/// Whether this is the script's reply, and its first check was charged.
+fn is_charge(bytes: &[u8]) -> bool {
+    let reply = bytes
+        .strip_prefix(b"$")
+        .and_then(|rest| rest.splitn(2, |byte| *byte == b'\n').nth(1));
+    let Some(flags) = reply.and_then(|reply| reply.get(16..24)) else {
+        return false;
+    };
+    f64::from_le_bytes(flags.try_into().unwrap()) as u64 & 12 != 0
 }

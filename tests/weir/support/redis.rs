@@ -1,4 +1,5 @@
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use redis::FromRedisValue;
 use tempfile::TempDir;
@@ -51,21 +52,26 @@ impl RedisServer {
             folder,
             command,
         };
-        server.wait_until_up().await;
+        server.wait_until_up();
         server
     }
 
-    pub async fn restart(&mut self) {
+    pub fn restart(&mut self) {
         self.process.kill();
         self.process = Process::start(&mut self.command);
-        self.wait_until_up().await;
+        self.wait_until_up();
     }
 
-    async fn wait_until_up(&self) {
-        eventually("Redis listens", async || {
-            std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()
-        })
-        .await;
+    /// It blocks, so that a paused clock stands still meanwhile.
+    fn wait_until_up(&self) {
+        let started = Instant::now();
+        while std::net::TcpStream::connect(("127.0.0.1", self.port)).is_err() {
+            assert!(
+                started.elapsed() < Duration::from_secs(60),
+                "Redis does not listen"
+            );
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 
     pub fn url(&self) -> String {

@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use weir::limiter::{Home, Limiter, Purpose, Settings, Shared};
-use weir::model::{
-    Algorithm, Clock, Decision, Descriptor, Hits, Millis, Outcome, Request, Role, Verdict,
+use tokio_util::task::AbortOnDropHandle;
+use weir::{
+    Algorithm, BackendKind, Bundle, Clock, CounterSettings, Counters, Decision, Descriptor, Hits,
+    Limiter, LimiterSettings, LiveRules, Millis, Observer, Outcome, RedisSettings, Request, Role,
+    RuleFile, SourceHandle, Verdict,
 };
-use weir::rules::RuleFile;
-use weir::source::{Bundle, LiveRules, SourceHandle};
-use weir::store::redis::{Redis, RedisSettings};
-use weir::telemetry::Observer;
 
 use super::redis::RedisServer;
 
@@ -52,10 +50,50 @@ macro_rules! on_both_stores {
 pub struct Rig {
     pub limiter: Arc<Limiter>,
     pub server: Option<RedisServer>,
-    handle: SourceHandle,
+    rules: SourceHandle,
     time: Arc<AtomicU64>,
-    _upkeep: tokio::task::JoinSet<()>,
+    url: Option<String>,
+    upkeep: AbortOnDropHandle<()>,
 }
+
+/// How a rig is built.
+pub struct Setup {
+    pub counters: CounterSettings,
+    pub limiter: LimiterSettings,
+    /// The main one, and then any global one.
+    pub redis: Vec<RedisSettings>,
+}
+
+impl Setup {
+    pub fn new(urls: &[String], clock: Clock) -> Self {
+        let redis = |url: &String| RedisSettings {
+            virtual_clock: Some(clock.clone()),
+            ..RedisSettings::new(url.parse().unwrap(), PATIENT)
+        };
+        Self {
+            redis: urls.iter().map(redis).collect(),
+            limiter: LimiterSettings {
+                store_timeout: PATIENT,
+                role: Role::Enforced,
+            },
+            counters: CounterSettings {
+                sync_interval: Duration::from_millis(100),
+                max_counters: 100_000,
+                clock,
+                replica_id: NEXT_REPLICA.fetch_add(1, Ordering::SeqCst),
+            },
+        }
+    }
+
+    pub fn set_store_timeout(&mut self, timeout: Duration) {
+        self.limiter.store_timeout = timeout;
+        for redis in &mut self.redis {
+            redis.timeout = timeout;
+        }
+    }
+}
+
+static NEXT_REPLICA: AtomicU64 = AtomicU64::new(1);
 
 pub fn descriptor(text: &str) -> Descriptor {
     text.parse().unwrap()
@@ -80,103 +118,79 @@ impl Rig {
         Self::with(on, rules, |_| {}).await
     }
 
-    pub async fn with(on: On, rules: &str, adjust: impl FnOnce(&mut Settings)) -> Self {
-        let server = if on == On::Redis {
-            Some(RedisServer::start().await)
-        } else {
-            None
+    pub async fn with(on: On, rules: &str, adjust: impl FnOnce(&mut Setup)) -> Self {
+        let server = match on {
+            On::Redis => Some(RedisServer::start().await),
+            On::Memory => None,
         };
         let urls: Vec<_> = server.iter().map(RedisServer::url).collect();
         Self {
             server,
-            ..Self::build(&urls, rules, Arc::new(START.into()), adjust, |_| {}).await
+            ..Self::on_urls(&urls, rules, adjust).await
         }
     }
 
     pub async fn on_url(url: &str, rules: &str) -> Self {
-        Self::on_redis(url, rules, |_| {}).await
+        Self::on_urls(&[url.into()], rules, |_| {}).await
     }
 
-    pub async fn on_redis(url: &str, rules: &str, adjust: impl Fn(&mut RedisSettings)) -> Self {
-        Self::build(&[url.into()], rules, Arc::new(START.into()), |_| {}, adjust).await
-    }
-
-    /// On a main Redis and a global one, syncing as a real replica does.
-    pub async fn in_region(urls: [String; 2], rules: &str, sync_interval: Duration) -> Self {
-        let mut rig = Self::build(
-            &urls,
-            rules,
-            Arc::new(START.into()),
-            |settings| settings.sync_interval = sync_interval,
-            |_| {},
-        )
-        .await;
-        rig._upkeep.spawn(rig.limiter.clone().keep_in_sync());
-        rig.until_up().await;
-        rig
+    pub async fn on_urls(urls: &[String], rules: &str, adjust: impl FnOnce(&mut Setup)) -> Self {
+        Self::build(urls, rules, Arc::new(START.into()), adjust).await
     }
 
     /// Another process on the same Redis and clock.
     pub async fn replica(&self, rules: &str) -> Self {
-        Self::build(
-            &[self.redis().settings.url.to_string()],
-            rules,
-            self.time.clone(),
-            |_| {},
-            |_| {},
-        )
-        .await
+        Self::build(self.url.as_slice(), rules, self.time.clone(), |_| {}).await
     }
 
     async fn build(
         urls: &[String],
         rules: &str,
         time: Arc<AtomicU64>,
-        adjust: impl FnOnce(&mut Settings),
-        adjust_redis: impl Fn(&mut RedisSettings),
+        adjust: impl FnOnce(&mut Setup),
     ) -> Self {
-        let clock = Clock::Manual(time.clone());
-        let mut settings = Settings {
-            store_timeout: PATIENT,
-            sync_interval: PATIENT,
-            max_counters: 100_000,
-            role: Role::Enforced,
-            clock: clock.clone(),
-        };
-        adjust(&mut settings);
-        let mut servers = Vec::new();
-        for (url, purpose) in urls.iter().zip([Purpose::Main, Purpose::Global]) {
-            let mut redis = RedisSettings::new(url.parse().unwrap(), PATIENT, clock.clone());
-            adjust_redis(&mut redis);
-            settings.store_timeout = redis.timeout;
-            servers.push((purpose, Redis::start(redis).await));
-        }
+        let now = time.clone();
+        let mut setup = Setup::new(
+            urls,
+            Clock::Injected(Arc::new(move || now.load(Ordering::SeqCst))),
+        );
+        adjust(&mut setup);
+        let kinds = [BackendKind::Main, BackendKind::Global];
+        let counters =
+            Counters::start(setup.counters, kinds.into_iter().zip(setup.redis).collect()).await;
         let observer = Arc::<Observer>::default();
         let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
-        let (handle, limiter) = (
-            live.add_source(),
-            Limiter::new(Shared::new(live, observer, servers, settings)),
-        );
-        let mut upkeep = tokio::task::JoinSet::new();
-        upkeep.spawn(limiter.clone().write_back_after_outages());
+        let source = live.add_source();
+        let limiter = Limiter::new(live, observer, counters, setup.limiter);
+        let upkeep = AbortOnDropHandle::new(tokio::spawn(limiter.clone().run_upkeep()));
         let rig = Self {
             limiter,
             server: None,
-            handle,
+            rules: source,
             time,
-            _upkeep: upkeep,
+            url: urls.first().cloned(),
+            upkeep,
         };
         rig.reload(rules);
         rig
     }
 
-    /// The main Redis.
-    pub fn home(&self) -> &Home {
-        self.limiter.homes().next().expect("the rig is on Redis")
+    pub fn stop_upkeep(&self) {
+        self.upkeep.abort();
     }
 
-    pub fn redis(&self) -> &Redis {
-        self.home().store.redis()
+    /// Why any Redis is down.
+    pub fn failure(&self) -> Option<String> {
+        let backends = self.limiter.counters().backends();
+        backends.into_iter().find_map(|backend| backend.failure)
+    }
+
+    pub fn replicas(&self) -> u32 {
+        self.limiter.counters().backends()[0].replicas
+    }
+
+    pub fn keys_held(&self) -> usize {
+        self.limiter.counters().key_count()
     }
 
     pub fn server(&self) -> &RedisServer {
@@ -184,19 +198,14 @@ impl Rig {
     }
 
     pub async fn until_down(&self) {
-        super::eventually("the breaker opens", async || {
-            self.limiter
-                .homes()
-                .any(|home| home.store.redis().health.is_down())
-        })
-        .await;
+        super::eventually("the breaker opens", async || self.failure().is_some()).await;
     }
 
-    /// Until Redis decides calls again, and knows what it missed.
+    /// Until Redis is back and the limiter, by itself, has told it what it missed.
     pub async fn until_up(&self) {
-        let is_up = |home: &Home| home.store.is_connected() && !home.store.redis().health.is_down();
-        super::eventually("Redis is back", async || self.limiter.homes().all(is_up)).await;
-        self.limiter.finish().await;
+        let is_up =
+            async || self.failure().is_none() && self.limiter.counters().backlog().keys == 0;
+        super::eventually("Redis is back, and has the backlog", is_up).await;
     }
 
     /// Sets the clock to this long after `START`.
@@ -207,7 +216,7 @@ impl Rig {
 
     pub fn reload(&self, rules: &str) {
         let rule_file = RuleFile::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
-        self.handle
+        self.rules
             .deliver(vec![Bundle::new("files", [rule_file.into()])])
             .unwrap_or_else(|problems| panic!("{problems}"));
     }

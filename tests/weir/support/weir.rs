@@ -12,7 +12,7 @@ use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimit
 use hyper_util::rt::TokioIo;
 use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
-use weir::net::{Address, TlsFiles};
+use weir::{Address, TlsFiles};
 
 use super::eventually;
 use super::process::{Process, free_port};

@@ -1,0 +1,78 @@
+//! One Redis, and how this process stands with it.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use super::heartbeat::ReplicaCounts;
+use super::redis::Redis;
+use crate::model::{CounterKey, Limit, Millis, Unit};
+
+/// Which limits a Redis takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BackendKind {
+    Main,
+    /// The eventual limits.
+    Global,
+    /// The limits whose window is a second.
+    PerSecond,
+}
+
+pub(super) struct Backend {
+    pub kind: BackendKind,
+    pub redis: Arc<Redis>,
+    pub replicas: ArcSwap<ReplicaCounts>,
+    /// Keys to write at the next tick, and at the next sync.
+    pub due_soon: Mutex<Vec<CounterKey>>,
+    pub due_at_sync: Mutex<Vec<CounterKey>>,
+    /// The stamp of the last reset that this replica has heard of.
+    pub last_reset: Mutex<Millis>,
+}
+
+/// For the status page and metrics.
+pub struct BackendStatus {
+    /// Its URL, without credentials.
+    pub name: String,
+    /// Why some of its servers are down, if any are.
+    pub failure: Option<String>,
+    /// The most that share any one domain with this one.
+    pub replicas: u32,
+}
+
+impl Backend {
+    pub fn new(kind: BackendKind, redis: Arc<Redis>) -> Self {
+        Self {
+            kind,
+            redis,
+            replicas: ArcSwap::default(),
+            due_soon: Mutex::default(),
+            due_at_sync: Mutex::default(),
+            last_reset: Mutex::default(),
+        }
+    }
+
+    pub fn status(&self) -> BackendStatus {
+        BackendStatus {
+            name: self.redis.settings.url.to_string(),
+            failure: self.redis.health.failure(),
+            replicas: self.replicas.load().most(),
+        }
+    }
+}
+
+/// The index of the backend that has a limit's counters.
+pub(super) fn backend_for(backends: &[Backend], limit: &Limit) -> usize {
+    let find = |kind| backends.iter().position(|backend| backend.kind == kind);
+    if limit.eventual
+        && let Some(global) = find(BackendKind::Global)
+    {
+        return global;
+    }
+    if limit.window == Unit::Second.into()
+        && let Some(per_second) = find(BackendKind::PerSecond)
+    {
+        return per_second;
+    }
+    0
+}

@@ -1,0 +1,319 @@
+//! What is known: a counter as Redis last showed it, in a few groups of hits. Each group takes the
+//! time of its latest hit, so a place may seem to free late, and never early.
+
+use crate::algorithm::{Counter, Hit};
+use crate::counters::redis::Snapshot;
+use crate::model::{Action, Algorithm, Limit, Millis, Reading};
+
+/// A group holds at most this part of the limit, unless its hits came at one time.
+const GROUPS: u64 = 8;
+
+#[derive(Default)]
+pub(super) struct Mirror {
+    /// On Redis's clock, like every time here. 0 if Redis has never shown the counter.
+    read_at: Millis,
+    /// Oldest first.
+    groups: Box<[Group]>,
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Clone, Copy)]
+struct Group {
+    /// Before `read_at`, in ticks.
+    age: u32,
+    cost: u32,
+}
+
+/// What few counters have.
+#[derive(Clone, Default, PartialEq)]
+struct Extras {
+    /// It was made from a reading, and has no true times.
+    is_rough: bool,
+    running_total: u32,
+    watched_until: Millis,
+    blocked_until: Millis,
+    leases: Box<[Hit]>,
+}
+
+/// A millisecond, unless the window is too long for that.
+fn tick(limit: &Limit) -> Millis {
+    limit.window.millis().div_ceil(u32::MAX.into())
+}
+
+impl Mirror {
+    pub fn new(limit: &Limit, snapshot: Snapshot, read_at: Millis) -> Self {
+        let mut extras = Extras {
+            running_total: snapshot.running_total,
+            watched_until: snapshot.watched_until,
+            blocked_until: snapshot.blocked_until,
+            ..Extras::default()
+        };
+        let mut groups = Box::default();
+        if limit.algorithm == Algorithm::Concurrency {
+            extras.leases = snapshot.hits.into();
+        } else {
+            groups = group(limit, snapshot.hits, read_at);
+        }
+        let extras = (extras != Extras::default()).then(|| Box::new(extras));
+        Self {
+            read_at,
+            groups,
+            extras,
+        }
+    }
+
+    /// For a counter with almost nothing used.
+    pub fn rough(limit: &Limit, reading: &Reading) -> Self {
+        let used = used_in(limit, reading).filter(|used| *used > 0);
+        let hits = used
+            .map(|used| Hit::new(used, reading.at))
+            .into_iter()
+            .collect();
+        Self {
+            read_at: reading.at,
+            groups: group(limit, hits, reading.at),
+            extras: Some(Box::new(Extras {
+                is_rough: true,
+                ..Extras::default()
+            })),
+        }
+    }
+
+    /// Takes in hits that Redis has, or should have, but has not shown.
+    pub fn add(&mut self, limit: &Limit, more: impl IntoIterator<Item = Hit>) {
+        let mut hits: Vec<_> = self.hits(limit).chain(more).collect();
+        hits.sort_by_key(|hit| hit.at);
+        let Some(latest) = hits.last() else { return };
+        self.read_at = self.read_at.max(latest.at);
+        hits.retain(|hit| hit.at + limit.retention() > self.read_at);
+        self.groups = group(limit, hits, self.read_at);
+        self.extras.get_or_insert_default().is_rough = true;
+    }
+
+    pub fn remove_lease(&mut self, lease: u64) {
+        if let Some(extras) = &mut self.extras {
+            let others = extras.leases.iter().filter(|hit| hit.lease != lease);
+            extras.leases = others.copied().collect();
+        }
+    }
+
+    pub fn read_at(&self) -> Millis {
+        self.read_at
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty() && self.leases().is_empty() && self.flagged_until() == 0
+    }
+
+    /// The end of its watch or block.
+    pub fn flagged_until(&self) -> Millis {
+        self.extras
+            .as_ref()
+            .map_or(0, |extras| extras.watched_until.max(extras.blocked_until))
+    }
+
+    pub fn leases(&self) -> &[Hit] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.leases)
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let extras = self.extras.as_ref().map_or(0, |_| size_of::<Extras>());
+        size_of_val(&*self.groups) + extras + size_of_val(self.leases())
+    }
+
+    /// As it would stand at `now` with no further hit, and without its leases.
+    pub fn to_counter(&self, limit: &Limit, now: Millis) -> Counter {
+        let mut counter = Counter::new(limit.algorithm);
+        for Hit { cost, at, .. } in self.hits(limit) {
+            counter.apply(limit, Action::Record { cost, at }, at.min(now));
+        }
+        self.copy_flags(&mut counter, limit, now);
+        counter
+    }
+
+    /// Gives a counter this one's watch and block, and brings it up to `now`.
+    pub fn copy_flags(&self, counter: &mut Counter, limit: &Limit, now: Millis) {
+        counter.apply(limit, Action::Peek, now);
+        let Some(extras) = &self.extras else { return };
+        if extras.watched_until > now {
+            counter.watch_until(extras.watched_until);
+        }
+        if extras.blocked_until > now {
+            counter.apply(limit, block(extras), now);
+        }
+    }
+
+    /// The hits from all replicas between this look and the next, if that can be told.
+    pub fn hits_until(&self, limit: &Limit, next: &Snapshot, reading: &Reading) -> Option<u64> {
+        let extras = self.extras.as_deref();
+        if self.read_at == 0 || extras.is_some_and(|extras| extras.is_rough) {
+            return None;
+        }
+        let total: u64 = next.hits.iter().map(|hit| hit.cost).sum();
+        match limit.algorithm {
+            Algorithm::Concurrency => None,
+            Algorithm::TokenBucket { .. } | Algorithm::LeakyBucket { .. } => {
+                // It starts again when the key expires.
+                let before = extras
+                    .filter(|_| !reading.created)
+                    .map_or(0, |extras| extras.running_total);
+                Some(
+                    next.running_total
+                        .checked_sub(before)
+                        .unwrap_or(next.running_total)
+                        .into(),
+                )
+            }
+            Algorithm::FixedWindow => {
+                Some(total.saturating_sub(self.window_usage(limit, reading.at)))
+            }
+            Algorithm::SlidingWindow => {
+                // New hits may have taken the places of expired ones, or have been dated back.
+                let growth = total.saturating_sub(self.window_usage(limit, reading.at));
+                let live = |hit: &Hit| hit.at + limit.window.millis() > reading.at;
+                let Some(last) = self.hits(limit).next_back().filter(live) else {
+                    return Some(total);
+                };
+                let newer = next
+                    .hits
+                    .iter()
+                    .rev()
+                    .take_while(|hit| hit.at + tick(limit) > last.at);
+                let since_last: u64 = newer.map(|hit| hit.cost).sum();
+                Some(since_last.saturating_sub(last.cost).max(growth))
+            }
+        }
+    }
+
+    /// Whether a reading, less the hits that were just `charged`, has less than this surely had.
+    pub fn is_missing_from(&self, limit: &Limit, reading: &Reading, charged: u64) -> bool {
+        let Some(shown) = used_in(limit, reading) else {
+            return false;
+        };
+        let is_rough = self.extras.as_ref().is_some_and(|extras| extras.is_rough);
+        let may_be_older = reading.at <= self.read_at && !reading.created && !is_rough;
+        if reading.remaining == 0 || may_be_older {
+            return false;
+        }
+        let now = reading.at.max(self.read_at);
+        let mut known = if limit.is_bucket() {
+            // Both are rounded.
+            self.to_counter(limit, now).used(limit).saturating_sub(1)
+        } else {
+            self.window_usage(limit, now)
+        };
+        if !reading.created {
+            known = known.saturating_sub(self.partly_expired(limit, now));
+            if is_rough {
+                known /= 2;
+            }
+        }
+        shown.saturating_sub(charged) < known
+    }
+
+    /// The size of the group that the start of a sliding window cuts through.
+    fn partly_expired(&self, limit: &Limit, now: Millis) -> u64 {
+        let is_live = |hit: &Hit| hit.at + limit.window.millis() > now + tick(limit);
+        match self.hits(limit).enumerate().find(|(_, hit)| is_live(hit)) {
+            Some((1.., hit)) => hit.cost,
+            _ => 0,
+        }
+    }
+
+    /// The actions that raise a counter to at least this one, its leases aside.
+    pub fn restore(&self, limit: &Limit, now: Millis) -> Vec<Action> {
+        let mut actions = Vec::new();
+        let mut counter = self.to_counter(limit, now);
+        if limit.algorithm == Algorithm::SlidingWindow {
+            // Newest first, and each with all that came after it. Other replicas cut their groups
+            // elsewhere, and this way none finds a gap in what another has restored.
+            let hits: Vec<_> = self.hits(limit).collect();
+            let mut cost = 0;
+            for (index, hit) in hits.iter().enumerate().rev() {
+                cost += hit.cost;
+                let since = index.checked_sub(1).map_or(0, |earlier| hits[earlier].at);
+                if hit.at + limit.window.millis() > now && since < hit.at {
+                    actions.push(Action::Restore {
+                        cost,
+                        at: hit.at,
+                        since,
+                    });
+                }
+            }
+        } else {
+            let whole = Hit::new(counter.used(limit), now);
+            let Hit { cost, at, .. } = counter.level_as_hit(limit).unwrap_or(whole);
+            if cost > 0 {
+                actions.push(Action::Restore { cost, at, since: 0 });
+            }
+        }
+        if let Some(extras) = &self.extras {
+            if extras.watched_until > now {
+                actions.push(Action::Watch);
+            }
+            if extras.blocked_until > now {
+                actions.push(block(extras));
+            }
+        }
+        actions
+    }
+
+    fn hits(&self, limit: &Limit) -> impl DoubleEndedIterator<Item = Hit> {
+        let (read_at, tick) = (self.read_at, tick(limit));
+        let hit =
+            move |group: &Group| Hit::new(group.cost.into(), read_at - u64::from(group.age) * tick);
+        self.groups.iter().map(hit)
+    }
+
+    /// For the two windows, and far cheaper than `to_counter`.
+    fn window_usage(&self, limit: &Limit, now: Millis) -> u64 {
+        let end = |hit: &Hit| match limit.algorithm {
+            Algorithm::FixedWindow => limit.window.period_end(hit.at),
+            _ => hit.at + limit.window.millis(),
+        };
+        self.hits(limit)
+            .filter(|hit| end(hit) > now)
+            .map(|hit| hit.cost)
+            .sum()
+    }
+}
+
+fn block(extras: &Extras) -> Action {
+    Action::Penalize {
+        strikes: 0,
+        blocked_until: extras.blocked_until,
+    }
+}
+
+/// `None` where what remains does not tell.
+fn used_in(limit: &Limit, reading: &Reading) -> Option<u64> {
+    match limit.algorithm {
+        Algorithm::LeakyBucket { .. } | Algorithm::Concurrency => None,
+        _ => Some(limit.capacity().saturating_sub(reading.remaining).into()),
+    }
+}
+
+/// The first hit stays apart, since it says when a spent key may retry. So does the last, which
+/// tells old hits from new in the next snapshot.
+fn group(limit: &Limit, mut hits: Vec<Hit>, read_at: Millis) -> Box<[Group]> {
+    let total: u64 = hits.iter().map(|hit| hit.cost).sum();
+    let most = total.max(limit.capacity().into()).div_ceil(GROUPS);
+    let mut count = 0;
+    for index in 0..hits.len() {
+        let hit = hits[index];
+        let may_merge =
+            count >= 2 && index + 1 < hits.len() && limit.algorithm == Algorithm::SlidingWindow;
+        if may_merge && hits[count - 1].cost + hit.cost <= most {
+            hits[count - 1] = Hit::new(hits[count - 1].cost + hit.cost, hit.at);
+        } else {
+            hits[count] = hit;
+            count += 1;
+        }
+    }
+    let narrow = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
+    let group = |hit: &Hit| Group {
+        age: narrow((read_at - hit.at) / tick(limit)),
+        cost: narrow(hit.cost),
+    };
+    hits[..count].iter().map(group).collect()
+}

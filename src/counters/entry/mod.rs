@@ -1,0 +1,352 @@
+//! All that this replica knows of one key, and owes Redis for it. Every transition is pure, with
+//! the time passed in: `local.rs` decides without Redis, `replies.rs` takes what Redis answers,
+//! and `writes.rs` hands over what is unsent.
+
+mod estimate;
+mod local;
+mod mirror;
+mod replies;
+mod share;
+mod slots;
+mod unsent;
+mod writes;
+
+use std::cell::RefCell;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use self::local::Estimate;
+pub(super) use self::local::{Debt, Mode, Terms};
+use self::mirror::Mirror;
+use self::replies::RecentReading;
+use self::share::Share;
+use self::unsent::{Deferred, Unsent};
+pub(super) use self::writes::Write;
+use super::redis::ServerState;
+use super::table::{Value, Worth};
+use crate::algorithm::Hit;
+use crate::model::{Action, Check, Limit, Millis, Reading};
+
+/// This replica's time, and the state of the key's server.
+#[derive(Clone, Copy)]
+pub(super) struct Now {
+    pub local: Millis,
+    pub server: ServerState,
+}
+
+impl Now {
+    fn on_server(self) -> Millis {
+        self.server.time(self.local)
+    }
+}
+
+pub(super) struct Entry {
+    limit: Arc<Limit>,
+    mirror: Mirror,
+    share: Share,
+    /// Only for a key in a denied call.
+    recent: Option<Box<RecentReading>>,
+    /// Only while this replica and Redis differ.
+    pending: Option<Box<Pending>>,
+    expires_at: Millis,
+    /// The server that showed the mirror, and its count of evictions then.
+    server_id: u32,
+    evictions: u16,
+    /// As Redis last showed it, out of `u8::MAX`.
+    fullness: u8,
+    restore: Restore,
+}
+
+#[derive(Default)]
+struct Pending {
+    unsent: Unsent,
+    /// Hits that are neither unsent nor confirmed: their call or write has yet to end.
+    in_flight: u64,
+    /// When this replica last charged the key by itself.
+    charged_at: Millis,
+    writes_in_flight: u32,
+    /// When the oldest hit in those writes was admitted.
+    writing_since: Option<Millis>,
+    /// Built on demand from the mirror and the above.
+    estimate: Option<Estimate>,
+    outage: Outage,
+    due: Due,
+    queued: Queued,
+}
+
+impl Pending {
+    /// A bucket has drained through an outage too: once, and not once for each replica. So this
+    /// replica owes no more than its part of the estimated level.
+    fn drain_unsent_bucket(&mut self, limit: &Limit, now: Now) {
+        if let (Outage::Ongoing, Some(Estimate::Rate(estimate))) = (self.outage, &mut self.estimate)
+            && let Some(own) = estimate.own_level(limit, now.on_server())
+        {
+            let cost = own.cost.min(self.unsent.cost());
+            let at = now.local.saturating_sub(now.on_server() - own.at);
+            self.unsent.hits = (cost > 0)
+                .then_some(Hit::new(cost, at))
+                .into_iter()
+                .collect();
+        }
+    }
+}
+
+/// Whether other replicas may have admitted hits that Redis has not heard of.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Outage {
+    #[default]
+    None,
+    Ongoing,
+    /// Redis answers again, and they have until then to write.
+    CatchingUp {
+        until: Millis,
+    },
+}
+
+impl Outage {
+    fn is_over(self, now: Millis) -> bool {
+        match self {
+            Self::None => true,
+            Self::Ongoing => false,
+            Self::CatchingUp { until } => until <= now,
+        }
+    }
+}
+
+/// When to write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Due {
+    #[default]
+    Never,
+    AtNextSync,
+    Soon,
+    Now,
+}
+
+/// Which list of keys to write this one is on.
+#[derive(Clone, Copy, Default)]
+enum Queued {
+    #[default]
+    No,
+    For(Due),
+    /// None, until the sweep finds its server answering.
+    Postponed,
+}
+
+/// Whether Redis must be given the mirror back.
+#[derive(Clone, Copy, PartialEq)]
+enum Restore {
+    Unneeded,
+    Due,
+    Sent,
+}
+
+struct Assessment {
+    reading: Reading,
+    /// The check does not fit, but only for what other replicas are presumed to have taken.
+    is_only_presumed: bool,
+}
+
+/// What a call should know of a key before it asks Redis.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Advice {
+    /// What Redis would answer, if the call is denied.
+    pub recent: Option<Reading>,
+    pub is_mirrored: bool,
+    pub is_nearly_spent: bool,
+    /// Redis must be written to first, or it would give away places that are taken.
+    pub must_write: bool,
+    /// Redis answers, but may not yet have the other replicas' hits from an outage.
+    pub is_catching_up: bool,
+}
+
+impl Entry {
+    pub fn new(limit: &Limit) -> Self {
+        Self {
+            limit: intern(limit),
+            mirror: Mirror::default(),
+            share: Share::default(),
+            recent: None,
+            pending: None,
+            expires_at: 0,
+            server_id: 0,
+            evictions: 0,
+            fullness: 0,
+            restore: Restore::Unneeded,
+        }
+    }
+
+    pub fn limit(&self) -> &Limit {
+        &self.limit
+    }
+
+    pub fn advise(&self, check: &Check, now: Now) -> Advice {
+        let mut advice = Advice {
+            recent: self.recall(check, now.local),
+            is_mirrored: !self.mirror.is_empty(),
+            is_nearly_spent: self.fullness >= u8::MAX / 4 * 3,
+            must_write: self.must_restore(now),
+            is_catching_up: false,
+        };
+        if let Some(pending) = &self.pending {
+            let is_shared = pending
+                .estimate
+                .as_ref()
+                .is_some_and(|estimate| estimate.weight() > 1.0);
+            advice.is_catching_up = is_shared && !pending.outage.is_over(now.local);
+            advice.must_write |= pending.unsent.has_any_due(now.local);
+        }
+        advice
+    }
+
+    /// The counter was reset at the server's time `at`.
+    pub fn forget(&mut self, at: Millis, now: Now) {
+        (self.mirror, self.recent) = (Mirror::default(), None);
+        (self.fullness, self.restore) = (0, Restore::Unneeded);
+        if let Some(pending) = &mut self.pending {
+            pending
+                .unsent
+                .forget_until(at.saturating_add_signed(-now.server.clock_offset));
+            (pending.estimate, pending.outage) = (None, Outage::None);
+        }
+    }
+
+    /// When the oldest hit that Redis has not confirmed was admitted.
+    pub fn owed_since(&self) -> Option<Millis> {
+        let pending = self.pending.as_ref()?;
+        pending
+            .unsent
+            .oldest()
+            .into_iter()
+            .chain(pending.writing_since)
+            .min()
+    }
+
+    /// To be called after each transition. Returns when to write, if that is sooner than arranged.
+    pub fn schedule(&mut self, now: Millis) -> Option<Due> {
+        self.drop_finished(now);
+        let pending = self.pending.as_mut()?;
+        let arranged = match pending.queued {
+            Queued::No => Due::Never,
+            Queued::For(due) => due,
+            Queued::Postponed => Due::Soon,
+        };
+        // One urgent write at a time: the next takes whatever has come meanwhile.
+        if pending.due <= arranged || pending.due == Due::Now && pending.writes_in_flight > 0 {
+            return None;
+        }
+        pending.queued = Queued::For(pending.due);
+        Some(pending.due)
+    }
+
+    fn drop_finished(&mut self, now: Millis) {
+        let Some(pending) = &mut self.pending else {
+            return;
+        };
+        pending.unsent.expire(&self.limit, now);
+        let is_busy =
+            pending.in_flight > 0 || pending.writes_in_flight > 0 || self.restore == Restore::Due;
+        if pending.unsent.is_empty()
+            && !is_busy
+            && !pending
+                .estimate
+                .as_ref()
+                .is_some_and(|estimate| estimate.outlasts_unsent(pending.outage))
+        {
+            self.pending = None;
+        }
+    }
+
+    /// Editing the amount keeps the key, and so the usage.
+    fn adopt(&mut self, check: &Check) {
+        // A lease names its counter's window, but not its amount.
+        if *self.limit == check.limit || matches!(check.action, Action::Release { .. }) {
+            return;
+        }
+        let is_edit = (self.limit.amount, self.limit.capacity())
+            != (check.limit.amount, check.limit.capacity());
+        if let Some(Pending {
+            estimate: estimate @ Some(Estimate::Slots(_)),
+            ..
+        }) = self.pending.as_deref_mut()
+            && is_edit
+        {
+            *estimate = None;
+        }
+        (self.limit, self.recent) = (intern(&check.limit), None);
+    }
+
+    fn defer(&mut self, deferred: Deferred, due: Due, now: Now) {
+        let pending = self.pending.get_or_insert_default();
+        pending.unsent.defer(&self.limit, deferred, now);
+        pending.due = pending.due.max(due);
+    }
+
+    fn keep_until(&mut self, time: Millis) {
+        self.expires_at = self.expires_at.max(time);
+    }
+}
+
+impl Value for Entry {
+    fn heap_bytes(&self) -> usize {
+        let mut bytes = self.mirror.heap_bytes();
+        if self.recent.is_some() {
+            bytes += size_of::<RecentReading>();
+        }
+        if let Some(pending) = &self.pending {
+            bytes += size_of::<Pending>() + pending.unsent.heap_bytes();
+            bytes += pending.estimate.as_ref().map_or(0, Estimate::heap_bytes);
+        }
+        bytes
+    }
+
+    fn expire(&mut self, now: Millis) -> bool {
+        self.recent.take_if(|recent| recent.is_stale(now));
+        self.drop_finished(now);
+        self.expires_at > now || self.owes_redis()
+    }
+
+    fn worth(&self, now: Millis) -> Worth {
+        if self.owes_redis() {
+            return Worth::Unsent;
+        }
+        if self.fullness == u8::MAX {
+            return Worth::Spent {
+                until: self.expires_at,
+            };
+        }
+        // The longer it has been idle, the more of its usage has run out.
+        let life_left = self.expires_at.saturating_sub(now) as f32 / self.limit.retention() as f32;
+        Worth::PartlyUsed((f32::from(self.fullness) * 256.0 * life_left.min(1.0)) as u16)
+    }
+
+    fn compact(&mut self) {
+        if let Some(pending) = &mut self.pending {
+            pending.unsent.compact();
+            if let Some(Estimate::Rate(estimate)) = &mut pending.estimate {
+                estimate.counter.compact();
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn owes_redis(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| {
+            !pending.unsent.is_empty() || pending.in_flight > 0 || pending.writes_in_flight > 0
+        })
+    }
+}
+
+/// Many keys have the same limit, which is too large to keep a copy of for each.
+fn intern(limit: &Limit) -> Arc<Limit> {
+    const SLOTS: usize = 256;
+    thread_local! {
+        static RECENT: RefCell<[Option<Arc<Limit>>; SLOTS]> = const { RefCell::new([const { None }; SLOTS]) };
+    }
+    let index = foldhash::fast::FixedState::default().hash_one(limit) as usize % SLOTS;
+    RECENT.with_borrow_mut(|recent| match &recent[index] {
+        Some(known) if **known == *limit => known.clone(),
+        _ => recent[index].insert(Arc::new(*limit)).clone(),
+    })
+}

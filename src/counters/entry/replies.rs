@@ -1,0 +1,333 @@
+//! Taking what Redis answers to a call, in time or late.
+
+use super::local::Estimate;
+use super::mirror::Mirror;
+use super::unsent::Deferred;
+use super::{Debt, Due, Entry, Now, Outage, Restore};
+use crate::algorithm::Hit;
+use crate::counters::redis::{Reply, Shown, Unanswered};
+use crate::counters::table::fullness;
+use crate::model::{Action, Algorithm, Charge, Check, Millis, Reading, Standing, Unit};
+
+/// A refund on another replica may lift a denial, so Redis is asked again after this long.
+pub(super) const RECHECK: Millis = 500;
+/// After an outage, the other replicas reconnect and write what they admitted within this time.
+const CATCH_UP: Millis = 400;
+/// Replies on different connections may overtake each other. More than this is a clock that stepped back.
+const MAX_REORDERING: Millis = 1000;
+
+/// Lets a flood of the same denied call be answered without Redis.
+pub(super) struct RecentReading {
+    action: Action,
+    reading: Reading,
+    heard_at: Millis,
+    /// Until then, the same check would read the same.
+    fresh_until: Millis,
+}
+
+impl RecentReading {
+    pub fn is_stale(&self, now: Millis) -> bool {
+        self.fresh_until <= now
+    }
+}
+
+fn charge_of(check: &Check, reading: &Reading) -> u64 {
+    if reading.is_charged() {
+        check.demand().unwrap_or(0)
+    } else {
+        0
+    }
+}
+
+/// For how long the same check would read the same, in a call that is denied.
+fn freshness(check: &Check, reading: &Reading) -> Millis {
+    // A slot may be released at any moment.
+    if check.demand().is_none()
+        || reading.is_charged()
+        || check.limit.algorithm == Algorithm::Concurrency
+    {
+        return 0;
+    }
+    match reading.standing {
+        // Each such denial is a strike, which Redis must see.
+        Standing::Over if check.limit.penalty.is_some() => 0,
+        Standing::Over | Standing::Blocked => reading.retry_after(&check.limit).min(RECHECK),
+        Standing::Fits => RECHECK,
+    }
+}
+
+impl Entry {
+    /// Whether a reply is reason enough to start an entry.
+    pub fn is_worth_keeping(check: &Check, reply: &Reply) -> bool {
+        matches!(reply.shown, Shown::Counter(_))
+            || reply.reading.missed
+            || freshness(check, &reply.reading) > 0
+    }
+
+    /// Whether Redis has lost the counter, or someone has deleted it.
+    pub fn is_missing_from(&self, check: &Check, reading: &Reading) -> bool {
+        let may_lower = matches!(
+            check.action,
+            Action::Refund { .. } | Action::Release { .. } | Action::Reset
+        );
+        !may_lower
+            && self
+                .mirror
+                .is_missing_from(&check.limit, reading, charge_of(check, reading))
+    }
+
+    /// Takes a reply that came in time. Returns false if Redis decided without knowing all that is
+    /// known here, so that the check must be decided again locally.
+    pub fn take_reply(&mut self, check: &Check, reply: Reply, asked_at: Millis, now: Now) -> bool {
+        let reading = reply.reading;
+        let is_informed = self.take_reading(check, reply, now);
+        let unconfirmed = self.pending.as_ref().map_or(0, |pending| {
+            pending.unsent.net_cost() + pending.in_flight as i64
+        });
+        let has_room =
+            reading.charge != Charge::IfAdmitted || i64::from(reading.remaining) >= unconfirmed;
+        let stands = has_room && (is_informed || reading.charge == Charge::Regardless);
+        if !stands {
+            self.refund(check, &reading, now);
+        }
+        let fresh_for = freshness(check, &reading);
+        if stands && fresh_for > 0 {
+            let (action, heard_at, fresh_until) = (check.action, now.local, asked_at + fresh_for);
+            self.recent = Some(Box::new(RecentReading {
+                action,
+                reading,
+                heard_at,
+                fresh_until,
+            }));
+            self.keep_until(fresh_until);
+        }
+        stands
+    }
+
+    /// Squares a local decision with what became of the same check in Redis.
+    pub fn take_late_reply(
+        &mut self,
+        check: &Check,
+        debt: &Debt,
+        outcome: Result<Reply, Unanswered>,
+        now: Now,
+    ) {
+        let cost = check.demand().unwrap_or(0);
+        match outcome {
+            Err(Unanswered::NotRun) => self.owe(check, debt, now),
+            Err(Unanswered::InDoubt) => {
+                self.owe_what_can_be_repeated(debt, now);
+                if self.holds_slot_of(check) {
+                    self.owe_charge(check, debt, now);
+                } else if debt.is_charged {
+                    self.land(cost);
+                    self.raise_mirror([Hit::new(cost, now.on_server())]);
+                }
+            }
+            Ok(reply) => {
+                let reading = reply.reading;
+                self.take_reading(check, reply, now);
+                match (debt.is_charged, reading.is_charged()) {
+                    (true, true) => self.land(cost),
+                    (true, false) => self.owe_charge(check, debt, now),
+                    (false, _) => self.refund(check, &reading, now),
+                }
+            }
+        }
+    }
+
+    /// Gives back what Redis charged for a call that is denied after all.
+    pub fn refund(&mut self, check: &Check, reading: &Reading, now: Now) {
+        if let (Charge::IfAdmitted, Some(undo)) = (reading.charge, check.undo(reading.at)) {
+            self.defer(Deferred::new(undo, now.local), Due::Now, now);
+            self.drop_estimate(now);
+        }
+    }
+
+    pub(super) fn recall(&self, check: &Check, now: Millis) -> Option<Reading> {
+        let recent = self.recent.as_ref()?;
+        if recent.is_stale(now) || recent.action != check.action || *self.limit != check.limit {
+            return None;
+        }
+        let age = now.saturating_sub(recent.heard_at);
+        let (wait, reset) = (
+            recent.reading.wait.saturating_sub(age),
+            recent.reading.reset.saturating_sub(age),
+        );
+        Some(Reading {
+            wait,
+            reset,
+            created: false,
+            ..recent.reading
+        })
+    }
+
+    /// Returns false if Redis has lost the counter.
+    fn take_reading(&mut self, check: &Check, reply: Reply, now: Now) -> bool {
+        let Reply { reading, shown } = reply;
+        self.adopt(check);
+        self.recent = None;
+        if let Action::Release { lease } = check.action {
+            self.take_release(lease, reading.missed, now);
+            return true;
+        }
+        let charged = charge_of(check, &reading);
+        if self.has_evidence_of_loss(now) && self.is_missing_from(check, &reading) {
+            self.raise_mirror(
+                reading
+                    .is_charged()
+                    .then_some(Hit::new(charged, reading.at)),
+            );
+            self.drop_estimate(now);
+            return false;
+        }
+        if charged > 0 {
+            self.share.note_call(charged);
+            self.share.confirm(charged);
+        }
+        self.learn(&reading, shown, now);
+        true
+    }
+
+    fn holds_slot_of(&self, check: &Check) -> bool {
+        let estimate = self
+            .pending
+            .as_ref()
+            .and_then(|pending| pending.estimate.as_ref());
+        match (estimate, check.action) {
+            (Some(Estimate::Slots(estimate)), Action::Spend { lease, .. }) => {
+                estimate.held.leases().any(|id| id == lease)
+            }
+            _ => false,
+        }
+    }
+
+    fn take_release(&mut self, lease: u64, has_missed: bool, now: Now) {
+        self.mirror.remove_lease(lease);
+        let release = Deferred::new(Action::Release { lease }, now.local);
+        if let Some(retry) = release.after_a_miss(now.local).filter(|_| has_missed) {
+            self.defer(retry, Due::Soon, now);
+        }
+        match self
+            .pending
+            .as_mut()
+            .and_then(|pending| pending.estimate.as_mut())
+        {
+            Some(Estimate::Slots(estimate)) => {
+                estimate
+                    .held
+                    .apply(&self.limit, release.action, now.on_server())
+            }
+            Some(Estimate::Rate(_)) | None => {}
+        }
+    }
+
+    /// Without evidence, a counter that has shrunk was refunded, reset or deleted, and that stands.
+    pub(super) fn has_evidence_of_loss(&self, now: Now) -> bool {
+        self.restore != Restore::Unneeded
+            || self.server_id != now.server.id
+            || self.evictions != now.server.evictions as u16
+    }
+
+    /// Redis should have the mirror and these hits, and is to be raised to that.
+    pub(super) fn raise_mirror(&mut self, hits: impl IntoIterator<Item = Hit>) {
+        // A slot that Redis may have released since must not be taken again.
+        if self.limit.algorithm != Algorithm::Concurrency {
+            self.mirror.add(&self.limit, hits);
+            self.want_restore();
+        }
+    }
+
+    pub(super) fn land(&mut self, cost: u64) {
+        if let Some(pending) = &mut self.pending {
+            pending.in_flight = pending.in_flight.saturating_sub(cost);
+        }
+    }
+
+    /// Makes the mirror what Redis has shown.
+    pub(super) fn learn(&mut self, reading: &Reading, shown: Shown, now: Now) {
+        let is_overtaken =
+            (1..MAX_REORDERING).contains(&self.mirror.read_at().saturating_sub(reading.at));
+        if is_overtaken || self.restore == Restore::Due {
+            return;
+        }
+        let is_complete = self.is_outage_over(now);
+        match shown {
+            Shown::Later => return,
+            Shown::Nothing => {
+                self.share.observe(None, is_complete);
+                self.mirror = Mirror::rough(&self.limit, reading);
+                self.keep_until(now.local + self.idle_lifetime());
+            }
+            Shown::Counter(snapshot) => {
+                self.share.observe(
+                    self.mirror.hits_until(&self.limit, &snapshot, reading),
+                    is_complete,
+                );
+                self.mirror = Mirror::new(&self.limit, *snapshot, reading.at);
+                // A little over, since a calendar month can be longer than its window.
+                let lifetime = self
+                    .limit
+                    .retention()
+                    .saturating_add(self.limit.window.millis() / 8);
+                self.expires_at = now.local.saturating_add(
+                    lifetime.max(self.mirror.flagged_until().saturating_sub(reading.at)),
+                );
+            }
+        }
+        (self.server_id, self.evictions) = (now.server.id, now.server.evictions as u16);
+        let remaining = if reading.fits() { reading.remaining } else { 0 };
+        self.fullness = (fullness(remaining, self.limit.capacity()) / 257) as u8;
+        self.catch_up(reading, now);
+    }
+
+    /// How long a key with almost nothing used is kept.
+    pub(super) fn idle_lifetime(&self) -> Millis {
+        // Each return of an eventual key that was forgotten costs a write of its own.
+        let most = if self.limit.eventual {
+            Unit::Minute.millis()
+        } else {
+            RECHECK
+        };
+        self.limit.retention().min(most)
+    }
+
+    /// Until the other replicas have written, the estimate knows more than Redis does.
+    fn catch_up(&mut self, reading: &Reading, now: Now) {
+        let Some(pending) = &mut self.pending else {
+            return;
+        };
+        pending.drain_unsent_bucket(&self.limit, now);
+        let is_ahead = match &mut pending.estimate {
+            Some(Estimate::Rate(estimate)) if estimate.weight > 1.0 => {
+                estimate
+                    .counter
+                    .apply(&self.limit, Action::Peek, now.on_server());
+                let shown = self
+                    .mirror
+                    .to_counter(&self.limit, now.on_server())
+                    .used(&self.limit);
+                estimate.counter.used(&self.limit) >= shown && reading.standing != Standing::Blocked
+            }
+            Some(Estimate::Slots(estimate)) => estimate.weight > 1.0,
+            Some(Estimate::Rate(_)) | None => false,
+        };
+        if !is_ahead || pending.outage.is_over(now.local) {
+            (pending.estimate, pending.outage) = (None, Outage::None);
+        } else if pending.outage == Outage::Ongoing {
+            let until = now.local + CATCH_UP;
+            pending.outage = Outage::CatchingUp { until };
+            self.defer(Deferred::new(Action::Peek, until), Due::Soon, now);
+        }
+    }
+
+    fn drop_estimate(&mut self, now: Now) {
+        if let Some(pending) = self
+            .pending
+            .as_mut()
+            .filter(|pending| pending.outage.is_over(now.local))
+        {
+            pending.estimate = None;
+        }
+    }
+}

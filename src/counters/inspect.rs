@@ -1,0 +1,50 @@
+//! Looking at counters in Redis and resetting them, for operators.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::entry::{Debt, Entry};
+use super::heartbeat::RESET_POLL;
+use super::on_redis::RedisCounters;
+use crate::model::{Action, Check, Millis, Reading};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+impl RedisCounters {
+    /// With no fallback: `None` if Redis does not answer.
+    pub async fn ask_directly(self: &Arc<Self>, checks: &[Check]) -> Option<Vec<Reading>> {
+        let mut readings = Vec::new();
+        for check in checks {
+            let at = self.replica.locate(check.key, &check.limit);
+            self.write_ahead(at);
+            let mut sent = self.clients[at.backend].send([*check].into(), false);
+            let reply = timeout(TIMEOUT, sent.replies()).await.ok()?.ok()?.pop()?;
+            readings.push(reply.reading);
+            let now = self.now(at);
+            self.update(at, now, |entry: &mut Entry| {
+                if check.action == Action::Reset {
+                    entry.forget(Millis::MAX, now);
+                }
+                entry.take_late_reply(check, &Debt::default(), Ok(reply), now);
+            });
+        }
+        Some(readings)
+    }
+
+    /// Returns once every replica that can reach Redis has had time to hear of them, so that no
+    /// outage from then on brings the usage back.
+    pub async fn announce_resets(&self, checks: &[Check]) -> Option<()> {
+        for check in checks {
+            let at = self.replica.locate(check.key, &check.limit);
+            self.clients[at.backend]
+                .exchange_resets(0, &[at.key])
+                .await
+                .ok()?;
+        }
+        let distance = self.clients.iter().map(|client| client.distance()).max()?;
+        sleep(RESET_POLL + RESET_POLL / 4 + 2 * distance).await;
+        Some(())
+    }
+}

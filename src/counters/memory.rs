@@ -1,0 +1,189 @@
+//! Counters that live in this process alone.
+
+use super::overflow::Overflow;
+use super::table::{Budget, Evict, ShardGuard, Table, Value, Worth, fullness};
+use crate::algorithm::Counter;
+use crate::model::{Action, Charge, Check, Clock, Count, Few, Millis, Reading, admits};
+
+/// The store where there is no Redis.
+pub(super) struct MemoryCounters {
+    pub table: CounterTable,
+    pub overflow: Overflow,
+}
+
+impl MemoryCounters {
+    pub fn decide(&self, checks: &[Check]) -> Few<Count> {
+        let readings = self.table.decide(checks);
+        let mut counts = Few::with_capacity(checks.len());
+        let mut has_overflowed = false;
+        for (check, reading) in checks.iter().zip(&readings) {
+            has_overflowed |= reading.is_none();
+            counts.push(match reading {
+                Some(reading) => Count::Stored(*reading),
+                None => self
+                    .overflow
+                    .decide(check, 1)
+                    .map_or(Count::FailedClosed, Count::Stored),
+            });
+            if let Action::Release { .. } = check.action {
+                self.overflow.release(check);
+            }
+        }
+        if has_overflowed && !super::is_admitted(checks, &counts) {
+            for ((check, count), own) in checks.iter().zip(&mut counts).zip(&readings) {
+                self.take_back(check, count, own.is_some());
+            }
+        }
+        counts
+    }
+
+    fn take_back(&self, check: &Check, count: &mut Count, has_own_counter: bool) {
+        let Count::Stored(reading) = count else {
+            return;
+        };
+        if reading.charge != Charge::IfAdmitted {
+            return;
+        }
+        if has_own_counter {
+            self.table.undo(check, reading.at);
+        } else {
+            self.overflow.undo(check, 1, reading.at);
+        }
+        reading.take_back(check);
+    }
+}
+
+/// Whole counters, decided all or nothing.
+pub(super) struct CounterTable {
+    table: Table<StoredCounter>,
+    evict: Evict,
+    clock: Clock,
+}
+
+struct StoredCounter {
+    counter: Counter,
+    expiry: Millis,
+    /// As of the last time that it was asked.
+    fullness: u16,
+}
+
+impl CounterTable {
+    pub fn new(budget: Budget, evict: Evict, clock: Clock) -> Self {
+        Self {
+            table: Table::new(budget),
+            evict,
+            clock,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// A check has no reading if it fits, but there is no room for its counter.
+    pub fn decide(&self, checks: &[Check]) -> Few<Option<Reading>> {
+        let mut indexes: Few<usize> = checks
+            .iter()
+            .map(|check| self.table.shard_index(check.key))
+            .collect();
+        indexes.sort_unstable();
+        indexes.dedup();
+        let mut shards: Few<_> = indexes
+            .iter()
+            .map(|index| self.table.lock_shard(*index))
+            .collect();
+        let shard_of = |check: &Check| {
+            indexes.partition_point(|index| *index < self.table.shard_index(check.key))
+        };
+        let now = self.clock.now();
+
+        let mut readings = Few::<Reading>::with_capacity(checks.len());
+        for check in checks {
+            readings.push(match shards[shard_of(check)].get_mut(check.key) {
+                Some(stored) => stored.counter.assess(check, now),
+                None => Counter::new(check.limit.algorithm).assess(check, now),
+            });
+        }
+        let admitted = admits(
+            checks
+                .iter()
+                .zip(&readings)
+                .map(|(check, reading)| (check.role, reading.fits())),
+        );
+        let mut settled = Few::with_capacity(checks.len());
+        for (check, reading) in checks.iter().zip(readings) {
+            settled.push(self.settle(&mut shards[shard_of(check)], check, reading, admitted));
+        }
+        settled
+    }
+
+    /// Takes back what `check` was charged at the time `at`.
+    pub fn undo(&self, check: &Check, at: Millis) {
+        if let Some(action) = check.undo(at) {
+            self.decide(&[Check::upkeep(check.key, check.limit, action)]);
+        }
+    }
+
+    fn settle(
+        &self,
+        shard: &mut ShardGuard<StoredCounter>,
+        check: &Check,
+        reading: Reading,
+        admitted: bool,
+    ) -> Option<Reading> {
+        let now = reading.at;
+        let settle = |stored: &mut StoredCounter| stored.settle(check, reading, admitted);
+        if let Ok(reading) = shard.update(check.key, now, settle) {
+            return Some(reading);
+        }
+        let mut stored = StoredCounter {
+            counter: Counter::new(check.limit.algorithm),
+            expiry: 0,
+            fullness: 0,
+        };
+        stored.counter.assess(check, now);
+        let reading = stored.settle(check, reading, admitted);
+        // A denial stands even if it cannot be kept.
+        let is_lost = stored.expiry > now && !shard.insert(check.key, stored, self.evict, now);
+        if is_lost && reading.fits() {
+            None
+        } else {
+            Some(reading)
+        }
+    }
+}
+
+impl StoredCounter {
+    fn settle(&mut self, check: &Check, mut reading: Reading, admitted: bool) -> Reading {
+        let had_expired = self.expiry <= reading.at;
+        self.counter.settle(check, &mut reading, admitted);
+        self.expiry = self.counter.expiry(&check.limit);
+        reading.created = had_expired && self.expiry > reading.at;
+        if check.demand().is_some() {
+            let remaining = if reading.fits() { reading.remaining } else { 0 };
+            self.fullness = fullness(remaining, check.limit.capacity());
+        }
+        reading
+    }
+}
+
+impl Value for StoredCounter {
+    fn heap_bytes(&self) -> usize {
+        self.counter.heap_bytes()
+    }
+
+    fn expire(&mut self, now: Millis) -> bool {
+        self.expiry > now
+    }
+
+    fn worth(&self, _: Millis) -> Worth {
+        match self.fullness {
+            u16::MAX => Worth::Spent { until: self.expiry },
+            part => Worth::PartlyUsed(part),
+        }
+    }
+
+    fn compact(&mut self) {
+        self.counter.compact();
+    }
+}

@@ -1,0 +1,207 @@
+//! Counting. There is one operation, `decide`, in memory or on Redis, and one table of keys.
+
+mod backend;
+mod call;
+mod entry;
+mod heartbeat;
+mod inspect;
+mod memory;
+mod on_redis;
+mod overflow;
+pub mod redis;
+mod table;
+mod write_back;
+
+#[cfg(test)]
+mod twin_tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub use self::backend::{BackendKind, BackendStatus};
+pub use self::heartbeat::Domains;
+use self::memory::{CounterTable, MemoryCounters};
+use self::on_redis::RedisCounters;
+use self::overflow::Overflow;
+use self::redis::RedisSettings;
+use self::table::{Budget, Evict};
+pub use self::write_back::Backlog;
+use crate::model::{Action, Check, Clock, Count, FailurePolicy, Few, Lease, Reading, admits};
+
+/// What `max_counters` allows for each, on average. A counter with one hit takes half of it.
+const BYTES_PER_COUNTER: usize = 256;
+
+/// How to count, wherever that is.
+#[derive(Clone)]
+pub struct CounterSettings {
+    /// How often the hits of eventual limits are written.
+    pub sync_interval: Duration,
+    /// Sets the budget of memory too.
+    pub max_counters: usize,
+    pub clock: Clock,
+    /// Random.
+    pub replica_id: u64,
+}
+
+impl CounterSettings {
+    /// For the table of keys, and for the overflow.
+    fn budgets(&self) -> (Budget, Budget) {
+        /// The overflow's part of the whole.
+        const PART: usize = 16;
+        /// A tiny table is held to its count of keys alone.
+        const LEAST_BYTES: usize = 1 << 20;
+        let bytes = self
+            .max_counters
+            .saturating_mul(BYTES_PER_COUNTER)
+            .max(LEAST_BYTES);
+        let overflow = Budget {
+            keys: bytes / PART / BYTES_PER_COUNTER,
+            bytes: bytes / PART,
+        };
+        (
+            Budget {
+                keys: self.max_counters,
+                bytes: bytes - overflow.bytes,
+            },
+            overflow,
+        )
+    }
+}
+
+/// Checks that are decided together, all or nothing.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub domain: &'a [u8],
+    pub checks: &'a [Check],
+    /// One for each check.
+    pub policies: &'a [FailurePolicy],
+}
+
+/// One thread's way to the counters.
+pub struct Counters {
+    store: Store,
+    replica_id: u64,
+}
+
+enum Store {
+    Memory(Arc<MemoryCounters>),
+    Redis(Arc<RedisCounters>),
+}
+
+impl Counters {
+    /// With no backend, counters are in memory. The first backend is the main one.
+    pub async fn start(
+        settings: CounterSettings,
+        backends: Vec<(BackendKind, RedisSettings)>,
+    ) -> Self {
+        let replica_id = settings.replica_id;
+        let store = if backends.is_empty() {
+            let (own, shared) = settings.budgets();
+            Store::Memory(Arc::new(MemoryCounters {
+                table: CounterTable::new(own, Evict::PartlyUsed, settings.clock.clone()),
+                overflow: Overflow::new(shared, settings.clock),
+            }))
+        } else {
+            Store::Redis(RedisCounters::start(settings, backends).await)
+        };
+        Self { store, replica_id }
+    }
+
+    /// The same counters, with connections of their own on the current runtime.
+    pub fn for_this_thread(&self) -> Self {
+        let store = match &self.store {
+            Store::Memory(memory) => Store::Memory(memory.clone()),
+            Store::Redis(redis) => Store::Redis(redis.for_this_thread()),
+        };
+        Self {
+            store,
+            replica_id: self.replica_id,
+        }
+    }
+
+    /// One count for each check, by the deadline. The future must be run to its end.
+    pub async fn decide(&self, call: Call<'_>, deadline: Instant) -> Few<Count> {
+        match &self.store {
+            Store::Memory(memory) => memory.decide(call.checks),
+            Store::Redis(redis) => redis.decide(call, deadline).await,
+        }
+    }
+
+    pub fn new_lease_id(&self) -> u64 {
+        Lease::new_id(self.replica_id)
+    }
+
+    /// For operators: peeks at counters or resets them. `None` if Redis does not answer.
+    pub async fn inspect(&self, checks: &[Check]) -> Option<Vec<Reading>> {
+        match &self.store {
+            Store::Memory(memory) => memory.table.decide(checks).into_iter().collect(),
+            Store::Redis(redis) => {
+                let readings = redis.ask_directly(checks).await?;
+                if checks.iter().any(|check| check.action == Action::Reset) {
+                    redis.announce_resets(checks).await?;
+                }
+                Some(readings)
+            }
+        }
+    }
+
+    /// The work between calls, for one thread of the process. It never ends.
+    pub async fn run_upkeep(&self, domains: impl Fn() -> Domains + Sync) {
+        match &self.store {
+            Store::Memory(_) => std::future::pending().await,
+            Store::Redis(redis) => {
+                tokio::join!(redis.keep_writing(), redis.keep_beating(&domains));
+            }
+        }
+    }
+
+    /// Waits for what this thread has sent in the background.
+    pub async fn finish_writes(&self) {
+        if let Store::Redis(redis) = &self.store {
+            redis.tasks.close();
+            redis.tasks.wait().await;
+        }
+    }
+
+    /// After the process's last call: writes what is unsent, and stops counting as a replica.
+    pub async fn leave(&self, domains: Domains) {
+        if let Store::Redis(redis) = &self.store {
+            tokio::join!(redis.write_everything(), redis.leave_rosters(&domains));
+            self.finish_writes().await;
+        }
+    }
+
+    /// How many keys this process holds.
+    pub fn key_count(&self) -> usize {
+        match &self.store {
+            Store::Memory(memory) => memory.table.len(),
+            Store::Redis(redis) => redis.replica.table.len(),
+        }
+    }
+
+    pub fn backends(&self) -> Vec<BackendStatus> {
+        match &self.store {
+            Store::Memory(_) => Vec::new(),
+            Store::Redis(redis) => redis.statuses(),
+        }
+    }
+
+    /// It looks at every key.
+    pub fn backlog(&self) -> Backlog {
+        match &self.store {
+            Store::Memory(_) => Backlog::default(),
+            Store::Redis(redis) => redis.backlog(),
+        }
+    }
+}
+
+fn is_admitted(checks: &[Check], counts: &[Count]) -> bool {
+    admits(
+        checks
+            .iter()
+            .zip(counts)
+            .map(|(check, count)| (check.role, count.fits())),
+    )
+}

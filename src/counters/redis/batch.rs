@@ -1,0 +1,189 @@
+//! One trip to one server: the waiting calls go out as scripts, and each gets its answer.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use metrics::{Histogram, counter, histogram};
+use redis::aio::MultiplexedConnection;
+use redis::{Pipeline, ServerError, Value};
+use tokio::sync::oneshot;
+
+use super::topology::Grouping;
+use super::wire::{self, Form};
+use super::{RedisSettings, Reply, Unanswered, reply};
+use crate::model::{Check, Few};
+use crate::telemetry::Throttle;
+
+/// Checks that are decided together. If it is dropped unanswered, its fate is in doubt.
+pub(super) struct Job {
+    pub checks: Arc<[Check]>,
+    /// A check decided elsewhere has denied their call.
+    pub is_denied: bool,
+    pub delivery: Delivery,
+    pub reply: oneshot::Sender<Result<Few<Reply>, Fault>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Delivery {
+    With(Grouping),
+    /// To the server that a slot is moving to.
+    Asking,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Fault {
+    Unanswered(Unanswered),
+    /// Nothing ran: the slot is at this host and port, or is on its way there.
+    Moved {
+        host: String,
+        port: u16,
+        asking: bool,
+    },
+    /// Nothing ran: the slot is on the move, and the script's keys are on both sides.
+    Straddling,
+}
+
+impl Job {
+    /// Jobs of one group share a script.
+    fn group(&self) -> u128 {
+        match self.delivery {
+            Delivery::With(Grouping::Any) => 0,
+            Delivery::With(Grouping::SameTag) => wire::tag_of(self.checks[0].key) as u128,
+            Delivery::With(Grouping::SameKey) | Delivery::Asking => {
+                u128::from_le_bytes(self.checks[0].key.0)
+            }
+        }
+    }
+}
+
+pub(super) struct BatchSender {
+    duration: Histogram,
+    size: Histogram,
+}
+
+impl BatchSender {
+    pub fn new() -> Self {
+        Self {
+            duration: histogram!("weir_redis_duration_seconds"),
+            size: histogram!("weir_redis_batch_size"),
+        }
+    }
+
+    /// An error means that the server cannot count just now.
+    pub async fn send(
+        &self,
+        settings: &RedisSettings,
+        mut server: MultiplexedConnection,
+        jobs: Vec<Job>,
+    ) -> Result<()> {
+        let started = Instant::now();
+        self.size.record(jobs.len() as f64);
+        let mut scripts = into_scripts(jobs);
+        let mut refusal = None;
+        for form in [Form::Hash, Form::Full] {
+            if scripts.is_empty() {
+                break;
+            }
+            let mut pipeline = Pipeline::with_capacity(scripts.len());
+            for jobs in &scripts {
+                if jobs[0].delivery == Delivery::Asking {
+                    pipeline.cmd("ASKING");
+                }
+                pipeline.add_command(wire::command(settings, form, jobs));
+            }
+            let mut replies = server
+                .send_packed_commands(&pipeline, 0, pipeline.len())
+                .await?
+                .into_iter();
+            for jobs in std::mem::take(&mut scripts) {
+                match replies.nth(usize::from(jobs[0].delivery == Delivery::Asking)) {
+                    Some(Value::ServerError(error)) if error.code() == "NOSCRIPT" => {
+                        scripts.push(jobs)
+                    }
+                    Some(Value::ServerError(error)) => {
+                        refusal = refuse(jobs, &error).err().or(refusal)
+                    }
+                    reply => refusal = answer(jobs, reply).err().or(refusal),
+                }
+            }
+        }
+        self.duration.record(started.elapsed());
+        refusal.map_or(Ok(()), Err)
+    }
+}
+
+fn into_scripts(jobs: Vec<Job>) -> Vec<Vec<Job>> {
+    if jobs
+        .iter()
+        .all(|job| job.delivery == Delivery::With(Grouping::Any))
+    {
+        return vec![jobs];
+    }
+    let mut scripts = indexmap::IndexMap::<_, Vec<_>, foldhash::fast::RandomState>::default();
+    for job in jobs {
+        scripts
+            .entry((job.group(), job.delivery == Delivery::Asking))
+            .or_default()
+            .push(job);
+    }
+    scripts.into_values().collect()
+}
+
+fn answer(jobs: Vec<Job>, value: Option<Value>) -> Result<()> {
+    let checks: Vec<_> = jobs.iter().flat_map(|job| &*job.checks).collect();
+    let parsed = match &value {
+        Some(Value::BulkString(bytes)) => reply::parse(bytes, &checks),
+        _ => None,
+    };
+    let reply = parsed.ok_or_else(|| anyhow!("the script's reply is malformed"))?;
+    if reply.damaged > 0 {
+        counter!("weir_corrupt_counters_total").increment(reply.damaged.into());
+        static DAMAGE: Throttle = Throttle::new();
+        if DAMAGE.is_due() {
+            tracing::warn!(
+                counters = reply.damaged,
+                "corrupt counters in Redis were reset"
+            );
+        }
+    }
+    let mut replies = reply.replies.into_iter();
+    for job in jobs {
+        let own = replies.by_ref().take(job.checks.len()).collect();
+        let _ = job.reply.send(Ok(own));
+    }
+    Ok(())
+}
+
+fn refuse(jobs: Vec<Job>, error: &ServerError) -> Result<()> {
+    let details = error.details().unwrap_or_default();
+    let target = details
+        .split_once(' ')
+        .and_then(|(_slot, address)| address.rsplit_once(':'));
+    let fault = match (
+        error.code(),
+        target.map(|(host, port)| (host.to_owned(), port.parse())),
+    ) {
+        (code @ ("MOVED" | "ASK"), Some((host, Ok(port)))) => Fault::Moved {
+            host,
+            port,
+            asking: code == "ASK",
+        },
+        ("TRYAGAIN", _) => Fault::Straddling,
+        // These come before the script's first write.
+        (
+            "OOM" | "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "MASTERDOWN" | "CLUSTERDOWN"
+            | "NOREPLICAS" | "NOPERM" | "NOAUTH",
+            _,
+        ) => Fault::Unanswered(Unanswered::NotRun),
+        // A proxy's time-out, for one, says nothing of what its server did.
+        _ => Fault::Unanswered(Unanswered::InDoubt),
+    };
+    for job in jobs {
+        let _ = job.reply.send(Err(fault.clone()));
+    }
+    match fault {
+        Fault::Unanswered(_) => Err(anyhow!("{} {details}", error.code())),
+        _ => Ok(()),
+    }
+}

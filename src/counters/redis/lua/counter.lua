@@ -1,0 +1,97 @@
+local SPEND_ALWAYS, WATCH, PEEK, RECORD, REFUND, RELEASE, RESET = 2, 3, 4, 5, 6, 7, 8
+local REPORT, RESTORE, PENALIZE, OCCUPY = 9, 10, 11, 12
+local FITS, OVER, BLOCKED = 0, 1, 2
+local IF_ADMITTED, REGARDLESS, MISSED = 4, 8, 32
+local WATCH_TIME = 3600000
+
+local function marks_of(counter)
+  counter.marks = counter.marks or new_marks(0, 0, 0, 0, '')
+  return counter.marks
+end
+
+local function block_left(counter, limit)
+  local marks = counter.marks
+  if limit.block == 0 then return 0 end
+  if marks.blocked_until > now + limit.block then
+    marks.blocked_until, changed[counter] = now + limit.block, true
+  end
+  return max(marks.blocked_until - now, 0)
+end
+
+local function wait_for(counter, limit, cost)
+  local turn = cost > limit.capacity and limit.max_delay + limit.window or limit.algorithm.wait(counter, limit, cost)
+  if counter.marks and block_left(counter, limit) > 0 then
+    return max(turn, limit.max_delay + block_left(counter, limit))
+  end
+  return turn
+end
+
+local function strike(counter, limit, count)
+  local marks = marks_of(counter)
+  local tolerance = setmetatable({amount = limit.after}, {__index = limit})
+  -- `advance` takes for granted that no hit is fresh.
+  if marks.strikes.fresh == 0 then sliding_window.advance(marks.strikes, tolerance) end
+  sliding_window.add(marks.strikes, tolerance, count, now)
+  changed[counter] = true
+  if marks.strikes.level < limit.after then return OVER end
+  counter.marks = new_marks(marks.watched_until, now + limit.block, 0, 0, '')
+  return BLOCKED
+end
+
+-- The standing and the wait.
+local function assess(counter, order)
+  if order.action > PEEK then return FITS, 0 end
+  local limit = order.limit
+  local wait = wait_for(counter, limit, order.cost)
+  if wait <= limit.max_delay then return FITS, wait end
+  return counter.marks and block_left(counter, limit) > 0 and BLOCKED or OVER, wait
+end
+
+-- The flags, what remains, the reset and the wait. `operand` is a lease or a time, as the action needs.
+local function settle(counter, order, operand, standing, wait, admitted)
+  local limit, action, cost = order.limit, order.action, order.cost
+  local algorithm, passed, charge = limit.algorithm, admitted and standing == FITS, 0
+  if action <= SPEND_ALWAYS then
+    if action == SPEND_ALWAYS or counter.marks and counter.marks.watched_until > now then
+      charge = REGARDLESS
+    elseif passed then
+      charge = IF_ADMITTED
+    end
+    if charge > 0 then
+      algorithm.add(counter, limit, cost, now, operand)
+      changed[counter] = true
+    end
+  elseif action ~= PEEK then
+    local missed = false
+    if action == WATCH then
+      marks_of(counter).watched_until = now + WATCH_TIME
+    elseif action == REFUND then
+      algorithm.remove(counter, limit, cost, min(operand, now), 0)
+    elseif action == RECORD or action == REPORT then
+      missed = action == REPORT and not (counter.marks and counter.marks.watched_until > now)
+      if not missed then algorithm.add(counter, limit, cost, min(operand, now), 0) end
+    elseif action == RESTORE then
+      local missing = cost - algorithm.used(counter, limit, order.since)
+      if missing > 0 then algorithm.add(counter, limit, missing, min(operand, now), 0) end
+    elseif action == PENALIZE and limit.block > 0 then
+      marks_of(counter).blocked_until = max(marks_of(counter).blocked_until, operand)
+      if block_left(counter, limit) == 0 and cost > 0 then strike(counter, limit, cost) end
+    elseif action == OCCUPY then
+      if not algorithm.find(counter, operand) then algorithm.add(counter, limit, 1, now, operand) end
+    elseif action == RELEASE then
+      missed = not algorithm.remove(counter, limit, 0, now, operand)
+    elseif action == RESET then
+      counter.level, counter.fresh, counter.marks = 0, 0, false
+      set_log(counter, '')
+    end
+    if missed then charge = MISSED else changed[counter] = true end
+  end
+  if not passed and action <= PEEK then
+    if standing == OVER and limit.block > 0 and action ~= PEEK then standing = strike(counter, limit, 1) end
+    wait = wait_for(counter, limit, cost)
+  end
+  local remaining = algorithm.remaining(counter, limit)
+  if remaining < 0 or counter.marks and block_left(counter, limit) > 0 then remaining = 0 end
+  local reset = remaining < limit.capacity and wait_for(counter, limit, remaining + 1) or 0
+  return standing + charge, remaining, reset, wait
+end

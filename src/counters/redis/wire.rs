@@ -1,0 +1,228 @@
+//! The script, its keys, and the bytes that are sent to it. `lua/batch.lua` is the other end.
+
+use std::sync::LazyLock;
+
+use bytes::BufMut;
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use redis::{Cmd, Script};
+
+use super::RedisSettings;
+use super::batch::Job;
+use crate::model::{Action, CounterKey, Limit, Role};
+
+const SCRIPT: &str = concat!(
+    include_str!("lua/clock.lua"),
+    include_str!("lua/prelude.lua"),
+    include_str!("lua/sliding_window.lua"),
+    include_str!("lua/fixed_window.lua"),
+    include_str!("lua/bucket.lua"),
+    include_str!("lua/concurrency.lua"),
+    include_str!("lua/stored.lua"),
+    include_str!("lua/counter.lua"),
+    include_str!("lua/batch.lua"),
+);
+static SCRIPT_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SCRIPT).get_hash().to_owned());
+
+/// Counters are spread over this many hash tags. More would spread a cluster's load more evenly,
+/// but a script takes one tag, so they would cut a batch into more scripts.
+pub const TAGS: usize = 64;
+/// Two characters each, chosen so that their slots are evenly spaced.
+const TAG_NAMES: &[u8; 2 * TAGS] =
+    b"mmI49iLY8DJ9BlZ5HbkvJBiVYCzWIOxwnCMWlcOwmNrZ9JK7KLztIlm5HAkUJaiu\
+    Oik0MI8yLdopNDx1jfIrhFKRikXSygZsLGoSNgmssJBrqji3iHXpyDO1jEIQheKq";
+
+/// Lua's numbers hold six bytes exactly.
+pub const WIDE: usize = 6;
+const MAX_WIDE: u64 = (1 << 48) - 1;
+
+pub fn tag_of(key: CounterKey) -> usize {
+    usize::from(key.0[0] >> 2)
+}
+
+/// A key of that tag which no descriptor hashes to.
+pub fn spare_key(tag: usize) -> CounterKey {
+    CounterKey(((tag as u128) << 122).to_be_bytes())
+}
+
+fn tag_name(tag: usize) -> &'static [u8] {
+    &TAG_NAMES[2 * tag..][..2]
+}
+
+pub fn slot_of(tag: usize) -> u16 {
+    crc::Crc::<u16>::new(&crc::CRC_16_XMODEM).checksum(tag_name(tag)) % 16384
+}
+
+/// `<prefix>weir1{<tag>}<rest>`, where 1 is the format's version and the tag stands for the key's
+/// first character. With no prefix it is 30 bytes, the most that fits Redis's 32-byte size class.
+fn write_key(name: &mut Vec<u8>, prefix: &str, key: CounterKey) {
+    for part in [
+        prefix.as_bytes(),
+        b"weir1{",
+        tag_name(tag_of(key)),
+        b"}",
+        &key.to_text()[1..],
+    ] {
+        name.extend_from_slice(part);
+    }
+}
+
+pub fn key_name(prefix: &str, key: CounterKey) -> Vec<u8> {
+    let mut name = Vec::new();
+    write_key(&mut name, prefix, key);
+    name
+}
+
+/// A script other than the one that counts. It is short and seldom run, so it goes in full.
+pub fn small_script(settings: &RedisSettings, script: &str, key: &[u8], input: &[u8]) -> Cmd {
+    let mut command = redis::cmd("EVAL");
+    command.arg(script).arg(1).arg(key).arg(input);
+    add_virtual_time(&mut command, settings);
+    command
+}
+
+fn add_virtual_time(command: &mut Cmd, settings: &RedisSettings) {
+    if let Some(clock) = &settings.virtual_clock {
+        command.arg(clock.now());
+    }
+}
+
+/// How to name the script: by its hash, or in full for a server that does not have it yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Hash,
+    Full,
+}
+
+/// What many checks of a batch have in common.
+#[derive(PartialEq, Eq, Hash)]
+struct Order {
+    limit: u16,
+    action: u8,
+    role: u8,
+    /// 1 for the last check of a call, and 2 if that call is already denied.
+    ending: u8,
+    cost: u64,
+    since: u64,
+}
+
+pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
+    let count: usize = jobs.iter().map(|job| job.checks.len()).sum();
+    let mut keys = IndexSet::with_capacity_and_hasher(count, RandomState::default());
+    let mut limits = IndexSet::<_, RandomState>::default();
+    let mut orders = IndexSet::<_, RandomState>::default();
+    let mut checks = Vec::with_capacity(count * 12);
+    for job in jobs {
+        for (index, check) in job.checks.iter().enumerate() {
+            let (action, cost, operand) = action_code(check.action);
+            let order = Order {
+                limit: limits.insert_full(&check.limit).0 as u16 + 1,
+                action,
+                role: role_code(check.role),
+                ending: if index + 1 == job.checks.len() {
+                    1 + u8::from(job.is_denied)
+                } else {
+                    0
+                },
+                cost,
+                since: if let Action::Restore { since, .. } = check.action {
+                    since
+                } else {
+                    0
+                },
+            };
+            checks.put_u16_le(keys.insert_full(check.key).0 as u16 + 1);
+            checks.put_u16_le(orders.insert_full(order).0 as u16 + 1);
+            checks.put_f64_le(operand as f64);
+        }
+    }
+    let mut input = Vec::with_capacity(4 + limits.len() * 32 + orders.len() * 17 + checks.len());
+    input.put_u16_le(limits.len() as u16);
+    input.put_u16_le(orders.len() as u16);
+    for limit in limits {
+        put_limit(&mut input, limit);
+    }
+    for order in orders {
+        input.put_u16_le(order.limit);
+        input.put_slice(&[order.action, order.role, order.ending]);
+        input.put_uint_le(order.cost.min(MAX_WIDE), WIDE);
+        input.put_uint_le(order.since, WIDE);
+    }
+    input.append(&mut checks);
+
+    let mut command = Cmd::with_capacity(
+        keys.len() + 5,
+        64 + keys.len() * (settings.prefix.len() + 30) + input.len(),
+    );
+    match form {
+        Form::Hash => command.arg("EVALSHA").arg(&*SCRIPT_HASH),
+        Form::Full => command.arg("EVAL").arg(SCRIPT),
+    };
+    command.arg(keys.len());
+    let mut name = Vec::new();
+    for key in keys {
+        name.clear();
+        write_key(&mut name, &settings.prefix, key);
+        command.arg(&name);
+    }
+    command.arg(input);
+    add_virtual_time(&mut command, settings);
+    command
+}
+
+fn put_limit(input: &mut Vec<u8>, limit: &Limit) {
+    input.put_slice(&[limit.algorithm.code(), limit.window.months()]);
+    input.put_u32_le(limit.amount);
+    input.put_u32_le(limit.capacity());
+    input.put_uint_le(limit.window.millis(), WIDE);
+    input.put_uint_le(limit.max_delay(), WIDE);
+    input.put_u32_le(limit.penalty.map_or(0, |penalty| penalty.after));
+    input.put_uint_le(limit.penalty.map_or(0, |penalty| penalty.block), WIDE);
+}
+
+/// The code, the cost and the operand.
+fn action_code(action: Action) -> (u8, u64, u64) {
+    match action {
+        Action::Spend {
+            cost,
+            always: false,
+            lease,
+        } => (1, cost, lease),
+        Action::Spend {
+            cost,
+            always: true,
+            lease,
+        } => (2, cost, lease),
+        Action::Watch => (3, 1, 0),
+        Action::Peek => (4, 1, 0),
+        Action::Record { cost, at } => (5, cost, at.min(MAX_WIDE)),
+        Action::Refund { cost, at } => (6, cost, at.unwrap_or(MAX_WIDE)),
+        Action::Release { lease } => (7, 0, lease),
+        Action::Reset => (8, 0, 0),
+        Action::Report { cost, at } => (9, cost, at),
+        Action::Restore { cost, at, .. } => (10, cost, at),
+        Action::Penalize {
+            strikes,
+            blocked_until,
+        } => (11, strikes, blocked_until),
+        Action::Occupy { lease } => (12, 0, lease),
+    }
+}
+
+fn role_code(role: Role) -> u8 {
+    match role {
+        Role::Enforced => 0,
+        Role::Quota => 1,
+        Role::Shadow => 2,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_64th_of_a_cluster_has_one_tag() {
+        assert!((0..TAGS).all(|tag| usize::from(slot_of(tag)) / 256 == tag));
+    }
+}

@@ -1,0 +1,264 @@
+//! Seeded random timelines, on which the Lua must agree with the Rust.
+
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::memory::CounterTable;
+use super::redis::{Redis, RedisClient, RedisSettings, Shown, Snapshot};
+use super::table::{Budget, Evict};
+use crate::algorithm::Counter;
+use crate::model::{
+    Action, Algorithm, Check, Clock, CounterKey, Limit, MAX_COST, Millis, Penalty, Reading, Role,
+    Unit, Window,
+};
+
+/// The year 2100, so that Redis's own clock expires nothing.
+const START: Millis = 4_107_542_400_000;
+
+struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> T {
+    *choices.choose(random).unwrap()
+}
+
+/// Mostly small steps, with some of about a window.
+fn step(random: &mut SmallRng, window: Millis) -> Millis {
+    match random.random_range(0..100) {
+        0..30 => 0,
+        30..60 => random.random_range(1..4),
+        60..97 => random.random_range(0..=window / 20),
+        _ => pick(random, &[window - 1, window, window / 2]),
+    }
+}
+
+fn any_limit(random: &mut SmallRng, window: Window) -> Limit {
+    let amount = pick(random, &[0, 1, 3, 10, 128, 129, 1000]);
+    let algorithm = match random.random_range(0..6) {
+        0 => Algorithm::FixedWindow,
+        1 => Algorithm::TokenBucket {
+            burst: amount * random.random_range(1..4),
+        },
+        2 => Algorithm::LeakyBucket {
+            max_delay: pick(random, &[0, 500]),
+        },
+        3 => return Limit::new(Algorithm::Concurrency, amount, window),
+        _ => Algorithm::SlidingWindow,
+    };
+    let penalty = Penalty {
+        after: pick(random, &[1, 4, 200]),
+        block: window.millis() / 3,
+    };
+    Limit {
+        penalty: random.random_bool(0.3).then_some(penalty),
+        ..Limit::new(algorithm, amount, window)
+    }
+}
+
+fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -> Action {
+    let window = limit.window.millis();
+    let lease = random.random_range(0..12);
+    let at = now + 1 - random.random_range(0..=window) / pick(random, &[1, 50]);
+    let mut cost = pick(random, &[1, 1, 1, 1, 2, 7, 100]);
+    if random.random_bool(0.01) {
+        cost = MAX_COST;
+    }
+    match (
+        random.random_range(0..200),
+        limit.algorithm == Algorithm::Concurrency,
+    ) {
+        (0, _) => Action::Reset,
+        (1..10, _) => Action::Peek,
+        (10..70, true) => Action::Release { lease },
+        (70..90, true) => Action::Occupy { lease },
+        (_, true) => Action::Spend {
+            cost: 1,
+            always: false,
+            lease,
+        },
+        (10, _) => Action::Watch,
+        (11..25, _) => Action::Refund {
+            cost,
+            at: pick(random, &[None, Some(at)]),
+        },
+        (25..50, _) => Action::Record { cost, at },
+        (50..55, _) => Action::Report { cost, at },
+        (55..65, _) => Action::Restore {
+            cost,
+            at,
+            since: at - random.random_range(1..=window),
+        },
+        (65..68, _) => Action::Penalize {
+            strikes: pick(random, &[0, 1, 3]),
+            blocked_until: pick(random, &[0, 0, at + window]),
+        },
+        _ => Action::Spend {
+            cost,
+            always,
+            lease: 0,
+        },
+    }
+}
+
+/// What is left of a counter that is rebuilt from the snapshot.
+fn remaining_in(snapshot: &Snapshot, limit: &Limit, now: Millis) -> u32 {
+    let mut counter = Counter::new(limit.algorithm);
+    for hit in &snapshot.hits {
+        let action = match limit.algorithm {
+            Algorithm::Concurrency => Action::Spend {
+                cost: 1,
+                always: true,
+                lease: hit.lease,
+            },
+            _ => Action::Record {
+                cost: hit.cost,
+                at: hit.at,
+            },
+        };
+        let check = Check::upkeep(CounterKey([0; 16]), *limit, action);
+        let mut reading = counter.assess(&check, hit.at);
+        counter.settle(&check, &mut reading, true);
+    }
+    let block = Action::Penalize {
+        strikes: 0,
+        blocked_until: snapshot.blocked_until,
+    };
+    counter.apply(limit, block, now);
+    let mut reading = Reading {
+        at: now,
+        ..Reading::default()
+    };
+    counter.read_remaining(limit, &mut reading);
+    reading.remaining
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_lua_agrees_with_the_rust() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("redis.sock");
+    let mut command = Command::new("redis-server");
+    command
+        .args(["--port", "0", "--save", "", "--unixsocket"])
+        .arg(&socket);
+    let _server = Server(command.stdout(Stdio::null()).spawn().unwrap());
+    let started = std::time::Instant::now();
+    while std::os::unix::net::UnixStream::connect(&socket).is_err() {
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "Redis does not listen"
+        );
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+
+    let time = Arc::new(AtomicU64::new(START));
+    let read_time = time.clone();
+    let clock = Clock::Injected(Arc::new(move || read_time.load(SeqCst)));
+    let url = format!("redis+unix://{}", socket.display())
+        .parse()
+        .unwrap();
+    let settings = RedisSettings {
+        virtual_clock: Some(clock.clone()),
+        ..RedisSettings::new(url, Duration::from_secs(30))
+    };
+    let lua = RedisClient::new(Redis::start(settings, clock.clone()).await);
+
+    let mut windows = [
+        Unit::Minute,
+        Unit::Hour,
+        Unit::Week,
+        Unit::Month,
+        Unit::Year,
+    ]
+    .map(Window::from)
+    .to_vec();
+    windows.extend(Window::from_millis(700));
+    let mut snapshots = 0;
+    for seed in 0..120 {
+        let rust = CounterTable::new(
+            Budget {
+                keys: 100,
+                bytes: 1 << 20,
+            },
+            Evict::Nothing,
+            clock.clone(),
+        );
+        let random = &mut SmallRng::seed_from_u64(seed);
+        let window = pick(random, &windows);
+        let mut counters = [(); 3].map(|()| {
+            (
+                CounterKey(random.random()),
+                any_limit(random, window),
+                random.random_bool(0.2),
+            )
+        });
+        // Some timelines are dense, so that logs grow past 128 entries.
+        let pace = pick(random, &[window.millis(), 40]);
+        let mut now = START;
+        for round in 0..200 {
+            now += step(random, pace);
+            time.store(now, SeqCst);
+            if random.random_bool(0.02) && counters[0].1.algorithm == Algorithm::SlidingWindow {
+                counters[0].1.amount = pick(random, &[2, 100, 500]);
+            }
+            let mut batch = Vec::new();
+            for _ in 0..random.random_range(1..4) {
+                let mut call = Vec::new();
+                for &(key, limit, always) in &counters[..random.random_range(1..=3)] {
+                    let role = pick(
+                        random,
+                        &[Role::Enforced, Role::Enforced, Role::Quota, Role::Shadow],
+                    );
+                    let action = any_action(random, &limit, now, always);
+                    call.push(Check {
+                        key,
+                        limit,
+                        role,
+                        action,
+                    });
+                }
+                batch.push(lua.send(call.into(), false));
+            }
+            for mut sent in batch {
+                let (by_lua, by_rust) = (sent.replies().await.unwrap(), rust.decide(sent.checks()));
+                for ((check, reply), reading) in sent.checks().iter().zip(by_lua).zip(by_rust) {
+                    // Redis expires nothing under this clock, so it sees fewer counters as new.
+                    let expected = Reading {
+                        created: reply.reading.created,
+                        ..reading.unwrap()
+                    };
+                    assert_eq!(
+                        reply.reading, expected,
+                        "seed {seed}, round {round}: {check:#?}"
+                    );
+                    if let Shown::Counter(snapshot) = reply.shown {
+                        let rebuilt = remaining_in(&snapshot, &check.limit, now);
+                        let is_close = rebuilt.abs_diff(expected.remaining)
+                            <= u32::from(check.limit.is_bucket());
+                        // A later check of the batch may have emptied the counter.
+                        snapshots += usize::from(is_close);
+                        assert!(
+                            is_close
+                                || snapshot.hits.is_empty()
+                                || rebuilt * 64 >= check.limit.capacity() * 63,
+                            "seed {seed}, round {round}: {snapshot:?}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+    assert!(snapshots > 10_000, "{snapshots}");
+}

@@ -1,0 +1,300 @@
+//! From counts to the decision.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::plan::{Part, Plan};
+use crate::model::{
+    Action, Algorithm, Charge, Check, Count, Decision, Few, Lease, Millis, Outcome, Refusal, Role,
+    Standing, Status, Usage, Verdict, admits,
+};
+use crate::rules::Rules;
+
+/// The breaker probes ten times a second, so the next second is as good as any.
+const RETRY_WHEN_UNAVAILABLE: Millis = 1000;
+
+/// One limit, and how it came out.
+#[derive(Clone, Copy)]
+struct Finding<'a> {
+    part: &'a Part<'a>,
+    check: &'a Check,
+    count: &'a Count,
+}
+
+/// The decision, and how long to hold it.
+pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
+    let roles = plan.checks.iter().map(|check| check.role);
+    let admitted = !plan.is_rejected() && admits(roles.zip(counts.iter().map(Count::fits)));
+    let findings = plan.parts.iter().map(|part| Finding {
+        part,
+        check: &plan.checks[part.check],
+        count: &counts[part.check],
+    });
+    let findings: Few<_> = findings.collect();
+    let mut decision = Decision {
+        statuses: statuses(plan, &findings),
+        ..Decision::default()
+    };
+    let counting = || {
+        findings
+            .iter()
+            .filter(|finding| finding.part.role != Role::Shadow)
+    };
+
+    let mut hold = 0;
+    if admitted {
+        let passed = || {
+            counting().filter(|finding| finding.count.fits() && finding.check.demand().is_some())
+        };
+        decision.headline = passed()
+            .min_by_key(|finding| finding.tightness())
+            .and_then(Finding::usage);
+        decision.lease = lease(plan, counts);
+        decision.refusal = refusal(
+            plan,
+            findings
+                .iter()
+                .filter(|finding| finding.part.role == Role::Shadow),
+            true,
+        )
+        .0;
+        hold = passed()
+            .filter_map(|finding| finding.count.reading())
+            .map(|reading| reading.wait)
+            .max()
+            .unwrap_or(0);
+    } else {
+        // Of quotas that are all over, the call needs only the first to come back.
+        let quota = counting()
+            .filter(|finding| finding.part.role == Role::Quota)
+            .min_by_key(|finding| finding.severity());
+        let enforced = counting().filter(|finding| finding.part.role == Role::Enforced);
+        (decision.refusal, decision.headline) = refusal(plan, enforced.chain(quota), false);
+    }
+    for (item, _) in plan
+        .items
+        .iter()
+        .zip(&decision.statuses)
+        .filter(|(_, status)| !status.outcome.denies())
+    {
+        merge(&mut decision.metadata, &item.found.rule.effect.metadata);
+    }
+    (decision, Duration::from_millis(hold))
+}
+
+/// The answer to a call that is past Weir's limits of size. An error would let it through.
+pub fn too_large(rules: &Rules, descriptors: usize) -> Decision {
+    let rules_version = rules.version.clone();
+    let refusal = Refusal {
+        verdict: Verdict::TooLarge,
+        rule: "(size)".into(),
+        rules_version,
+        retry_after: 1000,
+        shadow: false,
+    };
+    Decision {
+        statuses: vec![Outcome::Denied.into(); descriptors].into(),
+        refusal: Some(refusal),
+        ..Decision::default()
+    }
+}
+
+fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
+    let uncounted = plan.items.iter().map(|item| match item.reject {
+        Some(Role::Shadow) => Outcome::Shadow,
+        Some(_) => Outcome::Denied,
+        None if item.found.rule.effect.unlimited => Outcome::Unlimited,
+        None if item.found.matched || item.returns_lease => Outcome::Allowed,
+        None => Outcome::Unmatched,
+    });
+    let mut statuses: Few<Status> = uncounted.map(Status::from).collect();
+    for limits in findings.chunk_by(|a, b| a.part.item == b.part.item) {
+        let status = &mut statuses[limits[0].part.item];
+        for finding in limits {
+            status.outcome = status.outcome.max(finding.outcome());
+            status.charged = status.charged.max(finding.charged());
+            status.new_counters += u8::from(
+                finding
+                    .count
+                    .reading()
+                    .is_some_and(|reading| reading.created),
+            );
+        }
+        let shown = limits
+            .iter()
+            .min_by_key(|finding| (finding.part.role == Role::Shadow, finding.tightness()));
+        status.usage = shown.and_then(Finding::usage);
+    }
+    statuses
+}
+
+/// The gravest objection among these limits and the `reject` rules, with the longest wait of them all.
+fn refusal<'a>(
+    plan: &Plan,
+    findings: impl Iterator<Item = &'a Finding<'a>>,
+    shadow: bool,
+) -> (Option<Refusal>, Option<Usage>) {
+    let rules_version = || plan.rules.version.clone();
+    if let Some(item) = plan.items.iter().find(|item| {
+        item.reject
+            .is_some_and(|role| shadow == (role == Role::Shadow))
+    }) {
+        let (verdict, rule) = (Verdict::Unauthenticated, item.found.rule.label.clone());
+        return (
+            Some(Refusal {
+                verdict,
+                rule,
+                rules_version: rules_version(),
+                retry_after: 0,
+                shadow,
+            }),
+            None,
+        );
+    }
+    let findings: Few<_> = findings.collect();
+    let Some(gravest) = findings.iter().max_by_key(|finding| finding.severity()) else {
+        return (None, None);
+    };
+    let Some(verdict) = gravest.verdict() else {
+        return (None, None);
+    };
+    let longest = findings
+        .iter()
+        .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()))
+        .unwrap_or(gravest);
+    let rule = gravest
+        .part
+        .name
+        .unwrap_or(&plan.items[gravest.part.item].found.rule.label)
+        .clone();
+    let refusal = Refusal {
+        verdict,
+        rule,
+        rules_version: rules_version(),
+        retry_after: longest.retry_after(),
+        shadow,
+    };
+    (
+        Some(refusal),
+        longest.usage().filter(|_| verdict != Verdict::Unavailable),
+    )
+}
+
+fn lease(plan: &Plan, counts: &[Count]) -> Option<Lease> {
+    let mut lease = None;
+    for (check, count) in plan.checks.iter().zip(counts) {
+        if let (Algorithm::Concurrency, Action::Spend { lease: id, .. }) =
+            (check.limit.algorithm, check.action)
+            && count.fits()
+        {
+            lease
+                .get_or_insert(Lease {
+                    id,
+                    counters: Vec::new(),
+                })
+                .counters
+                .push((check.key, check.limit.window));
+        }
+    }
+    lease
+}
+
+/// The first rule to set a field wins, and maps are merged.
+fn merge(into: &mut Map<String, Value>, from: &Map<String, Value>) {
+    for (name, value) in from {
+        match (into.get_mut(name), value) {
+            (Some(Value::Object(into)), Value::Object(from)) => merge(into, from),
+            (Some(_), _) => {}
+            (None, _) => drop(into.insert(name.clone(), value.clone())),
+        }
+    }
+}
+
+impl Finding<'_> {
+    fn outcome(&self) -> Outcome {
+        match (self.count, self.count.fits()) {
+            (_, false) if self.part.role == Role::Shadow => Outcome::Shadow,
+            (Count::Stored(_), true) => Outcome::Allowed,
+            (Count::Stored(_), false) => Outcome::Denied,
+            (Count::Local(_), true) => Outcome::LocalAllowed,
+            (Count::Local(_), false) => Outcome::LocalDenied,
+            (Count::FailedOpen, _) => Outcome::FailedOpen,
+            (Count::FailedClosed, _) => Outcome::FailedClosed,
+        }
+    }
+
+    fn charged(&self) -> u64 {
+        if self
+            .count
+            .reading()
+            .is_some_and(|reading| reading.charge != Charge::Nothing)
+        {
+            self.part.cost
+        } else {
+            0
+        }
+    }
+
+    fn verdict(&self) -> Option<Verdict> {
+        let capacity = u64::from(self.check.limit.capacity());
+        match self.count.reading().map(|reading| reading.standing) {
+            _ if self.count.fits() => None,
+            None => Some(Verdict::Unavailable),
+            Some(Standing::Blocked) => Some(Verdict::Blocked),
+            // A limit of 0 is a plain "no".
+            Some(_) if capacity > 0 && self.check.demand() > Some(capacity) => {
+                Some(Verdict::TooLarge)
+            }
+            Some(_) => Some(Verdict::OverLimit),
+        }
+    }
+
+    fn retry_after(&self) -> Millis {
+        match self.count.reading() {
+            // Decided apart from the limit that denied the call, and its charge has filled it.
+            Some(reading)
+                if reading.charge == Charge::Regardless
+                    && reading.wait == 0
+                    && self.check.demand() > Some(reading.remaining.into()) =>
+            {
+                reading.reset.saturating_sub(self.check.limit.max_delay())
+            }
+            Some(reading) => reading.retry_after(&self.check.limit),
+            None if self.count.fits() => 0,
+            None => RETRY_WHEN_UNAVAILABLE,
+        }
+    }
+
+    fn severity(&self) -> (Option<Verdict>, Millis) {
+        (self.verdict(), self.retry_after())
+    }
+
+    /// Least for the limit that is most in the client's way.
+    fn tightness(&self) -> (Reverse<Millis>, u32, Reverse<Millis>) {
+        let (remaining, reset) = self
+            .count
+            .reading()
+            .map_or((u32::MAX, 0), |reading| (reading.remaining, reading.reset));
+        (Reverse(self.retry_after()), remaining, Reverse(reset))
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        let reading = self.count.reading()?;
+        let reset = match self.retry_after() {
+            0 => reading.reset.saturating_sub(if reading.remaining == 0 {
+                self.check.limit.max_delay()
+            } else {
+                0
+            }),
+            wait => wait,
+        };
+        Some(Usage {
+            limit: self.part.limit,
+            name: self.part.name.cloned(),
+            remaining: reading.remaining,
+            reset,
+        })
+    }
+}

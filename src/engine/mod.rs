@@ -1,0 +1,8 @@
+//! From a request to its checks, and from their counts to the decision. Nothing here waits, does
+//! I/O or reads a clock.
+
+mod judge;
+mod plan;
+
+pub use judge::{judge, too_large};
+pub use plan::{Plan, PlanSettings, plan};

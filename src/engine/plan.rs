@@ -1,0 +1,283 @@
+//! From a request to the checks that a store must decide.
+
+use std::cell::LazyCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashSet;
+
+use crate::model::{
+    Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Hits, Lease, Limit, MAX_COST, Millis,
+    Request, Role,
+};
+use crate::rules::{Match, RuleLimit, Rules};
+
+/// A Lua function takes at most 8,000 values, and the script needs three for each check of a batch.
+const MAX_CHECKS: usize = 2048;
+
+pub struct Plan<'r> {
+    pub rules: &'r Rules,
+    /// One for each descriptor.
+    pub items: Few<Item<'r>>,
+    /// One for each limit that applies, in the order of the descriptors.
+    pub parts: Few<Part<'r>>,
+    pub checks: Few<Check>,
+    /// One for each check.
+    pub policies: Few<FailurePolicy>,
+}
+
+pub struct Item<'r> {
+    pub found: Match<'r>,
+    pub reject: Option<Role>,
+    pub returns_lease: bool,
+}
+
+pub struct Part<'r> {
+    pub item: usize,
+    /// Parts that spend from one counter share a check.
+    pub check: usize,
+    pub name: Option<&'r Arc<str>>,
+    /// As the rule has it.
+    pub limit: Limit,
+    pub role: Role,
+    pub cost: u64,
+}
+
+/// What a plan depends on, beside the rules.
+#[derive(Clone, Copy, Debug)]
+pub struct PlanSettings {
+    /// No limit is stricter than this.
+    pub strictest_role: Role,
+    /// For a limit that a descriptor brings.
+    pub default_algorithm: Algorithm,
+}
+
+/// `None` if the request is past the limits of size. `new_lease` is called at most once.
+pub fn plan<'r>(
+    rules: &'r Rules,
+    request: &Request,
+    settings: PlanSettings,
+    new_lease: impl Fn() -> u64,
+) -> Option<Plan<'r>> {
+    if request.descriptors.len() > Request::MAX_DESCRIPTORS {
+        return None;
+    }
+    let domain = rules.domain(&request.domain);
+    let policy = domain
+        .map(|domain| domain.on_store_failure)
+        .unwrap_or_default();
+    let mut plan = Plan {
+        rules,
+        items: Few::new(),
+        parts: Few::new(),
+        checks: Few::new(),
+        policies: Few::new(),
+    };
+
+    let mut replaced = HashSet::default();
+    for descriptor in &request.descriptors {
+        let found = rules.find(domain, descriptor);
+        let lease = Lease::returned_by(descriptor);
+        replaced.extend(&found.rule.effect.replaces);
+        plan.items.push(Item {
+            reject: found
+                .rule
+                .effect
+                .reject
+                .map(|role| role.max(settings.strictest_role)),
+            returns_lease: lease.is_some(),
+            found,
+        });
+        if let Some(lease) = lease {
+            plan.release(lease);
+        }
+    }
+    let is_rejected = plan.is_rejected();
+    let lease_id = LazyCell::new(new_lease);
+
+    for (item, descriptor) in request.descriptors.iter().enumerate() {
+        let found = &plan.items[item].found;
+        let own = own_limit(descriptor, settings.default_algorithm).filter(|_| found.matched);
+        let written = &found.rule.effect.limits;
+        if plan.items[item].returns_lease || own.is_none() && written.is_empty() {
+            continue;
+        }
+        let digest = found.digest(&request.domain, descriptor);
+        let named = written.iter().map(|limit| (limit, limit.name.as_ref()));
+        for (rule_limit, name) in named.chain(own.iter().map(|limit| (limit, None))) {
+            if name.is_some_and(|name| replaced.contains(name))
+                || is_rejected && !rule_limit.charge_always
+            {
+                continue;
+            }
+            let Some(action) = action(descriptor.hits, rule_limit, || *lease_id) else {
+                continue;
+            };
+            let check = Check {
+                key: digest.key(&rule_limit.limit, rule_limit.ordinal),
+                limit: rule_limit.limit,
+                action,
+                role: rule_limit.role.max(settings.strictest_role),
+            };
+            plan.add(
+                item,
+                name,
+                check,
+                rule_limit.on_store_failure.unwrap_or(policy),
+            );
+        }
+    }
+    (plan.checks.len() <= MAX_CHECKS).then(|| plan.merge_repeats())
+}
+
+impl<'r> Plan<'r> {
+    fn add(
+        &mut self,
+        item: usize,
+        name: Option<&'r Arc<str>>,
+        mut check: Check,
+        policy: FailurePolicy,
+    ) {
+        let cost = match check.action {
+            Action::Spend { cost, .. } => cost,
+            _ => 0,
+        };
+        self.parts.push(Part {
+            item,
+            check: self.checks.len(),
+            name,
+            limit: check.limit,
+            role: check.role,
+            cost,
+        });
+        if check.demand().is_none() {
+            // A refund has no say in whether the call passes.
+            check.role = Role::Shadow;
+        }
+        self.checks.push(check);
+        self.policies.push(policy);
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        self.items
+            .iter()
+            .any(|item| item.reject.is_some_and(|role| role != Role::Shadow))
+    }
+
+    fn release(&mut self, lease: Lease) {
+        for (key, window) in lease
+            .counters
+            .into_iter()
+            .take((MAX_CHECKS + 1).saturating_sub(self.checks.len()))
+        {
+            let limit = Limit::new(Algorithm::Concurrency, 0, window);
+            self.checks.push(Check::upkeep(
+                key,
+                limit,
+                Action::Release { lease: lease.id },
+            ));
+            self.policies.push(FailurePolicy::Local);
+        }
+    }
+
+    /// Two descriptors may spend from one counter, and must fit in it together.
+    fn merge_repeats(mut self) -> Self {
+        let spends = self
+            .checks
+            .iter()
+            .enumerate()
+            .filter(|(_, check)| matches!(check.action, Action::Spend { .. }));
+        let mut spends: Few<_> = spends.map(|(index, check)| (check.key, index)).collect();
+        spends.sort_unstable();
+        if !spends.windows(2).any(|pair| pair[0].0 == pair[1].0) {
+            return self;
+        }
+        let mut first_of: Vec<usize> = (0..self.checks.len()).collect();
+        for run in spends.chunk_by(|a, b| a.0 == b.0) {
+            for (_, index) in run {
+                first_of[*index] = run[0].1;
+            }
+        }
+        let (checks, policies) = (
+            std::mem::take(&mut self.checks),
+            std::mem::take(&mut self.policies),
+        );
+        let mut moved_to = Vec::with_capacity(checks.len());
+        for (index, check) in checks.into_iter().enumerate() {
+            if first_of[index] == index {
+                moved_to.push(self.checks.len());
+                self.checks.push(check);
+                self.policies.push(policies[index]);
+            } else {
+                moved_to.push(moved_to[first_of[index]]);
+                absorb(&mut self.checks[moved_to[index]], &check);
+            }
+        }
+        for part in &mut self.parts {
+            part.check = moved_to[part.check];
+        }
+        self
+    }
+
+    /// Whether a leaky bucket may hold the call for its turn.
+    pub fn may_hold(&self) -> bool {
+        self.checks.iter().any(|check| check.limit.max_delay() > 0)
+    }
+
+    /// A call whose turn is further off than `longest` is denied.
+    pub fn limit_hold(&mut self, longest: Duration) {
+        for check in &mut self.checks {
+            if let Algorithm::LeakyBucket { max_delay } = &mut check.limit.algorithm {
+                *max_delay = longest.as_millis().min((*max_delay).into()) as Millis;
+            }
+        }
+    }
+}
+
+fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit> {
+    descriptor
+        .limit
+        .map(|(amount, window)| Limit::new(algorithm, amount, window).into())
+}
+
+fn action(hits: Hits, limit: &RuleLimit, lease_id: impl Fn() -> u64) -> Option<Action> {
+    let weigh = |hits: u64| hits.saturating_mul(limit.cost.into()).min(MAX_COST);
+    Some(match (hits, limit.limit.algorithm) {
+        // Envoy sends a release after a 429 too, so a slot is only given back by its lease.
+        (Hits::Refund(_), Algorithm::Concurrency) => return None,
+        (Hits::Spend(0), Algorithm::Concurrency) => Action::Peek,
+        (Hits::Spend(_), Algorithm::Concurrency) => Action::Spend {
+            cost: 1,
+            always: false,
+            lease: lease_id(),
+        },
+        (Hits::Refund(hits), _) => Action::Refund {
+            cost: weigh(hits),
+            at: None,
+        },
+        (Hits::Spend(0), _) => Action::Watch,
+        (Hits::Spend(hits), _) => Action::Spend {
+            cost: weigh(hits),
+            always: limit.charge_always,
+            lease: 0,
+        },
+    })
+}
+
+/// The checks differ only where one comes from a descriptor's own limit. The stricter holds.
+fn absorb(check: &mut Check, repeat: &Check) {
+    if let (Action::Spend { cost, .. }, Some(more)) = (&mut check.action, repeat.demand())
+        && check.limit.algorithm != Algorithm::Concurrency
+    {
+        *cost = (*cost + more).min(MAX_COST);
+    }
+    let strictness = |check: &Check| {
+        (
+            check.role == Role::Enforced,
+            std::cmp::Reverse(check.limit.amount),
+        )
+    };
+    if strictness(repeat) > strictness(check) {
+        (check.limit, check.role) = (repeat.limit, repeat.role);
+    }
+}

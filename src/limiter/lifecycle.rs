@@ -1,0 +1,77 @@
+//! Starting a limiter, keeping it up, and stopping it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use super::Limiter;
+use crate::counters::{Counters, Domains};
+use crate::engine::PlanSettings;
+use crate::model::Role;
+use crate::source::LiveRules;
+use crate::telemetry::Observer;
+
+/// Calls that leaky buckets may hold at once. Past it, a call that would be held is denied.
+const MAX_HELD: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub struct LimiterSettings {
+    /// The longest wait for Redis. A caller's shorter deadline comes first.
+    pub store_timeout: Duration,
+    /// No limit is stricter than this.
+    pub role: Role,
+}
+
+impl Limiter {
+    pub fn new(
+        rules: Arc<LiveRules>,
+        observer: Arc<Observer>,
+        counters: Counters,
+        settings: LimiterSettings,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            planning: PlanSettings {
+                strictest_role: settings.role,
+                default_algorithm: rules.default_algorithm,
+            },
+            rules,
+            observer,
+            counters,
+            store_timeout: settings.store_timeout,
+            hold_permits: Arc::new(Semaphore::new(MAX_HELD)),
+            duration: metrics::histogram!("weir_call_duration_seconds"),
+        })
+    }
+
+    /// The same limiter, with connections of its own on the current runtime.
+    pub fn for_this_thread(&self) -> Arc<Self> {
+        Arc::new(Self {
+            rules: self.rules.clone(),
+            observer: self.observer.clone(),
+            counters: self.counters.for_this_thread(),
+            planning: self.planning,
+            store_timeout: self.store_timeout,
+            hold_permits: self.hold_permits.clone(),
+            duration: self.duration.clone(),
+        })
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    /// The work between calls, for one thread of the process. It never ends.
+    pub async fn run_upkeep(self: Arc<Self>) {
+        self.counters.run_upkeep(|| self.domains()).await;
+    }
+
+    /// After the process's last call, once the upkeep has stopped.
+    pub async fn leave(&self) {
+        self.counters.leave(self.domains()).await;
+    }
+
+    fn domains(&self) -> Domains {
+        self.rules.active().rules.domain_names.clone()
+    }
+}

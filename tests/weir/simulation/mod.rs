@@ -1,0 +1,9 @@
+//! Whole replicas on a paused clock, with a real Redis behind a virtual network. Only the network
+//! and the time are simulated, and both follow the seed.
+
+mod fleet;
+mod known;
+mod link;
+mod steady;
+mod traffic;
+mod world;
