@@ -14,7 +14,7 @@ mod windows;
 use anyhow::Result;
 use clap::Parser;
 
-use commands::{algorithms, compare, drive, envoy, faults, regions, scale, soak, wide};
+use commands::{algorithms, compare, drive, envoy, faults, pressure, regions, scale, soak, wide};
 
 /// Measures Weir, or any other rate limit service for Envoy
 #[derive(Parser)]
@@ -28,6 +28,8 @@ enum Command {
     Algorithms(algorithms::Options),
     /// Break Redis under Weir, and see what callers get
     Faults(faults::Options),
+    /// Give Weir more than Redis or its memory can take
+    Pressure(pressure::Options),
     /// Measure eventual limits, with Redis 40 ms away
     Regions(regions::Options),
     /// Measure Weir with many rules, counters and API keys
@@ -56,6 +58,7 @@ fn main() -> Result<()> {
         Command::Compare(options) => compare::run(&options),
         Command::Algorithms(options) => algorithms::run(&options),
         Command::Faults(options) => faults::run(&options),
+        Command::Pressure(options) => pressure::run(&options),
         Command::Regions(options) => regions::run(&options),
         Command::Scale(options) => scale::run(&options),
         Command::Wide(options) => wide::run(&options),

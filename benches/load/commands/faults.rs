@@ -12,10 +12,10 @@ use crate::generator::{Answer, ENVOY_TIMEOUT, Generator, Pace, Traffic};
 use crate::measure::Tally;
 use crate::report::format::{count, megabytes, milliseconds, out_of, seconds};
 use crate::report::{Row, print_table};
-use crate::servers::{Limit, Program, Proxy, Redis, Sentinel, Service};
+use crate::servers::{Limit, Proxy, Redis, Sentinel, Service};
 use crate::windows::fullest_window;
 
-const PACE: Pace = Pace::per_second(2_000);
+const CALLS_PER_SECOND: u32 = 2_000;
 /// At this rate each key asks for twice its limit, so there is always something to deny.
 const KEYS: u32 = 100;
 const LIMIT: Limit = Limit::new(50, Duration::from_secs(5));
@@ -24,16 +24,18 @@ const LIMIT: Limit = Limit::new(50, Duration::from_secs(5));
 const BEFORE: Duration = Duration::from_secs(8);
 const AFTER: Duration = Duration::from_secs(12);
 const TIME_TO_FAIL_OVER: Duration = Duration::from_secs(5);
-const SCRAPE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 pub struct Options {
     /// Run only these faults
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<Fault>,
-    /// How long Redis stays frozen, dead or cut off
+    /// How long Redis stays slow, frozen, dead or cut off
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     outage: Duration,
+    /// How many replicas share the calls
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16))]
+    replicas: u32,
     #[command(flatten)]
     weir: WeirBinary,
 }
@@ -42,6 +44,12 @@ pub struct Options {
 enum Fault {
     /// Nothing fails: shows how many calls the machine itself makes late
     None,
+    /// Every reply takes 15 ms, which is too late for Envoy's deadline
+    Slow,
+    /// Replies take 0 to 20 ms
+    Uneven,
+    /// Redis is shut down for every other half second, and keeps its counters
+    Flapping,
     /// SIGSTOP, then SIGCONT
     Freeze,
     /// SIGKILL, then a new and empty server
@@ -67,33 +75,53 @@ pub fn run(options: &Options) -> Result<()> {
 fn inflict(fault: Fault, options: &Options) -> Result<Row> {
     let mut redis = Redis::start()?;
     let (url, outage) = (redis.url(), options.outage);
-    let weir = options.weir.program();
+    let proxy = Proxy::start(redis.address, Duration::ZERO)?;
+    let slowed = |least, most| {
+        let round_trip = Duration::from_millis(least)..=Duration::from_millis(most);
+        observe(options, &proxy.url(), outage, || {
+            proxy.slow_for(round_trip, outage);
+            Ok(())
+        })
+    };
     match fault {
-        Fault::None => observe(weir, &url, Duration::ZERO, || Ok(())),
-        Fault::Freeze => observe(weir, &url, outage, || redis.freeze_for(outage)),
-        Fault::Kill => observe(weir, &url, outage, || redis.kill_for(outage)),
-        Fault::Restart => observe(weir, &url, Duration::ZERO, || redis.save_and_restart()),
+        Fault::None => observe(options, &url, Duration::ZERO, || Ok(())),
+        Fault::Slow => slowed(15, 15),
+        Fault::Uneven => slowed(0, 20),
+        Fault::Flapping => observe(options, &url, outage, || flap(&mut redis, outage)),
+        Fault::Freeze => observe(options, &url, outage, || redis.freeze_for(outage)),
+        Fault::Kill => observe(options, &url, outage, || redis.kill_for(outage)),
+        Fault::Restart => observe(options, &url, Duration::ZERO, || {
+            redis.stop_for(Duration::ZERO)
+        }),
         Fault::Failover => {
             let mut sentinel = Sentinel::watch(&redis)?;
-            observe(weir, &sentinel.url(), TIME_TO_FAIL_OVER, || {
+            observe(options, &sentinel.url(), TIME_TO_FAIL_OVER, || {
                 redis.process.signal(SIGKILL)?;
                 sentinel.wait_for_failover()
             })
         }
-        Fault::Cut => {
-            let proxy = Proxy::start(redis.address, Duration::ZERO)?;
-            observe(weir, &proxy.url(), outage, || {
-                proxy.cut_during(|| sleep(outage));
-                Ok(())
-            })
-        }
+        Fault::Cut => observe(options, &proxy.url(), outage, || {
+            proxy.cut_for(outage);
+            Ok(())
+        }),
     }
 }
 
+fn flap(redis: &mut Redis, length: Duration) -> Result<()> {
+    const HALF: Duration = Duration::from_millis(500);
+    let end = Instant::now() + length;
+    redis.stop_for(HALF)?;
+    while Instant::now() + 2 * HALF < end {
+        sleep(HALF);
+        redis.stop_for(HALF)?;
+    }
+    Ok(())
+}
+
 /// Keeps Weir under load before, during and after `fault`, which takes about `outage` and returns
-/// as soon as Redis can be reached again.
+/// as soon as Redis can be reached again. Memory and recovery are those of the first replica.
 fn observe(
-    weir: Program,
+    options: &Options,
     redis_url: &str,
     outage: Duration,
     fault: impl FnOnce() -> Result<()>,
@@ -103,24 +131,45 @@ fn observe(
         timeout: ENVOY_TIMEOUT,
         ..Traffic::default()
     };
-    let weir = Service::start(weir, LIMIT, &traffic, Some(redis_url))?;
+    let start = |_| Service::start(options.weir.program(), LIMIT, &traffic, Some(redis_url));
+    let replicas = (0..options.replicas)
+        .map(start)
+        .collect::<Result<Vec<_>>>()?;
+    for replica in &replicas {
+        replica.wait_for("find the other replicas", |metrics| {
+            metrics.replicas == u64::from(options.replicas)
+        })?;
+    }
     // Whole windows, so that the most that the limit allows is a plain product.
     let windows = (BEFORE + outage + AFTER)
         .div_duration_f64(LIMIT.window)
         .ceil() as u32;
     let duration = LIMIT.window * windows;
     let end = Instant::now() + duration;
+    let pace = Pace::per_second(CALLS_PER_SECOND / options.replicas);
 
     thread::scope(|scope| {
-        let load = scope.spawn(|| Generator::new(&weir.endpoint, &traffic)?.record(PACE, duration));
+        let mut loads = Vec::new();
+        for (seed, replica) in (0..).zip(&replicas) {
+            let traffic = Traffic {
+                seed,
+                ..traffic.clone()
+            };
+            loads.push(scope.spawn(move || {
+                Generator::new(&replica.endpoint, &traffic)?.record(pace, duration)
+            }));
+        }
+        let weir = &replicas[0];
         sleep(BEFORE);
         let resident_before = weir.process.resident_bytes()?;
         fault()?;
-        let recovery = time_to_exact_counting(&weir, end)?;
-        let answers = load.join().expect("the generator does not panic")?;
+        let recovery = weir.time_until_redis_decides(end)?;
+        let mut answers = Vec::new();
+        for load in loads {
+            answers.extend(load.join().expect("the generator does not panic")?);
+        }
 
         let mut row = answer_cells(&answers, KEYS * LIMIT.amount * windows);
-        let recovery = recovery.map_or("never".into(), seconds);
         row.extend([
             ("Fallbacks", count(weir.metrics()?.fallbacks)),
             ("Memory before", megabytes(resident_before)),
@@ -128,29 +177,13 @@ fn observe(
                 "Peak memory",
                 megabytes(weir.process.peak_resident_bytes()?),
             ),
-            ("Exact again after", recovery),
+            (
+                "Redis decides again after",
+                recovery.map_or("never".into(), seconds),
+            ),
         ]);
         Ok(row)
     })
-}
-
-/// The time from now until Redis is up and makes every decision, and goes on doing so until `end`.
-fn time_to_exact_counting(weir: &Service, end: Instant) -> Result<Option<Duration>> {
-    let start = Instant::now();
-    let mut exact_since = None;
-    let mut fallbacks = None;
-    while Instant::now() < end {
-        let metrics = weir.metrics()?;
-        let fell_back = fallbacks.is_some_and(|before| metrics.fallbacks > before);
-        fallbacks = Some(metrics.fallbacks);
-        if metrics.store_up && !fell_back {
-            exact_since.get_or_insert(start.elapsed());
-        } else {
-            exact_since = None;
-        }
-        sleep(SCRAPE_INTERVAL);
-    }
-    Ok(exact_since)
 }
 
 fn answer_cells(answers: &[Answer], allowance: u32) -> Row {

@@ -133,8 +133,8 @@ fn keep_breaking(
         match fault {
             Fault::Freeze => redis.freeze_for(options.outage)?,
             Fault::Kill => redis.kill_for(options.outage)?,
-            Fault::Restart => redis.save_and_restart()?,
-            Fault::Cut => proxy.cut_during(|| sleep(options.outage)),
+            Fault::Restart => redis.stop_for(Duration::ZERO)?,
+            Fault::Cut => proxy.cut_for(options.outage),
         }
         weir.wait_for_redis()?;
     }

@@ -40,6 +40,9 @@ pub struct Traffic {
     #[arg(long, default_value = "1s", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
 
+    /// For the choice of users.
+    #[arg(skip)]
+    pub seed: u64,
     #[arg(skip)]
     pub api: Api,
     #[arg(skip = DOMAIN)]
@@ -110,7 +113,7 @@ pub type Keys = Box<dyn Iterator<Item = u32>>;
 impl Traffic {
     /// The same endless sequence every time, so that all services get the same calls.
     pub fn random_keys(&self) -> Result<Keys> {
-        let random = SmallRng::seed_from_u64(0);
+        let random = SmallRng::seed_from_u64(self.seed);
         if self.skew == 0.0 {
             let uniform = rand::distr::Uniform::new(0, self.keys)?;
             return Ok(Box::new(random.sample_iter(uniform)));

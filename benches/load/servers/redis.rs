@@ -78,9 +78,11 @@ impl Redis {
         self.start_again()
     }
 
-    pub fn save_and_restart(&mut self) -> Result<()> {
+    /// It keeps its counters.
+    pub fn stop_for(&mut self, outage: Duration) -> Result<()> {
         // Success closes the connection without a reply.
         let _ = query::<()>(self.address, "SHUTDOWN SAVE");
+        sleep(outage);
         self.start_again()
     }
 

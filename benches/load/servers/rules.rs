@@ -61,6 +61,11 @@ impl Limit {
 }
 
 pub fn weir(limit: Limit, traffic: &Traffic) -> String {
+    let global = Limit {
+        amount: Limit::NEVER_REACHED.amount,
+        ..limit
+    }
+    .for_weir();
     let limit = limit.for_weir();
     let for_each = |users: u32, matcher: fn(&str) -> String| {
         let rule = |key| {
@@ -77,7 +82,7 @@ pub fn weir(limit: Limit, traffic: &Traffic) -> String {
     };
     match (traffic.api, traffic.matching) {
         (Api::Authz, _) => authz(&limit, traffic),
-        (_, Matching::Key) => tree(&limit),
+        (_, Matching::Key) => tree(&limit, &global),
         (_, Matching::Value) => for_each(1, |user| format!("value: {user}")),
         (_, Matching::Glob) => for_each(Matching::USERS_PER_PATTERN, |user| {
             format!("value: '{}*'", stem(user))
@@ -107,7 +112,7 @@ fn stem(user: &str) -> &str {
     &user[..user.len() - 1]
 }
 
-fn tree(limit: &str) -> String {
+fn tree(limit: &str, global: &str) -> String {
     format!(
         "\
 domain: {DOMAIN}
@@ -119,7 +124,7 @@ descriptors:
         rate_limit: {limit}
   - key: generic_key
     value: global
-    rate_limit: {limit}
+    rate_limit: {global}
 "
     )
 }

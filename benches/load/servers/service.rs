@@ -21,13 +21,15 @@ const SCRAPE_INTERVAL: Duration = Duration::from_millis(25);
 #[derive(Clone, Copy)]
 pub enum Program<'a> {
     Weir(&'a Path),
+    /// With the settings of the Kubernetes sidecar.
+    Sidecar(&'a Path),
     Limitador(&'a Path),
 }
 
 impl Program<'_> {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Weir(_) => "Weir",
+            Self::Weir(_) | Self::Sidecar(_) => "Weir",
             Self::Limitador(_) => "Limitador",
         }
     }
@@ -60,9 +62,12 @@ impl Service {
         let rules_file = rules_folder.join("rules.yaml");
 
         let (command, rules, grpc_endpoint, ready_path) = match program {
-            Program::Weir(binary) => {
+            Program::Weir(binary) | Program::Sidecar(binary) => {
                 let mut command = Command::new(binary);
                 command.args(["serve", "--rules"]).arg(&rules_file);
+                if let Program::Sidecar(_) = program {
+                    command.args(["--workers=1", "--max-counters=200000"]);
+                }
                 let endpoint = listen(&mut command, traffic.transport, grpc, folder.path())?;
                 command.arg(format!("--http={http}"));
                 command.arg(format!("--admin={admin}"));
@@ -86,7 +91,7 @@ impl Service {
             }
         };
         fs::write(&rules_file, &rules)?;
-        let is_weir = matches!(program, Program::Weir(_));
+        let is_weir = !matches!(program, Program::Limitador(_));
         let endpoint = if traffic.api.is_grpc() {
             grpc_endpoint
         } else {
@@ -145,6 +150,25 @@ impl Service {
 
     pub fn wait_for_redis(&self) -> Result<()> {
         self.wait_for("reach Redis", |metrics| metrics.store_up)
+    }
+
+    /// The time from now until Redis is up and makes every decision, and goes on doing so until `end`.
+    pub fn time_until_redis_decides(&self, end: Instant) -> Result<Option<Duration>> {
+        let start = Instant::now();
+        let mut since = None;
+        let mut fallbacks = None;
+        while Instant::now() < end {
+            let metrics = self.metrics()?;
+            let fell_back = fallbacks.is_some_and(|before| metrics.fallbacks > before);
+            fallbacks = Some(metrics.fallbacks);
+            if metrics.store_up && !fell_back {
+                since.get_or_insert(start.elapsed());
+            } else {
+                since = None;
+            }
+            sleep(2 * SCRAPE_INTERVAL);
+        }
+        Ok(since)
     }
 
     /// A call that matches no rule is allowed too, and much faster.

@@ -216,12 +216,17 @@ impl Entry {
             return;
         };
         if self.has_evidence_of_loss(now) && self.is_missing_after(write, &replies) {
-            if self.restore != Restore::Unneeded {
-                return self.raise_mirror(write.recorded(reading.at));
+            // A counter that is still nearly empty holds what all replicas have written since the
+            // loss. A fuller one has been restored, by a replica that knew less.
+            let shown = u64::from(self.limit.capacity().saturating_sub(reading.remaining));
+            let known = self
+                .mirror
+                .to_counter(&self.limit, reading.at)
+                .used(&self.limit);
+            if self.restore == Restore::Unneeded && shown * 4 < known {
+                return self.raise_mirror([Hit::new(shown, reading.at)]);
             }
-            // All that it holds has come since the loss, from this replica and others.
-            let since = self.limit.capacity().saturating_sub(reading.remaining);
-            return self.raise_mirror([Hit::new(since.into(), reading.at)]);
+            return self.raise_mirror(write.recorded(reading.at));
         }
         self.share
             .confirm(write.recorded(reading.at).map(|hit| hit.cost).sum());
