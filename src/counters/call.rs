@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::Call;
 use super::entry::{Advice, Debt, Entry, Mode, Now, Terms};
 use super::on_redis::{Location, RedisCounters};
-use super::redis::{Outlook, Reply, Sent, Unanswered};
+use super::redis::{CheckGroup, Outlook, Reply, Sent, Unanswered};
 use super::table::Evict;
 use crate::model::{
     Action, Charge, Check, Count, FailurePolicy, Few, Millis, Reading, Role, admits,
@@ -144,8 +144,9 @@ impl<'a> Progress<'a> {
                 local: asked_at,
                 server,
             };
+            let replicas = || replica.replicas_of(location, call.domain);
             let advice = counters
-                .view(check.key, |entry| entry.advise(check, now))
+                .view(check.key, |entry| entry.advise(check, replicas, now))
                 .unwrap_or_default();
             let (step, count) = (Step::Undecided, Count::FailedOpen);
             parts.push(Part {
@@ -346,10 +347,7 @@ impl<'a> Progress<'a> {
             policy,
             is_denied: self.is_denied,
             may_wait,
-            replicas: replica.backends[location.backend]
-                .replicas
-                .load()
-                .sharing(self.domain),
+            replicas: replica.replicas_of(location, self.domain),
             replica_id: replica.settings.replica_id,
             leases_come_back: replica.leases_come_back(),
         };
@@ -460,10 +458,16 @@ impl<'a> Progress<'a> {
                 _ => *part.check,
             }
         };
-        let checks = parts.iter().map(prepare).collect();
+        let mut group = CheckGroup::new(parts.iter().map(prepare).collect());
+        group.is_denied = self.is_denied;
+        for (position, index) in parts.iter().enumerate() {
+            if self.parts[*index].advice.is_well_known {
+                group.skip_snapshot(position);
+            }
+        }
         let client = &self.counters.clients[self.parts[parts[0]].location.backend];
         Exchange {
-            sent: client.send(checks, self.is_denied),
+            sent: client.send(group),
             parts,
             replies: None,
         }

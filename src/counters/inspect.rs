@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::entry::{Debt, Entry};
 use super::heartbeat::RESET_POLL;
 use super::on_redis::RedisCounters;
+use super::redis::CheckGroup;
 use crate::model::{Action, Check, Millis, Reading};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -19,7 +20,7 @@ impl RedisCounters {
         for check in checks {
             let at = self.replica.locate(check.key, &check.limit);
             self.write_ahead(at);
-            let mut sent = self.clients[at.backend].send([*check].into(), false);
+            let mut sent = self.clients[at.backend].send(CheckGroup::new([*check].into()));
             let reply = timeout(TIMEOUT, sent.replies()).await.ok()?.ok()?.pop()?;
             readings.push(reply.reading);
             let now = self.now(at);

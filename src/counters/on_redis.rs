@@ -53,6 +53,10 @@ impl Replica {
         }
     }
 
+    pub fn replicas_of(&self, at: Location, domain: &[u8]) -> u32 {
+        self.backends[at.backend].replicas.load().sharing(domain)
+    }
+
     pub fn leases_come_back(&self) -> bool {
         self.lease_returns.load(Relaxed) > 0
     }

@@ -83,7 +83,7 @@ pub(super) struct ShardGuard<'t, V> {
 
 impl<V: Value> Table<V> {
     /// With its hash, its place in the index, and spare capacity.
-    const SLOT_BYTES: usize = size_of::<(u64, CounterKey, V)>() * 9 / 8 + 16;
+    const SLOT_BYTES: usize = size_of::<(u64, CounterKey, V)>() * 5 / 4 + 16;
 
     pub fn new(budget: Budget) -> Self {
         let shard = |_| {
@@ -185,11 +185,7 @@ impl<V: Value> ShardGuard<'_, V> {
         if !self.table.has_room(1, bytes) {
             return false;
         }
-        let values = &mut self.shard.values;
-        if values.len() == values.capacity() {
-            values.reserve_exact(values.len() / 8 + 4);
-        }
-        values.insert(key, value);
+        self.shard.values.insert(key, value);
         self.table.keys.fetch_add(1, Relaxed);
         self.table.bytes.fetch_add(bytes, Relaxed);
         true
@@ -200,7 +196,7 @@ impl<V: Value> ShardGuard<'_, V> {
         self.shard.hand = 0;
         self.sweep(usize::MAX, now, visit);
         let values = &mut self.shard.values;
-        if values.len() < values.capacity() / 2 {
+        if values.len() < values.capacity() / 4 {
             values.shrink_to_fit();
         }
     }

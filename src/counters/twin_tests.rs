@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::memory::CounterTable;
-use super::redis::{Redis, RedisClient, RedisSettings, Shown, Snapshot};
+use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapshot};
 use super::table::{Budget, Evict};
 use crate::algorithm::Counter;
 use crate::model::{
@@ -229,7 +229,7 @@ async fn the_lua_agrees_with_the_rust() {
                         action,
                     });
                 }
-                batch.push(lua.send(call.into(), false));
+                batch.push(lua.send(CheckGroup::new(call.into())));
             }
             for mut sent in batch {
                 let (by_lua, by_rust) = (sent.replies().await.unwrap(), rust.decide(sent.checks()));

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::entry::{Entry, Now, Write};
 use super::on_redis::{Location, RedisCounters};
-use super::redis::{Sent, ServerMap};
+use super::redis::{CheckGroup, Sent, ServerMap};
 use crate::model::{CounterKey, Lease, Millis};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -18,7 +18,7 @@ const WAVE: usize = 256;
 /// A distant one gets up to this many times as much, or its round trip would set the pace.
 const MAX_WAVES_AT_ONCE: usize = 16;
 /// The sweep goes round in this many ticks, unless the table is small.
-const TICKS_PER_SWEEP: usize = 100;
+const TICKS_PER_SWEEP: usize = 40;
 const LEAST_KEYS_PER_TICK: usize = 2048;
 /// Looks for evicted counters in one tick. A server that is evicting has trouble enough.
 const LOOKS_PER_TICK: usize = 256;
@@ -159,7 +159,7 @@ impl RedisCounters {
         let write = self.update(at, now, |entry| {
             entry.hand_over(at.key, is_surely_held, now)
         })??;
-        let sent = self.clients[at.backend].send(write.checks.clone(), false);
+        let sent = self.clients[at.backend].send(CheckGroup::new(write.checks.clone()));
         Some(Writing {
             location: at,
             write,

@@ -58,7 +58,11 @@ async fn counters_spread_over_the_shards_and_a_call_is_all_or_nothing() {
         .iter()
         .filter(|decision| decision.passed())
         .count();
-    assert!(passed <= 50, "{passed}");
+    assert!((1..=50).contains(&passed), "{passed}");
+    rig.until_up().await;
+    replica.until_up().await;
+    let rest = rig.at(SECOND).passing(60, "user=x user=y user=z").await;
+    assert_eq!(passed + rest, 50);
 }
 
 async fn move_slot(
@@ -141,4 +145,109 @@ async fn a_failover_keeps_the_counts_and_every_call_is_answered() {
         done.store(true, Ordering::SeqCst);
     };
     tokio::join!(traffic, recovery);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_flood_of_a_spent_user_costs_a_shared_key_nothing_even_for_a_moment() {
+    let nodes = cluster().await;
+    for shared in ["", ", penalty: {after: 1, block: 1h}"] {
+        let rules = rules(&[
+            "key: user, rate_limit: {unit: hour, requests_per_unit: 3}",
+            "key: path, rate_limit: {unit: hour, requests_per_unit: 1000}",
+            &format!("key: shared, rate_limit: {{unit: hour, requests_per_unit: 30{shared}}}"),
+        ]);
+        let rig = Rig::on_url(&nodes[0].url(), &rules).await;
+        let round = shared.len();
+        let call =
+            |user: &str, path: usize| format!("user={user}{round} path={path} shared={round}");
+        assert_eq!(rig.passing(3, &call("spent", 0)).await, 3);
+        for (wave, second) in (0..3).zip([0, 0, 1]) {
+            rig.at(second * SECOND);
+            // One in fifty is from someone else.
+            let is_innocent = |path: usize| path % 50 == 49;
+            let user = |path| {
+                if is_innocent(path) {
+                    format!("other{wave}.{path}.")
+                } else {
+                    "spent".into()
+                }
+            };
+            let calls: Vec<_> = (0..400).map(|path| call(&user(path), path)).collect();
+            let decisions = join_all(calls.iter().map(|call| rig.ask(call))).await;
+            for (path, decision) in decisions.iter().enumerate() {
+                assert_eq!(
+                    decision.passed(),
+                    is_innocent(path),
+                    "{shared}: {wave} {path}"
+                );
+            }
+        }
+        assert_eq!(rig.passing(9, &format!("shared={round}")).await, 3);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_first_burst_does_not_earn_a_shared_key_its_penalty() {
+    let nodes = cluster().await;
+    let rules = rules(&[
+        "key: user, rate_limit: {unit: hour, requests_per_unit: 3}",
+        "key: shared, rate_limit: {unit: hour, requests_per_unit: 30, penalty: {after: 1, block: 1h}}",
+    ]);
+    let rig = Rig::on_url(&nodes[0].url(), &rules).await;
+    let burst = join_all((0..400).map(|_| rig.ask("user=ann shared=all"))).await;
+    assert_eq!(burst.iter().filter(|decision| decision.passed()).count(), 3);
+    assert_eq!(rig.passing(27, "shared=all").await, 27);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_dead_or_removed_node_takes_only_its_own_keys_with_it() {
+    let mut nodes = cluster().await;
+    for node in &nodes {
+        node.exec("CONFIG SET cluster-require-full-coverage no");
+    }
+    let limit = "unit: hour, requests_per_unit: 100, on_store_failure: deny";
+    let rules = rules(&[
+        &format!("key: user, rate_limit: {{{limit}}}"),
+        &format!("key: tenant, rate_limit: {{{limit}, consistency: eventual}}"),
+    ]);
+    let rig = Rig::on_url(&nodes[0].url(), &rules).await;
+    let refused = async |key: &str| {
+        let mut count = 0;
+        for value in 0..90 {
+            count += 1 - rig.passing(1, &format!("{key}={value}")).await;
+        }
+        count
+    };
+    assert_eq!(refused("user").await, 0);
+    let on_the_node = nodes[2].counters().len();
+    let id = nodes[2].run::<String>("CLUSTER MYID");
+    nodes[2].process.kill();
+    rig.until_down().await;
+    assert!(rig.failure().unwrap().contains(&nodes[2].port.to_string()));
+    assert_eq!(refused("user").await, on_the_node);
+    assert!((15..45).contains(&refused("tenant").await));
+    rig.at(HOUR / 2);
+    eventually("the other nodes have their eventual hits", async || {
+        rig.limiter.counters().backlog().keys == 0
+    })
+    .await;
+
+    for node in [&nodes[0], &nodes[1], &nodes[3]] {
+        node.exec(&format!("CLUSTER FORGET {id}"));
+    }
+    eventually("Weir lets the node go", async || {
+        rig.failure().as_deref() == Some("the cluster has slots with no owner")
+    })
+    .await;
+    assert_eq!(refused("user").await, on_the_node);
+
+    nodes[1].exec("CLUSTER ADDSLOTSRANGE 10923 16383");
+    rig.until_up().await;
+    eventually("every key is counted again", async || {
+        refused("user").await == 0
+    })
+    .await;
 }

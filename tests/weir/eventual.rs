@@ -97,14 +97,10 @@ async fn strict_limits_stay_in_their_region_and_quotas_hold_worldwide() {
     }
     // The denied calls cost the quota nothing.
     until_stored(&global, &rules, "tenant=a", 94).await;
-    assert_eq!(
-        (
-            regions[0].rig.passing(200, "tenant=a").await <= 94,
-            global.counters().len()
-        ),
-        (true, 1)
-    );
+    assert_eq!(regions[0].rig.passing(200, "tenant=a").await, 94);
+    assert_eq!(global.counters().len(), 1);
     until_stored(&global, &rules, "tenant=a", 0).await;
+    // Its share of what it last knew to remain.
     assert!(regions[1].rig.passing(200, "tenant=a").await <= 50);
     assert!(!regions[1].rig.ask("tenant=a user=bob").await.passed());
     eventually("the strict limit has its charge back", async || {

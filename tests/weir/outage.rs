@@ -245,7 +245,7 @@ async fn a_full_queue_degrades_by_the_policy() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn the_callers_deadline_ends_the_wait_for_a_frozen_redis() {
+async fn the_grpc_timeout_header_ends_the_wait_for_a_frozen_redis() {
     let redis = RedisServer::start().await;
     let weir = Weir::start(
         &per_hour(10),
@@ -391,5 +391,34 @@ async fn retry_after_counts_a_charge_that_was_decided_apart() {
             rig.ask("user=ann").await.retry()
         ],
         [None, Some(HOUR)]
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_count_of_replicas_that_keeps_failing_is_logged() {
+    let redis = RedisServer::start().await;
+    redis.exec("ACL SETUSER default -zadd");
+    let mut weir = Weir::start(&per_hour(10), &["--redis", &redis.url()]).await;
+    weir.process
+        .wait_for_output("cannot count the replicas")
+        .await;
+    assert_eq!(weir.metric("weir_store_up").await, 1.0);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn without_info_a_redis_that_comes_back_empty_is_still_restored() {
+    let mut redis = RedisServer::with("user default on nopass ~* +@all -info").await;
+    let rig = Rig::on_url(&redis.url(), &per_hour(10)).await;
+    assert_eq!(rig.passing(7, "user=ann").await, 7);
+    redis.restart();
+    eventually("the counter is back", async || redis.counters().len() == 1).await;
+    assert_eq!(
+        rig.replica(&per_hour(10))
+            .await
+            .passing(9, "user=ann")
+            .await,
+        3
     );
 }

@@ -586,7 +586,7 @@ async fn exactly_100_of_2000_concurrent_calls_pass_across_two_processes() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn time_comes_from_redis() {
+async fn a_window_moves_and_its_key_expires_on_the_real_clock() {
     let redis = RedisServer::start().await;
     let weir = Weir::start(
         &per_user("window: 300ms, requests_per_unit: 1"),

@@ -47,7 +47,15 @@ impl RateEstimate {
     }
 
     pub fn assess(&mut self, check: &Check, now: Millis) -> Assessment {
-        let reading = self.counter.assess(&self.with_slack(check), now);
+        let mut probe = self.with_slack(check);
+        // A share is rounded to the nearest call, and up to the first.
+        if let Action::Spend { cost, .. } = &mut probe.action
+            && self.presumed >= 1.0
+        {
+            let others = *cost as f32 * (self.weight - 1.0);
+            *cost = (*cost + (others / 2.0) as u64).min(MAX_COST);
+        }
+        let reading = self.counter.assess(&probe, now);
         let mut is_only_presumed = false;
         if reading.standing == Standing::Over && self.presumed >= 1.0 {
             let needed = self.certain_usage(&check.limit) + check.demand().unwrap_or(0);

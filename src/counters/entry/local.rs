@@ -2,6 +2,7 @@
 //! read the same estimate, and differ only in how much they presume of the other replicas.
 
 use super::estimate::RateEstimate;
+use super::recent::RECHECK;
 use super::slots::SlotEstimate;
 use super::unsent::Deferred;
 use super::{Assessment, Due, Entry, Now, Outage, Pending};
@@ -225,6 +226,7 @@ impl Entry {
             mut reading,
             is_only_presumed,
         } = assessment;
+        let assessed_wait = reading.wait;
         let was_over = reading.standing == Standing::Over;
         let is_mirror_stale = self.is_mirror_stale(now);
         let Some(Pending {
@@ -268,9 +270,7 @@ impl Entry {
         estimate.settle(&effective, terms, &mut reading, admitted);
 
         if is_only_presumed {
-            reading.wait = reading
-                .wait
-                .min(check.limit.max_delay() + RETRY_WHEN_SHARE_IS_SPENT);
+            reading.wait = assessed_wait.min(check.limit.max_delay() + RETRY_WHEN_SHARE_IS_SPENT);
         }
         if let Estimate::Rate(estimate) = estimate
             && terms.mode.expects_replies()
@@ -388,9 +388,11 @@ impl Entry {
 
     /// A denial writes nothing, and so would bring no news.
     fn refresh(&mut self, is_urgent: bool, now: Now) {
-        let age = now.on_server().saturating_sub(self.mirror.read_at());
+        let age = now
+            .on_server()
+            .saturating_sub(self.mirror.read_at(&self.limit));
         let may_have_changed = self.limit.algorithm == Algorithm::Concurrency
-            || age >= self.limit.window.grain().min(super::replies::RECHECK);
+            || age >= self.limit.window.grain().min(RECHECK);
         let is_asking = self
             .pending
             .as_ref()
@@ -407,6 +409,6 @@ impl Entry {
     }
 
     fn is_mirror_stale(&self, now: Now) -> bool {
-        self.mirror.read_at() + STALE <= now.on_server()
+        self.mirror.read_at(&self.limit) + STALE <= now.on_server()
     }
 }

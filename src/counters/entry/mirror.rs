@@ -1,27 +1,20 @@
-//! What is known: a counter as Redis last showed it, in a few groups of hits. Each group takes the
-//! time of its latest hit, so a place may seem to free late, and never early.
+//! What is known: a counter as Redis last showed it, in outline.
 
+use super::outline::{Outline, PARTS, narrow};
 use crate::algorithm::{Counter, Hit};
 use crate::counters::redis::Snapshot;
 use crate::model::{Action, Algorithm, Limit, Millis, Reading};
 
-/// A group holds at most this part of the limit, unless its hits came at one time.
-const GROUPS: u64 = 8;
-
 #[derive(Default)]
 pub(super) struct Mirror {
     /// On Redis's clock, like every time here. 0 if Redis has never shown the counter.
-    read_at: Millis,
-    /// Oldest first.
-    groups: Box<[Group]>,
+    shown_at: Millis,
+    outline: Outline,
+    /// The hits that readings have told of since the snapshot.
+    tail: u32,
+    /// From `shown_at` to the last of those readings.
+    tail_ticks: u32,
     extras: Option<Box<Extras>>,
-}
-
-#[derive(Clone, Copy)]
-struct Group {
-    /// Before `read_at`, in ticks.
-    age: u32,
-    cost: u32,
 }
 
 /// What few counters have.
@@ -37,45 +30,42 @@ struct Extras {
 
 /// A millisecond, unless the window is too long for that.
 fn tick(limit: &Limit) -> Millis {
-    limit.window.millis().div_ceil(u32::MAX.into())
+    (limit.window.millis() >> 32) + 1
 }
 
 impl Mirror {
-    pub fn new(limit: &Limit, snapshot: Snapshot, read_at: Millis) -> Self {
+    pub fn new(limit: &Limit, snapshot: Snapshot, at: Millis) -> Self {
         let mut extras = Extras {
             running_total: snapshot.running_total,
             watched_until: snapshot.watched_until,
             blocked_until: snapshot.blocked_until,
             ..Extras::default()
         };
-        let mut groups = Box::default();
+        let mut hits = snapshot.hits;
         if limit.algorithm == Algorithm::Concurrency {
-            extras.leases = snapshot.hits.into();
-        } else {
-            groups = group(limit, snapshot.hits, read_at);
+            extras.leases = std::mem::take(&mut hits).into();
         }
-        let extras = (extras != Extras::default()).then(|| Box::new(extras));
-        Self {
-            read_at,
-            groups,
-            extras,
-        }
+        Self::of_hits(limit, hits, at, extras)
     }
 
     /// For a counter with almost nothing used.
     pub fn rough(limit: &Limit, reading: &Reading) -> Self {
         let used = used_in(limit, reading).filter(|used| *used > 0);
-        let hits = used
-            .map(|used| Hit::new(used, reading.at))
-            .into_iter()
-            .collect();
+        let hits = used.map(|used| Hit::new(used, reading.at));
+        let extras = Extras {
+            is_rough: true,
+            ..Extras::default()
+        };
+        Self::of_hits(limit, hits.into_iter().collect(), reading.at, extras)
+    }
+
+    fn of_hits(limit: &Limit, hits: Vec<Hit>, shown_at: Millis, extras: Extras) -> Self {
         Self {
-            read_at: reading.at,
-            groups: group(limit, hits, reading.at),
-            extras: Some(Box::new(Extras {
-                is_rough: true,
-                ..Extras::default()
-            })),
+            shown_at,
+            outline: Outline::new(&hits, shown_at, tick(limit)),
+            tail: 0,
+            tail_ticks: 0,
+            extras: (extras != Extras::default()).then(|| Box::new(extras)),
         }
     }
 
@@ -84,9 +74,57 @@ impl Mirror {
         let mut hits: Vec<_> = self.hits(limit).chain(more).collect();
         hits.sort_by_key(|hit| hit.at);
         let Some(latest) = hits.last() else { return };
-        self.read_at = self.read_at.max(latest.at);
-        hits.retain(|hit| hit.at + limit.retention() > self.read_at);
-        self.groups = group(limit, hits, self.read_at);
+        let at = self.shown_at.max(latest.at);
+        hits.retain(|hit| end_of(limit, hit) > at);
+        let extras = self.extras.take().map(|extras| *extras).unwrap_or_default();
+        *self = Self::of_hits(
+            limit,
+            hits,
+            at,
+            Extras {
+                is_rough: true,
+                ..extras
+            },
+        );
+    }
+
+    /// Whether a sliding window can do without a snapshot for one more call. A reading does not
+    /// show the other replicas' hits where they took the places of expired ones, so those must be few.
+    pub fn can_follow(
+        &self,
+        limit: &Limit,
+        cost: u64,
+        weight: impl FnOnce() -> f32,
+        now: Millis,
+    ) -> bool {
+        const MOST_UNSEEN: f32 = 1.0 / 32.0;
+        let tail = u64::from(self.tail) + cost;
+        limit.algorithm == Algorithm::SlidingWindow
+            && self.extras.is_none()
+            && now.saturating_sub(self.shown_at) < limit.window.millis() / PARTS
+            && tail * PARTS <= limit.amount.into()
+            && tail as f32 * (weight() - 1.0) <= limit.amount as f32 * MOST_UNSEEN
+    }
+
+    /// Takes in a reading that came with no snapshot.
+    pub fn follow(&mut self, limit: &Limit, reading: &Reading, charged: u64) {
+        if limit.algorithm == Algorithm::SlidingWindow && self.shown_at > 0 {
+            let growth = limit
+                .amount
+                .saturating_sub(reading.remaining)
+                .saturating_sub(narrow(self.outline.total()));
+            self.tail = narrow(u64::from(self.tail) + charged).max(growth);
+            self.tail_ticks = narrow(
+                reading
+                    .at
+                    .saturating_sub(self.shown_at)
+                    .div_ceil(tick(limit)),
+            );
+        }
+    }
+
+    /// Makes `can_follow` false until the next snapshot.
+    pub fn distrust(&mut self) {
         self.extras.get_or_insert_default().is_rough = true;
     }
 
@@ -97,12 +135,15 @@ impl Mirror {
         }
     }
 
-    pub fn read_at(&self) -> Millis {
-        self.read_at
+    pub fn read_at(&self, limit: &Limit) -> Millis {
+        self.shown_at + u64::from(self.tail_ticks) * tick(limit)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.leases().is_empty() && self.flagged_until() == 0
+        self.outline.total() == 0
+            && self.tail == 0
+            && self.leases().is_empty()
+            && self.flagged_until() == 0
     }
 
     /// The end of its watch or block.
@@ -118,7 +159,7 @@ impl Mirror {
 
     pub fn heap_bytes(&self) -> usize {
         let extras = self.extras.as_ref().map_or(0, |_| size_of::<Extras>());
-        size_of_val(&*self.groups) + extras + size_of_val(self.leases())
+        extras + size_of_val(self.leases())
     }
 
     /// As it would stand at `now` with no further hit, and without its leases.
@@ -146,7 +187,7 @@ impl Mirror {
     /// The hits from all replicas between this look and the next, if that can be told.
     pub fn hits_until(&self, limit: &Limit, next: &Snapshot, reading: &Reading) -> Option<u64> {
         let extras = self.extras.as_deref();
-        if self.read_at == 0 || extras.is_some_and(|extras| extras.is_rough) {
+        if self.shown_at == 0 || extras.is_some_and(|extras| extras.is_rough) {
             return None;
         }
         let total: u64 = next.hits.iter().map(|hit| hit.cost).sum();
@@ -169,9 +210,16 @@ impl Mirror {
             }
             Algorithm::SlidingWindow => {
                 // New hits may have taken the places of expired ones, or have been dated back.
-                let growth = total.saturating_sub(self.window_usage(limit, reading.at));
+                let before = self
+                    .window_usage(limit, reading.at)
+                    .saturating_sub(self.tail.into());
+                let growth = total.saturating_sub(before);
                 let live = |hit: &Hit| hit.at + limit.window.millis() > reading.at;
-                let Some(last) = self.hits(limit).next_back().filter(live) else {
+                let Some(last) = self
+                    .outline
+                    .last_hit(self.shown_at, tick(limit))
+                    .filter(live)
+                else {
                     return Some(total);
                 };
                 let newer = next
@@ -191,11 +239,12 @@ impl Mirror {
             return false;
         };
         let is_rough = self.extras.as_ref().is_some_and(|extras| extras.is_rough);
-        let may_be_older = reading.at <= self.read_at && !reading.created && !is_rough;
-        if reading.remaining == 0 || may_be_older {
+        let may_be_older = reading.at <= self.read_at(limit) && !reading.created && !is_rough;
+        let at_most = self.outline.total() + u64::from(self.tail);
+        if reading.remaining == 0 || may_be_older || shown >= at_most + charged {
             return false;
         }
-        let now = reading.at.max(self.read_at);
+        let now = reading.at.max(self.read_at(limit));
         let mut known = if limit.is_bucket() {
             // Both are rounded.
             self.to_counter(limit, now).used(limit).saturating_sub(1)
@@ -211,7 +260,7 @@ impl Mirror {
         shown.saturating_sub(charged) < known
     }
 
-    /// The size of the group that the start of a sliding window cuts through.
+    /// The size of the part that the start of a sliding window cuts through.
     fn partly_expired(&self, limit: &Limit, now: Millis) -> u64 {
         let is_live = |hit: &Hit| hit.at + limit.window.millis() > now + tick(limit);
         match self.hits(limit).enumerate().find(|(_, hit)| is_live(hit)) {
@@ -225,14 +274,16 @@ impl Mirror {
         let mut actions = Vec::new();
         let mut counter = self.to_counter(limit, now);
         if limit.algorithm == Algorithm::SlidingWindow {
-            // Newest first, and each with all that came after it. Other replicas cut their groups
+            // Newest first, and each with all that came after it. Other replicas cut their parts
             // elsewhere, and this way none finds a gap in what another has restored.
             let hits: Vec<_> = self.hits(limit).collect();
             let mut cost = 0;
             for (index, hit) in hits.iter().enumerate().rev() {
                 cost += hit.cost;
-                let since = index.checked_sub(1).map_or(0, |earlier| hits[earlier].at);
-                if hit.at + limit.window.millis() > now && since < hit.at {
+                let since = index
+                    .checked_sub(1)
+                    .map_or(0, |earlier| hits[earlier].at - 1);
+                if hit.at + limit.window.millis() > now {
                     actions.push(Action::Restore {
                         cost,
                         at: hit.at,
@@ -258,23 +309,27 @@ impl Mirror {
         actions
     }
 
-    fn hits(&self, limit: &Limit) -> impl DoubleEndedIterator<Item = Hit> {
-        let (read_at, tick) = (self.read_at, tick(limit));
-        let hit =
-            move |group: &Group| Hit::new(group.cost.into(), read_at - u64::from(group.age) * tick);
-        self.groups.iter().map(hit)
+    fn hits(&self, limit: &Limit) -> impl Iterator<Item = Hit> {
+        let tail = Hit::new(self.tail.into(), self.read_at(limit));
+        self.outline
+            .hits(self.shown_at, tick(limit))
+            .chain((tail.cost > 0).then_some(tail))
     }
 
     /// For the two windows, and far cheaper than `to_counter`.
     fn window_usage(&self, limit: &Limit, now: Millis) -> u64 {
-        let end = |hit: &Hit| match limit.algorithm {
-            Algorithm::FixedWindow => limit.window.period_end(hit.at),
-            _ => hit.at + limit.window.millis(),
-        };
         self.hits(limit)
-            .filter(|hit| end(hit) > now)
+            .filter(|hit| end_of(limit, hit) > now)
             .map(|hit| hit.cost)
             .sum()
+    }
+}
+
+/// By then the hit has surely stopped counting.
+fn end_of(limit: &Limit, hit: &Hit) -> Millis {
+    match limit.algorithm {
+        Algorithm::FixedWindow => limit.window.period_end(hit.at),
+        _ => hit.at.saturating_add(limit.retention()),
     }
 }
 
@@ -291,29 +346,4 @@ fn used_in(limit: &Limit, reading: &Reading) -> Option<u64> {
         Algorithm::LeakyBucket { .. } | Algorithm::Concurrency => None,
         _ => Some(limit.capacity().saturating_sub(reading.remaining).into()),
     }
-}
-
-/// The first hit stays apart, since it says when a spent key may retry. So does the last, which
-/// tells old hits from new in the next snapshot.
-fn group(limit: &Limit, mut hits: Vec<Hit>, read_at: Millis) -> Box<[Group]> {
-    let total: u64 = hits.iter().map(|hit| hit.cost).sum();
-    let most = total.max(limit.capacity().into()).div_ceil(GROUPS);
-    let mut count = 0;
-    for index in 0..hits.len() {
-        let hit = hits[index];
-        let may_merge =
-            count >= 2 && index + 1 < hits.len() && limit.algorithm == Algorithm::SlidingWindow;
-        if may_merge && hits[count - 1].cost + hit.cost <= most {
-            hits[count - 1] = Hit::new(hits[count - 1].cost + hit.cost, hit.at);
-        } else {
-            hits[count] = hit;
-            count += 1;
-        }
-    }
-    let narrow = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
-    let group = |hit: &Hit| Group {
-        age: narrow((read_at - hit.at) / tick(limit)),
-        cost: narrow(hit.cost),
-    };
-    hits[..count].iter().map(group).collect()
 }

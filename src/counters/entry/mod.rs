@@ -5,6 +5,8 @@
 mod estimate;
 mod local;
 mod mirror;
+mod outline;
+mod recent;
 mod replies;
 mod share;
 mod slots;
@@ -18,7 +20,7 @@ use std::sync::Arc;
 use self::local::Estimate;
 pub(super) use self::local::{Debt, Mode, Terms};
 use self::mirror::Mirror;
-use self::replies::RecentReading;
+use self::recent::RecentReading;
 use self::share::Share;
 use self::unsent::{Deferred, Unsent};
 pub(super) use self::writes::Write;
@@ -153,6 +155,8 @@ pub(super) struct Advice {
     /// What Redis would answer, if the call is denied.
     pub recent: Option<Reading>,
     pub is_mirrored: bool,
+    /// The reading alone will do, with no snapshot.
+    pub is_well_known: bool,
     pub is_nearly_spent: bool,
     /// Redis must be written to first, or it would give away places that are taken.
     pub must_write: bool,
@@ -180,10 +184,12 @@ impl Entry {
         &self.limit
     }
 
-    pub fn advise(&self, check: &Check, now: Now) -> Advice {
+    pub fn advise(&self, check: &Check, replicas: impl FnOnce() -> u32, now: Now) -> Advice {
+        let recent = self.recent.as_ref().filter(|_| *self.limit == check.limit);
         let mut advice = Advice {
-            recent: self.recall(check, now.local),
+            recent: recent.and_then(|recent| recent.recall(check, now.local)),
             is_mirrored: !self.mirror.is_empty(),
+            is_well_known: false,
             is_nearly_spent: self.fullness >= u8::MAX / 4 * 3,
             must_write: self.must_restore(now),
             is_catching_up: false,
@@ -195,6 +201,13 @@ impl Entry {
                 .is_some_and(|estimate| estimate.weight() > 1.0);
             advice.is_catching_up = is_shared && !pending.outage.is_over(now.local);
             advice.must_write |= pending.unsent.has_any_due(now.local);
+        } else if let Action::Spend { cost, .. } = check.action
+            && !self.has_evidence_of_loss(now)
+        {
+            let weight = || self.share.weight(&check.limit, replicas());
+            advice.is_well_known =
+                self.mirror
+                    .can_follow(&check.limit, cost, weight, now.on_server());
         }
         advice
     }

@@ -2,6 +2,7 @@
 
 use super::local::Estimate;
 use super::mirror::Mirror;
+use super::recent::{RECHECK, RecentReading, freshness};
 use super::unsent::Deferred;
 use super::{Debt, Due, Entry, Now, Outage, Restore};
 use crate::algorithm::Hit;
@@ -9,50 +10,16 @@ use crate::counters::redis::{Reply, Shown, Unanswered};
 use crate::counters::table::fullness;
 use crate::model::{Action, Algorithm, Charge, Check, Millis, Reading, Standing, Unit};
 
-/// A refund on another replica may lift a denial, so Redis is asked again after this long.
-pub(super) const RECHECK: Millis = 500;
 /// After an outage, the other replicas reconnect and write what they admitted within this time.
 const CATCH_UP: Millis = 400;
 /// Replies on different connections may overtake each other. More than this is a clock that stepped back.
 const MAX_REORDERING: Millis = 1000;
-
-/// Lets a flood of the same denied call be answered without Redis.
-pub(super) struct RecentReading {
-    action: Action,
-    reading: Reading,
-    heard_at: Millis,
-    /// Until then, the same check would read the same.
-    fresh_until: Millis,
-}
-
-impl RecentReading {
-    pub fn is_stale(&self, now: Millis) -> bool {
-        self.fresh_until <= now
-    }
-}
 
 fn charge_of(check: &Check, reading: &Reading) -> u64 {
     if reading.is_charged() {
         check.demand().unwrap_or(0)
     } else {
         0
-    }
-}
-
-/// For how long the same check would read the same, in a call that is denied.
-fn freshness(check: &Check, reading: &Reading) -> Millis {
-    // A slot may be released at any moment.
-    if check.demand().is_none()
-        || reading.is_charged()
-        || check.limit.algorithm == Algorithm::Concurrency
-    {
-        return 0;
-    }
-    match reading.standing {
-        // Each such denial is a strike, which Redis must see.
-        Standing::Over if check.limit.penalty.is_some() => 0,
-        Standing::Over | Standing::Blocked => reading.retry_after(&check.limit).min(RECHECK),
-        Standing::Fits => RECHECK,
     }
 }
 
@@ -92,13 +59,13 @@ impl Entry {
         }
         let fresh_for = freshness(check, &reading);
         if stands && fresh_for > 0 {
-            let (action, heard_at, fresh_until) = (check.action, now.local, asked_at + fresh_for);
-            self.recent = Some(Box::new(RecentReading {
-                action,
-                reading,
-                heard_at,
+            let fresh_until = asked_at + fresh_for;
+            self.recent = Some(Box::new(RecentReading::new(
+                check,
+                &reading,
                 fresh_until,
-            }));
+                now.local,
+            )));
             self.keep_until(fresh_until);
         }
         stands
@@ -144,24 +111,6 @@ impl Entry {
         }
     }
 
-    pub(super) fn recall(&self, check: &Check, now: Millis) -> Option<Reading> {
-        let recent = self.recent.as_ref()?;
-        if recent.is_stale(now) || recent.action != check.action || *self.limit != check.limit {
-            return None;
-        }
-        let age = now.saturating_sub(recent.heard_at);
-        let (wait, reset) = (
-            recent.reading.wait.saturating_sub(age),
-            recent.reading.reset.saturating_sub(age),
-        );
-        Some(Reading {
-            wait,
-            reset,
-            created: false,
-            ..recent.reading
-        })
-    }
-
     /// Returns false if Redis has lost the counter.
     fn take_reading(&mut self, check: &Check, reply: Reply, now: Now) -> bool {
         let Reply { reading, shown } = reply;
@@ -172,7 +121,8 @@ impl Entry {
             return true;
         }
         let charged = charge_of(check, &reading);
-        if self.has_evidence_of_loss(now) && self.is_missing_from(check, &reading) {
+        let is_missing = self.is_missing_from(check, &reading);
+        if is_missing && self.has_evidence_of_loss(now) {
             self.raise_mirror(
                 reading
                     .is_charged()
@@ -185,7 +135,10 @@ impl Entry {
             self.share.note_call(charged);
             self.share.confirm(charged);
         }
-        self.learn(&reading, shown, now);
+        if is_missing && matches!(shown, Shown::Skipped) {
+            self.mirror.distrust();
+        }
+        self.learn(&reading, shown, charged, now);
         true
     }
 
@@ -245,15 +198,20 @@ impl Entry {
     }
 
     /// Makes the mirror what Redis has shown.
-    pub(super) fn learn(&mut self, reading: &Reading, shown: Shown, now: Now) {
-        let is_overtaken =
-            (1..MAX_REORDERING).contains(&self.mirror.read_at().saturating_sub(reading.at));
+    pub(super) fn learn(&mut self, reading: &Reading, shown: Shown, charged: u64, now: Now) {
+        let is_overtaken = (1..MAX_REORDERING)
+            .contains(&self.mirror.read_at(&self.limit).saturating_sub(reading.at));
         if is_overtaken || self.restore == Restore::Due {
             return;
         }
+        let remaining = if reading.fits() { reading.remaining } else { 0 };
+        self.fullness = (fullness(remaining, self.limit.capacity()) / 257) as u8;
         let is_complete = self.is_outage_over(now);
         match shown {
-            Shown::Later => return,
+            Shown::Skipped => {
+                self.mirror.follow(&self.limit, reading, charged);
+                return self.keep_until(now.local.saturating_add(self.limit.retention()));
+            }
             Shown::Nothing => {
                 self.share.observe(None, is_complete);
                 self.mirror = Mirror::rough(&self.limit, reading);
@@ -276,8 +234,6 @@ impl Entry {
             }
         }
         (self.server_id, self.evictions) = (now.server.id, now.server.evictions as u16);
-        let remaining = if reading.fits() { reading.remaining } else { 0 };
-        self.fullness = (fullness(remaining, self.limit.capacity()) / 257) as u8;
         self.catch_up(reading, now);
     }
 

@@ -228,11 +228,11 @@ impl Entry {
             }
             return self.raise_mirror(write.recorded(reading.at));
         }
-        self.share
-            .confirm(write.recorded(reading.at).map(|hit| hit.cost).sum());
+        let recorded = write.recorded(reading.at).map(|hit| hit.cost).sum();
+        self.share.confirm(recorded);
         self.recent = None;
         if let Some(last) = replies.into_iter().next_back() {
-            self.learn(&reading, last.shown, now);
+            self.learn(&reading, last.shown, recorded, now);
         }
     }
 

@@ -15,11 +15,38 @@ use super::{RedisSettings, Reply, Unanswered, reply};
 use crate::model::{Check, Few};
 use crate::telemetry::Throttle;
 
-/// Checks that are decided together. If it is dropped unanswered, its fate is in doubt.
-pub(super) struct Job {
+/// Checks that are decided together.
+#[derive(Clone)]
+pub struct CheckGroup {
     pub checks: Arc<[Check]>,
     /// A check decided elsewhere has denied their call.
     pub is_denied: bool,
+    /// One bit for each of the first checks.
+    skipped_snapshots: u32,
+}
+
+impl CheckGroup {
+    pub fn new(checks: Arc<[Check]>) -> Self {
+        Self {
+            checks,
+            is_denied: false,
+            skipped_snapshots: 0,
+        }
+    }
+
+    /// That check's counter is then shown only if it is spent, watched or under a penalty.
+    pub fn skip_snapshot(&mut self, index: usize) {
+        self.skipped_snapshots |= 1_u32.unbounded_shl(index as u32);
+    }
+
+    pub(super) fn wants_snapshot(&self, index: usize) -> bool {
+        self.skipped_snapshots.unbounded_shr(index as u32) & 1 == 0
+    }
+}
+
+/// If it is dropped unanswered, its fate is in doubt.
+pub(super) struct Job {
+    pub group: CheckGroup,
     pub delivery: Delivery,
     pub reply: oneshot::Sender<Result<Few<Reply>, Fault>>,
 }
@@ -45,13 +72,13 @@ pub(super) enum Fault {
 }
 
 impl Job {
-    /// Jobs of one group share a script.
-    fn group(&self) -> u128 {
+    /// Jobs with the same number share a script.
+    fn script(&self) -> u128 {
         match self.delivery {
             Delivery::With(Grouping::Any) => 0,
-            Delivery::With(Grouping::SameTag) => wire::tag_of(self.checks[0].key) as u128,
+            Delivery::With(Grouping::SameTag) => wire::tag_of(self.group.checks[0].key) as u128,
             Delivery::With(Grouping::SameKey) | Delivery::Asking => {
-                u128::from_le_bytes(self.checks[0].key.0)
+                u128::from_le_bytes(self.group.checks[0].key.0)
             }
         }
     }
@@ -123,7 +150,7 @@ fn into_scripts(jobs: Vec<Job>) -> Vec<Vec<Job>> {
     let mut scripts = indexmap::IndexMap::<_, Vec<_>, foldhash::fast::RandomState>::default();
     for job in jobs {
         scripts
-            .entry((job.group(), job.delivery == Delivery::Asking))
+            .entry((job.script(), job.delivery == Delivery::Asking))
             .or_default()
             .push(job);
     }
@@ -131,9 +158,9 @@ fn into_scripts(jobs: Vec<Job>) -> Vec<Vec<Job>> {
 }
 
 fn answer(jobs: Vec<Job>, value: Option<Value>) -> Result<()> {
-    let checks: Vec<_> = jobs.iter().flat_map(|job| &*job.checks).collect();
+    let checks: Vec<_> = jobs.iter().flat_map(|job| &*job.group.checks).collect();
     let parsed = match &value {
-        Some(Value::BulkString(bytes)) => reply::parse(bytes, &checks),
+        Some(Value::Array(parts)) => reply::parse(parts, &checks),
         _ => None,
     };
     let reply = parsed.ok_or_else(|| anyhow!("the script's reply is malformed"))?;
@@ -149,7 +176,7 @@ fn answer(jobs: Vec<Job>, value: Option<Value>) -> Result<()> {
     }
     let mut replies = reply.replies.into_iter();
     for job in jobs {
-        let own = replies.by_ref().take(job.checks.len()).collect();
+        let own = replies.by_ref().take(job.group.checks.len()).collect();
         let _ = job.reply.send(Ok(own));
     }
     Ok(())

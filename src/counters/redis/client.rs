@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::batch::{Delivery, Fault};
+use super::batch::{CheckGroup, Delivery, Fault};
 use super::connect::Node;
 use super::queue::{NodeQueue, Ticket};
 use super::topology::Grouping;
@@ -143,19 +143,18 @@ impl RedisClient {
         ServerMap(routes.by_tag.iter().map(state).collect())
     }
 
-    /// Queues checks that are decided together. Unless `is_atomic`, they must have one key.
-    /// `is_denied` says that a check decided elsewhere has denied their call.
-    pub fn send(&self, checks: Arc<[Check]>, is_denied: bool) -> Sent {
+    /// Unless `is_atomic`, the checks must have one key.
+    pub fn send(&self, group: CheckGroup) -> Sent {
+        let checks = &group.checks;
         let routes = self.router.routes.load();
         let delivery = Delivery::With(routes.grouping);
         let is_routable = routes.grouping == Grouping::Any
             || checks.iter().all(|check| check.key == checks[0].key);
         let queue = routes.queue(checks[0].key).filter(|_| is_routable);
-        let ticket = queue.and_then(|queue| queue.push(checks.clone(), is_denied, delivery));
+        let ticket = queue.and_then(|queue| queue.push(group.clone(), delivery));
         Sent {
             router: self.router.clone(),
-            checks,
-            is_denied,
+            group,
             ticket,
             fate: Unanswered::NotRun,
             redirections: 0,
@@ -202,8 +201,7 @@ impl Router {
 /// Checks on their way to Redis.
 pub struct Sent {
     router: Arc<Router>,
-    checks: Arc<[Check]>,
-    is_denied: bool,
+    group: CheckGroup,
     ticket: Option<Ticket>,
     /// What became of them, once there is no ticket.
     fate: Unanswered,
@@ -212,7 +210,7 @@ pub struct Sent {
 
 impl Sent {
     pub fn checks(&self) -> &[Check] {
-        &self.checks
+        &self.group.checks
     }
 
     /// One reply for each check. It ends, at the latest, with the connection. A caller that stops
@@ -254,6 +252,6 @@ impl Sent {
             let node = super::connect::with_timeout(redis.settings.resolve_one(&target)).await;
             queue = self.router.queue_to(&node.ok()?);
         }
-        queue.push(self.checks.clone(), self.is_denied, delivery)
+        queue.push(self.group.clone(), delivery)
     }
 }

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 
+pub use self::batch::CheckGroup;
 pub use self::client::{RedisClient, Sent, ServerMap, Unanswered};
 pub use self::connect::{Network, SystemNetwork};
 use self::health::Health;

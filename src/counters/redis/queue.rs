@@ -14,7 +14,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::batch::{BatchSender, Delivery, Fault, Job};
+use super::batch::{BatchSender, CheckGroup, Delivery, Fault, Job};
 use super::connect::{Connection, Node, with_timeout};
 use super::latency::Latency;
 use super::server::Server;
@@ -142,21 +142,15 @@ impl NodeQueue {
     }
 
     /// `None` if the breaker is open or the queue is full.
-    pub fn push(
-        self: &Arc<Self>,
-        checks: Arc<[Check]>,
-        is_denied: bool,
-        delivery: Delivery,
-    ) -> Option<Ticket> {
+    pub fn push(self: &Arc<Self>, group: CheckGroup, delivery: Delivery) -> Option<Ticket> {
         let (reply, replies) = oneshot::channel();
         let mut state = self.link.state.lock();
         if state.down || state.checks >= MAX_WAITING_CHECKS {
             return None;
         }
-        state.checks += checks.len();
+        state.checks += group.checks.len();
         state.jobs.push_back(Job {
-            checks,
-            is_denied,
+            group,
             delivery,
             reply,
         });
@@ -298,8 +292,7 @@ impl Link {
     fn probe(&self) -> Vec<Job> {
         let limit = Limit::new(Algorithm::SlidingWindow, 1, Unit::Second.into());
         vec![Job {
-            checks: [Check::upkeep(self.spare_key(), limit, Action::Reset)].into(),
-            is_denied: false,
+            group: CheckGroup::new([Check::upkeep(self.spare_key(), limit, Action::Reset)].into()),
             delivery: Delivery::With(Grouping::Any),
             reply: oneshot::channel().0,
         }]
@@ -309,7 +302,7 @@ impl Link {
     async fn carry(&self, connection: &mut Connection) -> anyhow::Error {
         let settings = &self.redis.settings;
         let send = |jobs: Vec<Job>| {
-            let checks = jobs.iter().map(|job| job.checks.len()).sum();
+            let checks = jobs.iter().map(|job| job.group.checks.len()).sum();
             self.state.lock().latency.batch_left(checks, Instant::now());
             let trip = self
                 .sender
@@ -361,9 +354,9 @@ impl Link {
             && let Some(job) = state.jobs.pop_front()
         {
             state.taken += 1;
-            state.checks -= job.checks.len();
+            state.checks -= job.group.checks.len();
             if !job.reply.is_closed() {
-                checks += job.checks.len();
+                checks += job.group.checks.len();
                 batch.push(job);
             }
         }

@@ -1,6 +1,7 @@
 //! What the script answers. `lua/batch.lua` is the other end.
 
 use bytes::Buf;
+use redis::Value;
 
 use super::wire::WIDE;
 use crate::algorithm::{Hit, level_as_hit};
@@ -22,8 +23,8 @@ pub struct Reply {
 pub enum Shown {
     /// A 64th of it at most is used, and the reading says all that matters.
     Nothing,
-    /// It comes with a later check of the same batch.
-    Later,
+    /// It was not asked for, or comes with a later check of the same batch.
+    Skipped,
     Counter(Box<Snapshot>),
 }
 
@@ -45,7 +46,9 @@ pub(super) struct BatchReply {
 }
 
 /// `None` if it is not a whole reply to these checks.
-pub(super) fn parse(mut bytes: &[u8], checks: &[&Check]) -> Option<BatchReply> {
+pub(super) fn parse(parts: &[Value], checks: &[&Check]) -> Option<BatchReply> {
+    let (readings, snapshots) = parts.split_first()?;
+    let mut bytes = bytes_of(readings)?;
     let at = bytes.try_get_f64_le().ok()? as Millis;
     let damaged = bytes.try_get_f64_le().ok()? as u32;
     let mut replies = Vec::with_capacity(checks.len());
@@ -70,26 +73,35 @@ pub(super) fn parse(mut bytes: &[u8], checks: &[&Check]) -> Option<BatchReply> {
             at,
         };
         let shown = if flags & IN_USE != 0 {
-            Shown::Later
+            Shown::Skipped
         } else {
             Shown::Nothing
         };
         replies.push(Reply { reading, shown });
     }
-    while !bytes.is_empty() {
-        let index = usize::from(bytes.try_get_u16_le().ok()?);
-        let snapshot = snapshot(&mut bytes, &checks.get(index)?.limit, at)?;
+    for [head, value] in snapshots.as_chunks().0 {
+        let mut head = bytes_of(head).filter(|head| head.len() == 2 + 8 + 3 * WIDE + 12)?;
+        let index = usize::from(head.get_u16_le());
+        let snapshot = snapshot(head, bytes_of(value)?, &checks.get(index)?.limit, at)?;
         replies[index].shown = Shown::Counter(Box::new(snapshot));
     }
     Some(BatchReply { damaged, replies })
 }
 
-fn snapshot(bytes: &mut &[u8], limit: &Limit, now: Millis) -> Option<Snapshot> {
-    let mut head = bytes.split_off(..8 + 3 * WIDE + 8)?;
+fn bytes_of(value: &Value) -> Option<&[u8]> {
+    match value {
+        Value::BulkString(bytes) => Some(bytes),
+        _ => None,
+    }
+}
+
+fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option<Snapshot> {
     let (level, time) = (head.get_f64_le(), head.get_uint_le(WIDE));
     let (watched_until, blocked_until) = (head.get_uint_le(WIDE), head.get_uint_le(WIDE));
     let fresh = head.get_u32_le();
-    let log = bytes.split_off(..head.get_u32_le() as usize)?;
+    // Lua counts from 1.
+    let (from, to) = (head.get_u32_le().checked_sub(1)?, head.get_u32_le());
+    let log = value.get(from as usize..to as usize)?;
 
     let mut hits = match limit.algorithm {
         Algorithm::SlidingWindow => sliding_log(log, limit, time, Hit::new(fresh.into(), now)),
@@ -99,11 +111,11 @@ fn snapshot(bytes: &mut &[u8], limit: &Limit, now: Millis) -> Option<Snapshot> {
         }
         Algorithm::Concurrency => log.chunks_exact(2 * WIDE).map(lease).collect(),
     };
-    hits.retain(|hit| hit.cost > 0);
-    // Only damage puts one in the future.
-    for hit in &mut hits {
+    // Only damage empties one, or puts it in the future.
+    hits.retain_mut(|hit| {
         hit.at = hit.at.min(now);
-    }
+        hit.cost > 0
+    });
     let running_total = if limit.is_bucket() { fresh } else { 0 };
     Some(Snapshot {
         hits,
@@ -119,12 +131,12 @@ fn sliding_log(log: &[u8], limit: &Limit, latest: Millis, fresh: Hit) -> Vec<Hit
         .find(|width| 1 << (8 * width) >= limit.window.millis())
         .unwrap_or(WIDE);
     let mut hits = Vec::with_capacity(log.len() / (width + 4) + 1);
-    for mut entry in log.chunks_exact(width + 4) {
-        let age = latest.wrapping_sub(entry.get_uint_le(width)) % (1 << (8 * width));
-        hits.push(Hit::new(
-            entry.get_u32_le().into(),
-            latest.saturating_sub(age),
-        ));
+    for entry in log.chunks_exact(width + 4) {
+        // Two reads of a fixed size, of which the first overlaps the count.
+        let stamp = (&entry[..]).get_u32_le() as u64 | u64::from(entry[4]) << 32;
+        let age = latest.wrapping_sub(stamp) & ((1 << (8 * width)) - 1);
+        let count = (&entry[width..]).get_u32_le();
+        hits.push(Hit::new(count.into(), latest.saturating_sub(age)));
     }
     hits.push(fresh);
     hits

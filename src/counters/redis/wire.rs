@@ -102,28 +102,30 @@ struct Order {
     role: u8,
     /// 1 for the last check of a call, and 2 if that call is already denied.
     ending: u8,
+    wants_snapshot: bool,
     cost: u64,
     since: u64,
 }
 
 pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
-    let count: usize = jobs.iter().map(|job| job.checks.len()).sum();
+    let count: usize = jobs.iter().map(|job| job.group.checks.len()).sum();
     let mut keys = IndexSet::with_capacity_and_hasher(count, RandomState::default());
     let mut limits = IndexSet::<_, RandomState>::default();
     let mut orders = IndexSet::<_, RandomState>::default();
     let mut checks = Vec::with_capacity(count * 12);
     for job in jobs {
-        for (index, check) in job.checks.iter().enumerate() {
+        for (index, check) in job.group.checks.iter().enumerate() {
             let (action, cost, operand) = action_code(check.action);
             let order = Order {
                 limit: limits.insert_full(&check.limit).0 as u16 + 1,
                 action,
                 role: role_code(check.role),
-                ending: if index + 1 == job.checks.len() {
-                    1 + u8::from(job.is_denied)
+                ending: if index + 1 == job.group.checks.len() {
+                    1 + u8::from(job.group.is_denied)
                 } else {
                     0
                 },
+                wants_snapshot: job.group.wants_snapshot(index),
                 cost,
                 since: if let Action::Restore { since, .. } = check.action {
                     since
@@ -136,7 +138,7 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
             checks.put_f64_le(operand as f64);
         }
     }
-    let mut input = Vec::with_capacity(4 + limits.len() * 32 + orders.len() * 17 + checks.len());
+    let mut input = Vec::with_capacity(4 + limits.len() * 32 + orders.len() * 18 + checks.len());
     input.put_u16_le(limits.len() as u16);
     input.put_u16_le(orders.len() as u16);
     for limit in limits {
@@ -144,7 +146,12 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
     }
     for order in orders {
         input.put_u16_le(order.limit);
-        input.put_slice(&[order.action, order.role, order.ending]);
+        input.put_slice(&[
+            order.action,
+            order.role,
+            order.ending,
+            order.wants_snapshot.into(),
+        ]);
         input.put_uint_le(order.cost.min(MAX_WIDE), WIDE);
         input.put_uint_le(order.since, WIDE);
     }

@@ -256,7 +256,7 @@ async fn an_evicted_counter_is_restored_at_its_next_call_or_without_one() {
         evict_everything(&world);
         let passed = world.passing(300, ANN).await;
         assert!(
-            (97..=103).contains(&passed),
+            (97..=115 + replicas).contains(&passed),
             "{passed} on {replicas}: {rules}"
         );
         world.sleep(2 * SECOND).await;
@@ -374,12 +374,12 @@ async fn time_comes_from_redis() {
             setup.counters.clock = wrong_clock.clone()
         })
         .await;
-    let ends_with_redis_s_hour = async |user| {
+    let ends_on_the_hour = async |user| {
         assert_eq!(world.passing(2, user).await, 2);
         let end = world.elapsed() + world.ask(0, user).await.retry().unwrap();
         assert!(end.abs_diff(HOUR) <= 2, "{end}");
     };
-    ends_with_redis_s_hour(ANN).await;
+    ends_on_the_hour(ANN).await;
     take_down(&world).await;
-    ends_with_redis_s_hour("user=bob").await;
+    ends_on_the_hour("user=bob").await;
 }

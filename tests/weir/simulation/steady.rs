@@ -17,7 +17,7 @@ async fn assert_holds(
     holds: impl Fn(&Scenario, &Outcome) -> bool,
 ) {
     let mut failures = Vec::new();
-    let mut seed = 0;
+    let mut seed = std::env::var("WEIR_SEED").map_or(0, |seed| seed.parse().unwrap());
     for kind in Kind::ALL {
         for &(replicas, spread) in fleets {
             for (amount, load) in [(200, 0.8), (50, 2.0), (20, 15.0)] {

@@ -104,8 +104,8 @@ async fn pump(
 /// Whether this is the script's reply, and its first check was charged.
 fn is_charge(bytes: &[u8]) -> bool {
     let reply = bytes
-        .strip_prefix(b"$")
-        .and_then(|rest| rest.splitn(2, |byte| *byte == b'\n').nth(1));
+        .strip_prefix(b"*")
+        .and_then(|rest| rest.splitn(3, |byte| *byte == b'\n').nth(2));
     let Some(flags) = reply.and_then(|reply| reply.get(16..24)) else {
         return false;
     };

@@ -2,8 +2,8 @@
 -- Redis has no rollback, so nothing is written until everything is decided.
 
 local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, max_delay, after, block
-local ORDER = '<HBBBI6I6' -- limit, action, role, ending, cost, since: what many checks have in common
-local SHOWN = '<HdI6I6I6I4I4' -- check, level, time, watched until, blocked until, fresh, the log's length
+local ORDER = '<HBBBBI6I6' -- limit, action, role, ending, wants a snapshot, cost, since: what many checks share
+local SHOWN = '<HdI6I6I6I4I4I4' -- check, level, time, watched until, blocked until, fresh, the log's first and last byte
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
 local TOKEN_BUCKET, LEAKY_BUCKET, CONCURRENCY = 3, 4, 5
@@ -29,9 +29,11 @@ for index = 1, limit_count do
   }
 end
 for index = 1, order_count do
-  local limit, action, role, ending, cost, since
-  limit, action, role, ending, cost, since, offset = unpack(ORDER, input, offset)
-  orders[index] = {limit = limits[limit], action = action, role = role, ending = ending, cost = cost, since = since}
+  local limit, action, role, ending, shows, cost, since
+  limit, action, role, ending, shows, cost, since, offset = unpack(ORDER, input, offset)
+  orders[index] = {
+    limit = limits[limit], action = action, role = role, ending = ending, shows = shows == 1, cost = cost, since = since,
+  }
 end
 local check_count = (#input + 1 - offset) / CHECK_SIZE
 -- Three numbers for each check. Its reading takes their place, and becomes the reply.
@@ -80,7 +82,8 @@ for check = 1, 3 * check_count, 3 do
         stored[key], flags = true, flags + CREATED
       end
       if (limit.bucket and counter.fresh or limit.capacity - remaining) > limit.little or counter.marks then
-        shown_after[key], flags = at, flags + IN_USE
+        flags = flags + IN_USE
+        if order.shows or shown_after[key] or remaining == 0 or counter.marks then shown_after[key] = at end
       end
       numbers[at], numbers[at + 1], numbers[at + 2] = remaining * 256 + flags, reset, final_wait
     end
@@ -99,9 +102,10 @@ for key = 1, #counters do
     local marks = counter.marks
     reply[#reply + 1] = pack(
       SHOWN, (shown_after[key] - 1) / 3, counter.level, counter.time, marks and marks.watched_until or 0,
-      marks and marks.blocked_until or 0, counter.fresh, counter.to + 1 - counter.from
+      marks and marks.blocked_until or 0, counter.fresh, counter.from, counter.to
     )
-    reply[#reply + 1] = sub(counter.raw, counter.from, counter.to)
+    -- Whole, since to cut or join strings here would cost more than to send them.
+    reply[#reply + 1] = counter.raw
   end
 end
-return reply[2] and concat(reply) or reply[1]
+return reply
