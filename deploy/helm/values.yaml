@@ -23,7 +23,7 @@ autoscaling:
 
 # Threads in each replica. Raise the CPU request in step.
 workers: 1
-# No CPU limit: a throttled Weir misses Envoy's timeout. The memory limit is for a Redis outage.
+# No CPU limit: a throttled Weir misses Envoy's timeout. The memory limit is for a full table of keys.
 resources:
   requests: {cpu: 500m, memory: 64Mi}
   limits: {memory: 384Mi}

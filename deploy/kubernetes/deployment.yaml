@@ -31,7 +31,7 @@ spec:
             - {name: WEIR_LOG_FORMAT, value: json}
             # The default goes by the node's cores, and one worker outruns one pod's Envoy.
             - {name: WEIR_WORKERS, value: "1"}
-            # So that counting locally in a Redis outage fits the memory limit.
+            # A budget of 51 MB for keys, which fits the memory limit.
             - {name: WEIR_MAX_COUNTERS, value: "200000"}
             # Envoy has stopped by then, so there is nobody to wait for.
             - {name: WEIR_DRAIN_DELAY, value: 0s}

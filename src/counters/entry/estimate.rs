@@ -2,7 +2,7 @@
 //! confirmed, times a weight for the hits that other replicas are presumed to admit beside it.
 
 use super::mirror::Mirror;
-use super::{Assessment, Now, Pending};
+use super::{Assessment, Mode, Now, Pending};
 use crate::algorithm::{Counter, Hit};
 use crate::model::{Action, Algorithm, Check, Limit, MAX_COST, Millis, Reading, Standing};
 
@@ -46,11 +46,12 @@ impl RateEstimate {
         self.counter.assess(&Check { action, ..*check }, now).fits()
     }
 
-    pub fn assess(&mut self, check: &Check, now: Millis) -> Assessment {
+    pub fn assess(&mut self, check: &Check, mode: Mode, now: Millis) -> Assessment {
         let mut probe = self.with_slack(check);
-        // A share is rounded to the nearest call, and up to the first.
+        // A share that must last is rounded to the nearest call, and up to the first.
         if let Action::Spend { cost, .. } = &mut probe.action
             && self.presumed >= 1.0
+            && !mode.expects_replies()
         {
             let others = *cost as f32 * (self.weight - 1.0);
             *cost = (*cost + (others / 2.0) as u64).min(MAX_COST);
@@ -120,6 +121,14 @@ impl RateEstimate {
             *max_delay += check.limit.window.millis() / PART_OF_WINDOW;
         }
         check
+    }
+
+    /// Takes in whatever Redis has shown beyond this estimate.
+    pub fn raise_to(&mut self, limit: &Limit, mirror: &Mirror, now: Millis) {
+        mirror.copy_flags(&mut self.counter, limit, now);
+        let shown = mirror.to_counter(limit, now).used(limit);
+        let missing = shown.saturating_sub(self.counter.used(limit));
+        self.record(limit, missing, now, now);
     }
 
     fn certain_usage(&mut self, limit: &Limit) -> u64 {

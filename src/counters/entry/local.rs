@@ -103,7 +103,7 @@ impl Estimate {
 
     fn assess(&mut self, check: &Check, terms: &Terms, now: Millis) -> Assessment {
         match self {
-            Self::Rate(estimate) => estimate.assess(check, now),
+            Self::Rate(estimate) => estimate.assess(check, terms.mode, now),
             Self::Slots(estimate) => estimate.assess(check, terms, now),
         }
     }

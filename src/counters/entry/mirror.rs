@@ -71,6 +71,14 @@ impl Mirror {
 
     /// Takes in hits that Redis has, or should have, but has not shown.
     pub fn add(&mut self, limit: &Limit, more: impl IntoIterator<Item = Hit>) {
+        // An outline of an outline would claim later times than Redis has, and restoring it would
+        // add those hits a second time.
+        if limit.algorithm == Algorithm::SlidingWindow && self.shown_at > 0 {
+            for hit in more {
+                self.extend_tail(limit, hit);
+            }
+            return self.distrust();
+        }
         let mut hits: Vec<_> = self.hits(limit).chain(more).collect();
         hits.sort_by_key(|hit| hit.at);
         let Some(latest) = hits.last() else { return };
@@ -113,14 +121,15 @@ impl Mirror {
                 .amount
                 .saturating_sub(reading.remaining)
                 .saturating_sub(narrow(self.outline.total()));
-            self.tail = narrow(u64::from(self.tail) + charged).max(growth);
-            self.tail_ticks = narrow(
-                reading
-                    .at
-                    .saturating_sub(self.shown_at)
-                    .div_ceil(tick(limit)),
-            );
+            self.extend_tail(limit, Hit::new(charged, reading.at));
+            self.tail = self.tail.max(growth);
         }
+    }
+
+    fn extend_tail(&mut self, limit: &Limit, hit: Hit) {
+        let ticks = hit.at.saturating_sub(self.shown_at).div_ceil(tick(limit));
+        self.tail = self.tail.saturating_add(narrow(hit.cost));
+        self.tail_ticks = self.tail_ticks.max(narrow(ticks));
     }
 
     /// Makes `can_follow` false until the next snapshot.

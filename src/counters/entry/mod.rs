@@ -77,6 +77,12 @@ struct Pending {
 }
 
 impl Pending {
+    /// Whether the estimate may hold other replicas' hits that Redis does not.
+    fn is_catching_up(&self, now: Millis) -> bool {
+        let is_shared = |estimate: &Estimate| estimate.weight() > 1.0;
+        !self.outage.is_over(now) && self.estimate.as_ref().is_some_and(is_shared)
+    }
+
     /// A bucket has drained through an outage too: once, and not once for each replica. So this
     /// replica owes no more than its part of the estimated level.
     fn drain_unsent_bucket(&mut self, limit: &Limit, now: Now) {
@@ -195,11 +201,7 @@ impl Entry {
             is_catching_up: false,
         };
         if let Some(pending) = &self.pending {
-            let is_shared = pending
-                .estimate
-                .as_ref()
-                .is_some_and(|estimate| estimate.weight() > 1.0);
-            advice.is_catching_up = is_shared && !pending.outage.is_over(now.local);
+            advice.is_catching_up = pending.is_catching_up(now.local);
             advice.must_write |= pending.unsent.has_any_due(now.local);
         } else if let Action::Spend { cost, .. } = check.action
             && !self.has_evidence_of_loss(now)

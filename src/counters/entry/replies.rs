@@ -8,7 +8,7 @@ use super::{Debt, Due, Entry, Now, Outage, Restore};
 use crate::algorithm::Hit;
 use crate::counters::redis::{Reply, Shown, Unanswered};
 use crate::counters::table::fullness;
-use crate::model::{Action, Algorithm, Charge, Check, Millis, Reading, Standing, Unit};
+use crate::model::{Action, Algorithm, Charge, Check, Millis, Reading, Unit};
 
 /// After an outage, the other replicas reconnect and write what they admitted within this time.
 const CATCH_UP: Millis = 400;
@@ -234,7 +234,7 @@ impl Entry {
             }
         }
         (self.server_id, self.evictions) = (now.server.id, now.server.evictions as u16);
-        self.catch_up(reading, now);
+        self.catch_up(now);
     }
 
     /// How long a key with almost nothing used is kept.
@@ -249,28 +249,19 @@ impl Entry {
     }
 
     /// Until the other replicas have written, the estimate knows more than Redis does.
-    fn catch_up(&mut self, reading: &Reading, now: Now) {
+    fn catch_up(&mut self, now: Now) {
         let Some(pending) = &mut self.pending else {
             return;
         };
         pending.drain_unsent_bucket(&self.limit, now);
-        let is_ahead = match &mut pending.estimate {
-            Some(Estimate::Rate(estimate)) if estimate.weight > 1.0 => {
-                estimate
-                    .counter
-                    .apply(&self.limit, Action::Peek, now.on_server());
-                let shown = self
-                    .mirror
-                    .to_counter(&self.limit, now.on_server())
-                    .used(&self.limit);
-                estimate.counter.used(&self.limit) >= shown && reading.standing != Standing::Blocked
-            }
-            Some(Estimate::Slots(estimate)) => estimate.weight > 1.0,
-            Some(Estimate::Rate(_)) | None => false,
-        };
-        if !is_ahead || pending.outage.is_over(now.local) {
+        if !pending.is_catching_up(now.local) {
             (pending.estimate, pending.outage) = (None, Outage::None);
-        } else if pending.outage == Outage::Ongoing {
+            return;
+        }
+        if let Some(Estimate::Rate(estimate)) = &mut pending.estimate {
+            estimate.raise_to(&self.limit, &self.mirror, now.on_server());
+        }
+        if pending.outage == Outage::Ongoing {
             let until = now.local + CATCH_UP;
             pending.outage = Outage::CatchingUp { until };
             self.defer(Deferred::new(Action::Peek, until), Due::Soon, now);
