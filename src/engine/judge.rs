@@ -207,7 +207,9 @@ fn merge(into: &mut Map<String, Value>, from: &Map<String, Value>) {
         match (into.get_mut(name), value) {
             (Some(Value::Object(into)), Value::Object(from)) => merge(into, from),
             (Some(_), _) => {}
-            (None, _) => drop(into.insert(name.clone(), value.clone())),
+            (None, _) => {
+                into.insert(name.clone(), value.clone());
+            }
         }
     }
 }

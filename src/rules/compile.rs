@@ -274,9 +274,11 @@ fn index(nodes: Box<[Node]>) -> Result<Level, String> {
                     patterns.push((patterns::regex(regex)?, index));
                 }
             }
-            Selector::Cidr(networks) => networks
-                .iter()
-                .for_each(|network| values.networks.insert(*network, index)),
+            Selector::Cidr(networks) => {
+                for network in networks.iter() {
+                    values.networks.insert(*network, index);
+                }
+            }
         }
     }
     let keys = keys.into_iter().map(|(key, (values, patterns))| {

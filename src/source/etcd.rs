@@ -145,7 +145,9 @@ impl Etcd {
     /// The prefix is text, so its last byte is below 0xFF.
     fn range_end(&self) -> Bytes {
         let mut end = self.prefix.to_vec();
-        end.last_mut().into_iter().for_each(|last| *last += 1);
+        if let Some(last) = end.last_mut() {
+            *last += 1;
+        }
         end.into()
     }
 }

@@ -4,6 +4,7 @@ mod etcd;
 mod files;
 mod live;
 mod remote;
+mod resolve;
 mod watch;
 mod xds;
 

@@ -57,7 +57,9 @@ impl Details {
         let mut hasher = table.hasher().build_hasher();
         (&found.rule.domain, &found.rule.label).hash(&mut hasher);
         let overflow = hasher.finish();
-        entries().for_each(|entry| entry.hash(&mut hasher));
+        for entry in entries() {
+            entry.hash(&mut hasher);
+        }
         let own = hasher.finish();
         let has_room = table.len() < MAX_SERIES || table.contains_key(&own);
         // Even the overflow series are bounded.

@@ -100,9 +100,9 @@ impl Observer {
 
     /// For what happens outside a call: a change of rules, or a reset.
     pub fn event(&self, event: &str, fields: impl Serialize) {
-        self.audit
-            .iter()
-            .for_each(|audit| audit.write(event, &fields));
+        if let Some(audit) = &self.audit {
+            audit.write(event, fields);
+        }
     }
 
     fn count(
@@ -129,16 +129,12 @@ impl Observer {
         request.domain.hash(&mut hasher);
         let label = || observed.label(request);
         if observed.status.outcome == Outcome::Unmatched {
-            observed
-                .descriptor
-                .entries
-                .iter()
-                .for_each(|entry| entry.key.hash(&mut hasher));
-            observed
-                .found
-                .path
-                .iter()
-                .for_each(|node| node.selector.hash(&mut hasher));
+            for entry in &observed.descriptor.entries {
+                entry.key.hash(&mut hasher);
+            }
+            for node in &observed.found.path {
+                node.selector.hash(&mut hasher);
+            }
             return self.unmatched.record(hasher.finish(), label);
         }
         observed.descriptor.entries.hash(&mut hasher);

@@ -60,7 +60,9 @@ impl TopKeys {
                 label,
             };
         } else {
-            slots.iter_mut().for_each(|slot| slot.weight -= 1);
+            for slot in slots.iter_mut() {
+                slot.weight -= 1;
+            }
         }
     }
 
@@ -115,10 +117,11 @@ mod tests {
         for call in 0..1_000_000 {
             record(random.random());
             // Both fall in one bucket.
-            [(100, 7), (200, 7 + BUCKETS as u64)]
-                .iter()
-                .filter(|(every, _)| call % every == 0)
-                .for_each(|(_, key)| record(*key));
+            for (every, key) in [(100, 7), (200, 7 + BUCKETS as u64)] {
+                if call % every == 0 {
+                    record(key);
+                }
+            }
         }
         let leaders: Vec<_> = top
             .ranking(2)

@@ -1,8 +1,8 @@
 //! What was stored with a release opens, whole, in every later one. Add to these; never edit them.
 
-use crate::support::per_user;
 use crate::support::rig::*;
 use crate::support::weir::check_rules;
+use crate::support::{eventually, per_hour, per_user};
 
 /// A limit, the key and value of `user=ann` after hits at 0 and 10 ms, and what they mean at 20 ms.
 const COUNTERS_V1: [(&str, &str, &str, u32, u64); 5] = [
@@ -62,6 +62,40 @@ async fn counters_in_format_1_are_read() {
             (remaining, reset),
             "{limit}"
         );
+    }
+}
+
+/// In a rolling upgrade, 0.1.0 takes anything else for damage. A bucket's value starts with an
+/// entry for its running total, which that release keeps and ignores.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn counters_are_written_as_0_1_0_reads_them() {
+    let [sliding, fixed, _, leaky, _] = COUNTERS_V1;
+    let bucket = "000c9b01000000f107012c9a0000000040774b41000c9b5cbc03";
+    for (limit, key, value) in [
+        (sliding.0, sliding.1, sliding.2),
+        (fixed.0, fixed.1, fixed.2),
+        (leaky.0, leaky.1, bucket),
+    ] {
+        let rig = Rig::new(On::Redis, &per_user(limit)).await;
+        rig.ask("user=ann").await;
+        rig.at(10).ask("user=ann").await;
+        let stored: Vec<u8> = rig.server().run(&format!("GET {key}"));
+        assert_eq!(hex::encode(stored), value, "{limit}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_of_0_1_0_are_on_the_same_roster() {
+    let two_domains = format!("{}---\ndomain: edge", per_hour(1));
+    for (rules, roster) in [(per_hour(1), "7fe55c1f4e73"), (two_domains, "d4a9e2ce1ef0")] {
+        let rig = Rig::new(On::Redis, &rules).await;
+        let key = format!("weir1{{mm}}AAAAAAAAAAAAAAAAAAAAA:replicas:{roster}");
+        rig.server()
+            .exec(&format!("ZADD {key} {} 12345", START + 5000));
+        eventually("it is counted", async || rig.replicas() == 2).await;
+        assert_eq!(rig.server().run::<u32>(&format!("ZCARD {key}")), 2);
     }
 }
 

@@ -40,13 +40,9 @@ impl StatsPages {
         let limiter = self.limiter.clone();
         let rules = async move || {
             let mut page = String::new();
-            limiter
-                .rules
-                .active()
-                .rules
-                .domains()
-                .iter()
-                .for_each(|domain| dump(&mut page, &domain.name, &domain.root));
+            for domain in limiter.rules.active().rules.domains() {
+                dump(&mut page, &domain.name, &domain.root);
+            }
             page
         };
         let stats = async move || {
@@ -86,8 +82,8 @@ fn dump(page: &mut String, parent: &str, level: &Level) {
                 "{name}: unit=UNKNOWN requests_per_unit=0, shadow_mode: false, quota_mode: false"
             );
         }
-        node.children
-            .iter()
-            .for_each(|children| dump(page, &name, children));
+        if let Some(children) = &node.children {
+            dump(page, &name, children);
+        }
     }
 }

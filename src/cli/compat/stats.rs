@@ -100,9 +100,9 @@ impl Stats {
             {
                 self.add_rule(&name, &meter.counts);
             }
-            node.children
-                .iter()
-                .for_each(|children| self.add_level(&name, children, meters));
+            if let Some(children) = &node.children {
+                self.add_level(&name, children, meters);
+            }
         }
     }
 
@@ -145,9 +145,9 @@ impl Stats {
                 }
             });
         prometheus.render_only(|| {
-            self.counters
-                .iter()
-                .for_each(|(name, value)| publish(name, *value))
+            for (name, value) in &self.counters {
+                publish(name, *value);
+            }
         }) + &durations.collect::<String>()
     }
 }

@@ -167,9 +167,9 @@ impl Checker<'_> {
                 }
             }
         }
-        traps::find(listener, &limited, self.headers)
-            .into_iter()
-            .for_each(|(line, message)| self.report(line, message));
+        for (line, message) in traps::find(listener, &limited, self.headers) {
+            self.report(line, message);
+        }
         let holds_slots = self
             .rules
             .written()
@@ -226,7 +226,9 @@ impl Checker<'_> {
             self.domains_in_use.insert(name.to_owned());
         }
         match &self.rules.authz_domains[..] {
-            [only] => drop(self.domains_in_use.insert(only.to_string())),
+            [only] => {
+                self.domains_in_use.insert(only.to_string());
+            }
             [_, _, ..] if named.is_empty() => self.report(
                 filter.line,
                 "several domains have `authz`, so routes need the context extension `domain`",

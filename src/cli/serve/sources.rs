@@ -35,7 +35,9 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
         .transpose()?;
     background::spawn("SIGHUP", async move {
         while hangup.recv().await.is_some() {
-            watch.iter().for_each(FileWatch::reload);
+            if let Some(watch) = &watch {
+                watch.reload();
+            }
         }
     });
 

@@ -1,152 +1,84 @@
-//! A rate limit's counter as it probably stands: the mirror, plus each hit that Redis has not
-//! confirmed, times a weight for the hits that other replicas are presumed to admit beside it.
+//! The counter as it probably stands, for either kind of limit.
 
 use super::mirror::Mirror;
-use super::{Assessment, Mode, Now, Pending};
-use crate::algorithm::{Counter, Hit};
-use crate::model::{Action, Algorithm, Check, Limit, MAX_COST, Millis, Reading, Standing};
+use super::pending::Pending;
+use super::rate::RateEstimate;
+use super::slots::SlotEstimate;
+use super::unsent::Unsent;
+use super::{Now, Terms};
+use crate::model::{Algorithm, Check, Limit, Millis, Reading};
 
-pub(super) struct RateEstimate {
-    pub counter: Counter,
-    pub weight: f32,
-    /// The hits that the weight has added. It keeps their fractions.
-    presumed: f64,
+pub(super) enum Estimate {
+    Rate(RateEstimate),
+    Slots(SlotEstimate),
 }
 
-impl RateEstimate {
-    pub fn new(limit: &Limit, mirror: &Mirror, pending: &Pending, weight: f32, now: Now) -> Self {
-        let time = now.on_server();
-        let mut estimate = Self {
-            counter: mirror.to_counter(limit, time),
-            weight,
-            presumed: 0.0,
-        };
-        for deferred in &pending.unsent.actions {
-            estimate.counter.apply(limit, deferred.action, time);
-        }
-        for hit in &pending.unsent.hits {
-            let at = now.server.time(hit.at);
-            let cost = hit.cost + estimate.presume(hit.cost as f64);
-            estimate.record(limit, cost, at, time);
-        }
-        let cost = pending.in_flight + estimate.presume(pending.in_flight as f64);
-        estimate.record(limit, cost, now.server.time(pending.charged_at), time);
-        estimate
-    }
+pub(super) struct Assessment {
+    pub reading: Reading,
+    /// The check does not fit, but only for what other replicas are presumed to have taken.
+    pub is_only_presumed: bool,
+}
 
-    /// Whether there is room for the check, and for as much again from each replica that it stands for.
-    pub fn has_room_for_all(&mut self, check: &Check, now: Millis) -> bool {
-        let demand = check.demand().unwrap_or(0) as f64;
-        let cost = (demand * f64::from(self.weight)).ceil() as u64;
-        let action = Action::Spend {
-            cost: cost.min(MAX_COST),
-            always: false,
-            lease: 0,
-        };
-        self.counter.assess(&Check { action, ..*check }, now).fits()
-    }
-
-    pub fn assess(&mut self, check: &Check, mode: Mode, now: Millis) -> Assessment {
-        let mut probe = self.with_slack(check);
-        // A share that must last is rounded to the nearest call, and up to the first.
-        if let Action::Spend { cost, .. } = &mut probe.action
-            && self.presumed >= 1.0
-            && !mode.expects_replies()
-        {
-            let others = *cost as f32 * (self.weight - 1.0);
-            *cost = (*cost + (others / 2.0) as u64).min(MAX_COST);
-        }
-        let reading = self.counter.assess(&probe, now);
-        let mut is_only_presumed = false;
-        if reading.standing == Standing::Over && self.presumed >= 1.0 {
-            let needed = self.certain_usage(&check.limit) + check.demand().unwrap_or(0);
-            is_only_presumed = needed <= check.limit.capacity().into();
-        }
-        Assessment {
-            reading,
-            is_only_presumed,
+impl Estimate {
+    pub fn new(
+        limit: &Limit,
+        mirror: &Mirror,
+        pending: &Pending,
+        weight: f32,
+        terms: &Terms,
+        now: Now,
+    ) -> Self {
+        match limit.algorithm {
+            Algorithm::Concurrency => Self::Slots(SlotEstimate::new(
+                limit, mirror, pending, weight, terms, now,
+            )),
+            _ => Self::Rate(RateEstimate::new(limit, mirror, pending, weight, now)),
         }
     }
 
-    pub fn settle(&mut self, check: &Check, reading: &mut Reading, admitted: bool) {
-        let lenient = self.with_slack(check);
-        self.counter.settle(&lenient, reading, admitted);
-        let slack = lenient.limit.max_delay() - check.limit.max_delay();
-        reading.wait = reading.wait.saturating_sub(slack);
-        if let Action::Spend { cost, .. } = check.action
-            && reading.is_charged()
-            && self.weight > 1.0
-        {
-            let others = self.presume(cost as f64);
-            self.record(&check.limit, others, reading.at, reading.at);
-            self.counter.read_remaining(&check.limit, reading);
+    pub fn weight(&self) -> f32 {
+        match self {
+            Self::Rate(estimate) => estimate.weight,
+            Self::Slots(estimate) => estimate.weight,
         }
     }
 
-    /// What is left if the other replicas have admitted nothing.
-    pub fn certain_remaining(&mut self, limit: &Limit) -> Option<u32> {
-        if self.presumed < 1.0 || matches!(limit.algorithm, Algorithm::LeakyBucket { .. }) {
-            return None;
-        }
-        Some(u64::from(limit.capacity()).saturating_sub(self.certain_usage(limit)) as u32)
-    }
-
-    /// Takes back what was presumed beside this many of the replica's own latest hits.
-    pub fn unpresume(&mut self, limit: &Limit, own: u64, now: Millis) {
-        let cost = self.presume(-(own as f64));
-        if cost > 0 {
-            self.counter
-                .apply(limit, Action::Refund { cost, at: None }, now);
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Rate(estimate) => estimate.counter.heap_bytes(),
+            Self::Slots(estimate) => estimate.held.heap_bytes(),
         }
     }
 
-    /// For a bucket, this replica's part of the level.
-    pub fn own_level(&mut self, limit: &Limit, now: Millis) -> Option<Hit> {
-        self.counter.apply(limit, Action::Peek, now);
-        let all = self.counter.level_as_hit(limit)?;
-        Some(Hit::new(
-            (all.cost as f32 / self.weight).ceil() as u64,
-            all.at,
-        ))
-    }
-
-    /// Calls that are evenly spaced as a whole reach one replica unevenly. So a leaky bucket that
-    /// is shared lets a little more wait, and passes those without holding them for longer.
-    fn with_slack(&self, check: &Check) -> Check {
-        const PART_OF_WINDOW: u64 = 25;
-        let mut check = *check;
-        if let Algorithm::LeakyBucket { max_delay } = &mut check.limit.algorithm
-            && self.weight > 1.0
-        {
-            *max_delay += check.limit.window.millis() / PART_OF_WINDOW;
+    pub fn assess(&mut self, check: &Check, terms: &Terms, now: Millis) -> Assessment {
+        match self {
+            Self::Rate(estimate) => estimate.assess(check, terms.mode, now),
+            Self::Slots(estimate) => estimate.assess(check, terms, now),
         }
-        check
     }
 
-    /// Takes in whatever Redis has shown beyond this estimate.
-    pub fn raise_to(&mut self, limit: &Limit, mirror: &Mirror, now: Millis) {
-        mirror.copy_flags(&mut self.counter, limit, now);
-        let shown = mirror.to_counter(limit, now).used(limit);
-        let missing = shown.saturating_sub(self.counter.used(limit));
-        self.record(limit, missing, now, now);
+    pub fn settle(
+        &mut self,
+        check: &Check,
+        terms: &Terms,
+        reading: &mut Reading,
+        unsent: &mut Unsent,
+    ) {
+        match self {
+            Self::Rate(estimate) => estimate.settle(check, terms, reading, unsent),
+            Self::Slots(estimate) => estimate.settle(check, terms, reading, unsent),
+        }
     }
 
-    fn certain_usage(&mut self, limit: &Limit) -> u64 {
-        self.counter
-            .used(limit)
-            .saturating_sub(self.presumed as u64)
-    }
-
-    /// Returns by how many whole hits that changes the presumption.
-    fn presume(&mut self, own: f64) -> u64 {
-        let before = self.presumed as u64;
-        self.presumed = (self.presumed + own * f64::from(self.weight - 1.0)).max(0.0);
-        (self.presumed as u64).abs_diff(before)
-    }
-
-    fn record(&mut self, limit: &Limit, cost: u64, at: Millis, now: Millis) {
-        if cost > 0 {
-            self.counter.apply(limit, Action::Record { cost, at }, now);
+    /// Undoes the charge that `settle` made.
+    pub fn take_back(&mut self, check: &Check, now: Millis) {
+        let Some(undo) = check.undo(now) else { return };
+        match self {
+            Self::Rate(estimate) => {
+                estimate.counter.apply(&check.limit, undo, now);
+                estimate.unpresume(&check.limit, check.demand().unwrap_or(0), now);
+            }
+            Self::Slots(estimate) => estimate.held.apply(&check.limit, undo, now),
         }
     }
 }

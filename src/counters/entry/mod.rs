@@ -2,14 +2,18 @@
 //! the time passed in: `local.rs` decides without Redis, `replies.rs` takes what Redis answers,
 //! and `writes.rs` hands over what is unsent.
 
+mod debt;
 mod estimate;
 mod local;
 mod mirror;
 mod outline;
+mod pending;
+mod rate;
 mod recent;
 mod replies;
 mod share;
 mod slots;
+mod terms;
 mod unsent;
 mod writes;
 
@@ -17,16 +21,18 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use self::local::Estimate;
-pub(super) use self::local::{Debt, Mode, Terms};
+pub(super) use self::debt::Debt;
+use self::estimate::Estimate;
 use self::mirror::Mirror;
+pub(super) use self::pending::Due;
+use self::pending::{Outage, Pending};
 use self::recent::RecentReading;
 use self::share::Share;
-use self::unsent::{Deferred, Unsent};
+pub(super) use self::terms::{Mode, Terms};
+use self::unsent::Deferred;
 pub(super) use self::writes::Write;
 use super::redis::ServerState;
 use super::table::{Value, Worth};
-use crate::algorithm::Hit;
 use crate::model::{Action, Check, Limit, Millis, Reading};
 
 /// This replica's time, and the state of the key's server.
@@ -48,7 +54,6 @@ pub(super) struct Entry {
     share: Share,
     /// Only for a key in a denied call.
     recent: Option<Box<RecentReading>>,
-    /// Only while this replica and Redis differ.
     pending: Option<Box<Pending>>,
     expires_at: Millis,
     /// The server that showed the mirror, and its count of evictions then.
@@ -59,100 +64,12 @@ pub(super) struct Entry {
     restore: Restore,
 }
 
-#[derive(Default)]
-struct Pending {
-    unsent: Unsent,
-    /// Hits that are neither unsent nor confirmed: their call or write has yet to end.
-    in_flight: u64,
-    /// When this replica last charged the key by itself.
-    charged_at: Millis,
-    writes_in_flight: u32,
-    /// When the oldest hit in those writes was admitted.
-    writing_since: Option<Millis>,
-    /// Built on demand from the mirror and the above.
-    estimate: Option<Estimate>,
-    outage: Outage,
-    due: Due,
-    queued: Queued,
-}
-
-impl Pending {
-    /// Whether the estimate may hold other replicas' hits that Redis does not.
-    fn is_catching_up(&self, now: Millis) -> bool {
-        let is_shared = |estimate: &Estimate| estimate.weight() > 1.0;
-        !self.outage.is_over(now) && self.estimate.as_ref().is_some_and(is_shared)
-    }
-
-    /// A bucket has drained through an outage too: once, and not once for each replica. So this
-    /// replica owes no more than its part of the estimated level.
-    fn drain_unsent_bucket(&mut self, limit: &Limit, now: Now) {
-        if let (Outage::Ongoing, Some(Estimate::Rate(estimate))) = (self.outage, &mut self.estimate)
-            && let Some(own) = estimate.own_level(limit, now.on_server())
-        {
-            let cost = own.cost.min(self.unsent.cost());
-            let at = now.local.saturating_sub(now.on_server() - own.at);
-            self.unsent.hits = (cost > 0)
-                .then_some(Hit::new(cost, at))
-                .into_iter()
-                .collect();
-        }
-    }
-}
-
-/// Whether other replicas may have admitted hits that Redis has not heard of.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Outage {
-    #[default]
-    None,
-    Ongoing,
-    /// Redis answers again, and they have until then to write.
-    CatchingUp {
-        until: Millis,
-    },
-}
-
-impl Outage {
-    fn is_over(self, now: Millis) -> bool {
-        match self {
-            Self::None => true,
-            Self::Ongoing => false,
-            Self::CatchingUp { until } => until <= now,
-        }
-    }
-}
-
-/// When to write.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Due {
-    #[default]
-    Never,
-    AtNextSync,
-    Soon,
-    Now,
-}
-
-/// Which list of keys to write this one is on.
-#[derive(Clone, Copy, Default)]
-enum Queued {
-    #[default]
-    No,
-    For(Due),
-    /// None, until the sweep finds its server answering.
-    Postponed,
-}
-
 /// Whether Redis must be given the mirror back.
 #[derive(Clone, Copy, PartialEq)]
 enum Restore {
     Unneeded,
     Due,
     Sent,
-}
-
-struct Assessment {
-    reading: Reading,
-    /// The check does not fit, but only for what other replicas are presumed to have taken.
-    is_only_presumed: bool,
 }
 
 /// What a call should know of a key before it asks Redis.
@@ -240,18 +157,7 @@ impl Entry {
     /// To be called after each transition. Returns when to write, if that is sooner than arranged.
     pub fn schedule(&mut self, now: Millis) -> Option<Due> {
         self.drop_finished(now);
-        let pending = self.pending.as_mut()?;
-        let arranged = match pending.queued {
-            Queued::No => Due::Never,
-            Queued::For(due) => due,
-            Queued::Postponed => Due::Soon,
-        };
-        // One urgent write at a time: the next takes whatever has come meanwhile.
-        if pending.due <= arranged || pending.due == Due::Now && pending.writes_in_flight > 0 {
-            return None;
-        }
-        pending.queued = Queued::For(pending.due);
-        Some(pending.due)
+        self.pending.as_mut()?.schedule()
     }
 
     fn drop_finished(&mut self, now: Millis) {
@@ -259,15 +165,7 @@ impl Entry {
             return;
         };
         pending.unsent.expire(&self.limit, now);
-        let is_busy =
-            pending.in_flight > 0 || pending.writes_in_flight > 0 || self.restore == Restore::Due;
-        if pending.unsent.is_empty()
-            && !is_busy
-            && !pending
-                .estimate
-                .as_ref()
-                .is_some_and(|estimate| estimate.outlasts_unsent(pending.outage))
-        {
+        if pending.is_finished() && self.restore != Restore::Due {
             self.pending = None;
         }
     }
@@ -295,6 +193,10 @@ impl Entry {
         let pending = self.pending.get_or_insert_default();
         pending.unsent.defer(&self.limit, deferred, now);
         pending.due = pending.due.max(due);
+    }
+
+    fn owes_redis(&self) -> bool {
+        self.pending.as_deref().is_some_and(Pending::owes_redis)
     }
 
     fn keep_until(&mut self, time: Millis) {
@@ -342,14 +244,6 @@ impl Value for Entry {
                 estimate.counter.compact();
             }
         }
-    }
-}
-
-impl Entry {
-    fn owes_redis(&self) -> bool {
-        self.pending.as_ref().is_some_and(|pending| {
-            !pending.unsent.is_empty() || pending.in_flight > 0 || pending.writes_in_flight > 0
-        })
     }
 }
 

@@ -1,10 +1,11 @@
 //! Taking what Redis answers to a call, in time or late.
 
-use super::local::Estimate;
+use super::estimate::Estimate;
 use super::mirror::Mirror;
+use super::pending::Outage;
 use super::recent::{RECHECK, RecentReading, freshness};
 use super::unsent::Deferred;
-use super::{Debt, Due, Entry, Now, Outage, Restore};
+use super::{Debt, Due, Entry, Now, Restore};
 use crate::algorithm::Hit;
 use crate::counters::redis::{Reply, Shown, Unanswered};
 use crate::counters::table::fullness;
@@ -107,7 +108,7 @@ impl Entry {
     pub fn refund(&mut self, check: &Check, reading: &Reading, now: Now) {
         if let (Charge::IfAdmitted, Some(undo)) = (reading.charge, check.undo(reading.at)) {
             self.defer(Deferred::new(undo, now.local), Due::Now, now);
-            self.drop_estimate(now);
+            self.drop_estimate();
         }
     }
 
@@ -128,7 +129,7 @@ impl Entry {
                     .is_charged()
                     .then_some(Hit::new(charged, reading.at)),
             );
-            self.drop_estimate(now);
+            self.drop_estimate();
             return false;
         }
         if charged > 0 {
@@ -206,7 +207,7 @@ impl Entry {
         }
         let remaining = if reading.fits() { reading.remaining } else { 0 };
         self.fullness = (fullness(remaining, self.limit.capacity()) / 257) as u8;
-        let is_complete = self.is_outage_over(now);
+        let is_complete = self.has_caught_up();
         match shown {
             Shown::Skipped => {
                 self.mirror.follow(&self.limit, reading, charged);
@@ -268,11 +269,11 @@ impl Entry {
         }
     }
 
-    fn drop_estimate(&mut self, now: Now) {
+    fn drop_estimate(&mut self) {
         if let Some(pending) = self
             .pending
             .as_mut()
-            .filter(|pending| pending.outage.is_over(now.local))
+            .filter(|pending| pending.outage == Outage::None)
         {
             pending.estimate = None;
         }

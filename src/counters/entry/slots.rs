@@ -5,8 +5,11 @@
 //! release, just as if every request were still under way. So it then counts a stranger's release
 //! against its own slots, and denies only a key that has been seen with two requests at once.
 
+use super::estimate::Assessment;
 use super::mirror::Mirror;
-use super::{Assessment, Mode, Now, Pending, Terms};
+use super::pending::Pending;
+use super::unsent::Unsent;
+use super::{Mode, Now, Terms};
 use crate::algorithm::Counter;
 use crate::model::{Action, Check, Lease, Limit, Millis, Reading, Standing};
 
@@ -58,36 +61,50 @@ impl SlotEstimate {
     }
 
     /// Whether a new call is taken as proof that the last one has ended.
-    pub fn is_one_at_a_time(&self, terms: &Terms) -> bool {
+    fn is_one_at_a_time(&self, terms: &Terms) -> bool {
         terms.may_miss_releases() && !self.has_overlapped
     }
 
     pub fn assess(&mut self, check: &Check, terms: &Terms, now: Millis) -> Assessment {
         let own = self.at_share(check, terms);
         let reading = self.held.assess(&own, now);
-        let is_only_presumed =
-            reading.standing == Standing::Over && own.limit.amount < check.limit.amount;
+        let is_share = own.limit.amount < check.limit.amount || terms.may_miss_releases();
         Assessment {
             reading,
-            is_only_presumed: is_only_presumed
-                || reading.standing == Standing::Over && terms.may_miss_releases(),
+            is_only_presumed: reading.standing == Standing::Over && is_share,
         }
     }
 
-    pub fn settle(&mut self, check: &Check, terms: &Terms, reading: &mut Reading, admitted: bool) {
+    pub fn settle(
+        &mut self,
+        check: &Check,
+        terms: &Terms,
+        reading: &mut Reading,
+        unsent: &mut Unsent,
+    ) {
+        // A slot that is taken to have ended need not be written.
+        match check.action {
+            Action::Release { lease } => {
+                if let Some(other) = self.release(&check.limit, lease, terms, reading.at) {
+                    unsent.cancel_slots(|id| id == other);
+                }
+            }
+            Action::Spend { .. }
+                if terms.mode == Mode::Outage
+                    && terms.may_admit()
+                    && self.is_one_at_a_time(terms) =>
+            {
+                unsent.cancel_slots(|_| true);
+            }
+            _ => {}
+        }
         let own = self.at_share(check, terms);
-        self.held.settle(&own, reading, admitted);
+        self.held.settle(&own, reading, terms.may_admit());
         reading.remaining = reading.remaining.min(check.limit.amount.saturating_sub(1));
     }
 
     /// Returns any other lease that it takes to have ended in this one's stead.
-    pub fn release(
-        &mut self,
-        limit: &Limit,
-        lease: u64,
-        terms: &Terms,
-        now: Millis,
-    ) -> Option<u64> {
+    fn release(&mut self, limit: &Limit, lease: u64, terms: &Terms, now: Millis) -> Option<u64> {
         self.held.apply(limit, Action::Peek, now);
         let newest = self.held.leases().next_back();
         self.has_overlapped |=

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::pending::Queued;
 use super::unsent::{Deferred, Unsent};
-use super::{Due, Entry, Now, Queued, Restore};
+use super::{Due, Entry, Now, Restore};
 use crate::algorithm::Hit;
 use crate::counters::redis::{Reply, Unanswered};
 use crate::model::{Action, Algorithm, Check, CounterKey, Few, Millis, Reading};
@@ -204,7 +205,7 @@ impl Entry {
         for (deferred, reply) in write.taken.actions.iter().zip(&replies[write.restoring..]) {
             // After an outage, a slot that was in doubt may be taken again.
             let is_release = matches!(deferred.action, Action::Release { .. });
-            let must_repeat = reply.reading.missed || is_release && !self.is_outage_over(now);
+            let must_repeat = reply.reading.missed || is_release && !self.has_caught_up();
             if let Some(retry) = deferred.after_a_miss(now.local).filter(|_| must_repeat) {
                 self.defer(retry, Due::Soon, now);
             }

@@ -255,8 +255,9 @@ impl Discovery {
                     .settings
                     .resolve_one(&node.neighbour(&host, from_redis_value_ref(port)?))
                     .await?;
-                tags.into_iter()
-                    .for_each(|tag| owners[tag] = Some(owner.clone()));
+                for tag in tags {
+                    owners[tag] = Some(owner.clone());
+                }
             }
         }
         ensure!(
