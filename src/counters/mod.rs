@@ -5,6 +5,7 @@ mod call;
 mod entry;
 mod heartbeat;
 mod inspect;
+mod leases;
 mod memory;
 mod on_redis;
 mod overflow;
@@ -16,6 +17,7 @@ mod write_back;
 mod twin_tests;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -82,7 +84,8 @@ pub struct Call<'a> {
 /// One thread's way to the counters.
 pub struct Counters {
     store: Store,
-    replica_id: u64,
+    settings: CounterSettings,
+    next_lease: AtomicU64,
 }
 
 enum Store {
@@ -96,17 +99,16 @@ impl Counters {
         settings: CounterSettings,
         backends: Vec<(BackendKind, RedisSettings)>,
     ) -> Self {
-        let replica_id = settings.replica_id;
         let store = if backends.is_empty() {
             let (own, shared) = settings.budgets();
             Store::Memory(Arc::new(MemoryCounters {
                 table: CounterTable::new(own, Evict::PartlyUsed, settings.clock.clone()),
-                overflow: Overflow::new(shared, settings.clock),
+                overflow: Overflow::new(shared, settings.clock.clone()),
             }))
         } else {
-            Store::Redis(RedisCounters::start(settings, backends).await)
+            Store::Redis(RedisCounters::start(settings.clone(), backends).await)
         };
-        Self { store, replica_id }
+        Self::new(store, settings)
     }
 
     /// The same counters, with connections of their own on the current runtime.
@@ -115,9 +117,16 @@ impl Counters {
             Store::Memory(memory) => Store::Memory(memory.clone()),
             Store::Redis(redis) => Store::Redis(redis.for_this_thread()),
         };
+        Self::new(store, self.settings.clone())
+    }
+
+    fn new(store: Store, settings: CounterSettings) -> Self {
+        // At random, so that threads seldom use the same numbers at the same time.
+        let next_lease = AtomicU64::new(rand::random());
         Self {
             store,
-            replica_id: self.replica_id,
+            settings,
+            next_lease,
         }
     }
 
@@ -130,7 +139,8 @@ impl Counters {
     }
 
     pub fn new_lease_id(&self) -> u64 {
-        Lease::new_id(self.replica_id)
+        let serial = self.next_lease.fetch_add(1, Relaxed);
+        Lease::new_id(self.settings.replica_id, self.settings.clock.now(), serial)
     }
 
     /// For operators: peeks at counters or resets them. `None` if Redis does not answer.

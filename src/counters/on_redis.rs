@@ -1,7 +1,6 @@
 //! Counters in Redis: what the threads share, and the one way in which they change an entry.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -10,12 +9,13 @@ use tokio_util::task::TaskTracker;
 
 use super::backend::{Backend, backend_for};
 use super::entry::{Due, Entry, Now};
+use super::leases::LeaseReturns;
 use super::overflow::Overflow;
 use super::redis::{Redis, RedisClient, RedisSettings};
 use super::table::{Evict, Table, Value};
 use super::{BackendKind, BackendStatus, CounterSettings};
 use crate::background;
-use crate::model::{Check, CounterKey, Lease, Limit};
+use crate::model::{Check, CounterKey, Lease, Limit, Millis};
 
 /// One thread's part.
 pub(super) struct RedisCounters {
@@ -34,8 +34,7 @@ pub(super) struct Replica {
     pub backends: Vec<Backend>,
     pub table: Table<Entry>,
     pub overflow: Overflow,
-    /// Above 0 while Envoy returns each lease to the replica that granted it.
-    lease_returns: AtomicI32,
+    pub lease_returns: Mutex<LeaseReturns>,
 }
 
 /// Where a counter lives.
@@ -57,22 +56,11 @@ impl Replica {
         self.backends[at.backend].replicas.load().sharing(domain)
     }
 
-    pub fn leases_come_back(&self) -> bool {
-        self.lease_returns.load(Relaxed) > 0
-    }
-
-    pub fn note_returned_lease(&self, lease: u64) {
-        /// It takes this many of its own in a row to outweigh one of another replica's.
-        const STRANGER: i32 = -32;
-        let before = self.lease_returns.load(Relaxed);
-        let after = if Lease::is_from(lease, self.settings.replica_id) {
-            (before + 1).min(1)
-        } else {
-            STRANGER
-        };
-        if after != before {
-            self.lease_returns.store(after, Relaxed);
-        }
+    pub fn note_returned_lease(&self, lease: u64, limit: &Limit, now: Millis) {
+        let is_own = Lease::is_from(lease, self.settings.replica_id);
+        self.lease_returns
+            .lock()
+            .note(is_own, Lease::age(lease, limit.window, now));
     }
 }
 
@@ -90,7 +78,7 @@ impl RedisCounters {
             backends,
             table: Table::new(own),
             overflow: Overflow::new(shared, settings.clock.clone()),
-            lease_returns: 0.into(),
+            lease_returns: Mutex::default(),
             settings,
         }))
     }

@@ -17,11 +17,15 @@ const TICK: Duration = Duration::from_millis(100);
 const WAVE: usize = 256;
 /// A distant one gets up to this many times as much, or its round trip would set the pace.
 const MAX_WAVES_AT_ONCE: usize = 16;
-/// The sweep goes round in this many ticks, unless the table is small.
-const TICKS_PER_SWEEP: usize = 40;
-const LEAST_KEYS_PER_TICK: usize = 2048;
-/// Looks for evicted counters in one tick. A server that is evicting has trouble enough.
-const LOOKS_PER_TICK: usize = 256;
+const STEPS_PER_SECOND: u32 = 20;
+/// The sweep goes round in this many steps, unless the table is small.
+const STEPS_PER_SWEEP: usize = 80;
+const LEAST_KEYS_PER_STEP: usize = 1024;
+/// Looks for evicted counters in one step of the sweep. A server that is evicting has trouble enough.
+const EVICTION_LOOKS: usize = 128;
+/// Looks a second at idle keys, to learn of other replicas' hits, refunds and deletions. They
+/// share one script, so that a thousand replicas cost Redis little.
+const IDLE_LOOKS: usize = 16;
 
 /// What Redis is yet to be told of.
 #[derive(Default)]
@@ -29,6 +33,12 @@ pub struct Backlog {
     pub keys: usize,
     /// The age of the oldest hit.
     pub lag: Millis,
+}
+
+/// How many more keys the sweep may ask Redis about.
+struct Looks {
+    evicted: usize,
+    idle: usize,
 }
 
 /// A write that is in its server's queue.
@@ -152,7 +162,7 @@ impl RedisCounters {
         let (replica, now) = (&self.replica, self.now(at));
         // Any other may have been released where this replica could not see.
         let is_surely_held = |lease| {
-            let sees_releases = replica.leases_come_back()
+            let sees_releases = replica.lease_returns.lock().come_back_here()
                 || replica.backends[at.backend].replicas.load().most() == 1;
             sees_releases && Lease::is_from(lease, replica.settings.replica_id)
         };
@@ -196,8 +206,9 @@ impl RedisCounters {
         let table = &self.replica.table;
         let mut shards = (0..table.shard_count()).cycle();
         let mut servers = self.server_maps();
+        let mut steps = (0..STEPS_PER_SECOND).cycle();
         loop {
-            tokio::time::sleep(TICK / 2).await;
+            tokio::time::sleep(Duration::from_secs(1) / STEPS_PER_SECOND).await;
             let before = std::mem::replace(&mut servers, self.server_maps());
             let has_news = servers
                 .iter()
@@ -206,11 +217,20 @@ impl RedisCounters {
             let keys = if has_news {
                 usize::MAX
             } else {
-                (table.len() / TICKS_PER_SWEEP).max(LEAST_KEYS_PER_TICK) / 2
+                (table.len() / STEPS_PER_SWEEP).max(LEAST_KEYS_PER_STEP)
             };
-            let (mut swept, mut looks_left) = (0, LOOKS_PER_TICK / 2);
+            let idle = if steps.next() == Some(0) {
+                IDLE_LOOKS
+            } else {
+                0
+            };
+            let mut looks = Looks {
+                evicted: EVICTION_LOOKS,
+                idle,
+            };
+            let mut swept = 0;
             for shard in shards.by_ref().take(table.shard_count()) {
-                let visited = self.sweep_shard(shard, &servers, &mut looks_left);
+                let visited = self.sweep_shard(shard, &servers, &mut looks);
                 swept += visited;
                 if swept >= keys {
                     break;
@@ -223,9 +243,11 @@ impl RedisCounters {
     }
 
     /// Returns how many keys it visited.
-    fn sweep_shard(&self, shard: usize, servers: &[ServerMap], looks_left: &mut usize) -> usize {
+    fn sweep_shard(&self, shard: usize, servers: &[ServerMap], looks: &mut Looks) -> usize {
         let replica = &self.replica;
         let local = replica.settings.clock.now();
+        // Long enough for every key to have its turn.
+        let idle = (replica.table.len() / IDLE_LOOKS + 1) as Millis * 1000;
         let mut visited = 0;
         replica
             .table
@@ -237,8 +259,11 @@ impl RedisCounters {
                     return;
                 };
                 let now = Now { local, server };
-                if *looks_left > 0 && entry.may_be_evicted(now) {
-                    *looks_left -= 1;
+                if looks.evicted > 0 && entry.may_be_evicted(now) {
+                    looks.evicted -= 1;
+                    entry.look_again(now);
+                } else if looks.idle > 0 && entry.is_idle_for(idle, now) {
+                    looks.idle -= 1;
                     entry.look_again(now);
                 }
                 if entry.take_overdue(now) {

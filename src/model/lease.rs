@@ -2,7 +2,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::{Buf, BufMut};
 
-use super::{CounterKey, Descriptor, Window};
+use super::{CounterKey, Descriptor, Entry, Millis, Window};
 
 /// The slots that one call holds in concurrency limits. Its token names the counters, so any
 /// replica can release it, whatever has become of the rules.
@@ -15,18 +15,29 @@ pub struct Lease {
 const PREFIX: &str = "weir1.";
 const NUMBER_BYTES: usize = 6;
 const COUNTER_BYTES: usize = 16 + NUMBER_BYTES;
+const REPLICAS: u64 = 1 << 12;
+/// Over an hour.
+const TIMES: u64 = 1 << 22;
+const SERIALS: u64 = 1 << 14;
 
 impl Lease {
     /// The name of the token in dynamic metadata, and the key of the descriptor that returns it.
     pub const NAME: &str = "lease";
 
-    /// 48 bits, which Lua's numbers hold exactly. The first 16 stand for the replica.
-    pub fn new_id(replica: u64) -> u64 {
-        u64::from(replica as u16) << 32 | u64::from(rand::random::<u32>())
+    /// 48 bits, which Lua's numbers hold exactly: the low bits of the replica's id, of the time,
+    /// and of a number that tells apart the leases of one millisecond.
+    pub fn new_id(replica: u64, now: Millis, serial: u64) -> u64 {
+        ((replica % REPLICAS) * TIMES + now % TIMES) * SERIALS + serial % SERIALS
     }
 
     pub fn is_from(id: u64, replica: u64) -> bool {
-        (id >> 32) as u16 == replica as u16
+        id / SERIALS / TIMES == replica % REPLICAS
+    }
+
+    /// The time since it was granted. `None` if that is past the `longest` that it could be.
+    pub fn age(id: u64, longest: Window, now: Millis) -> Option<Millis> {
+        let age = now.wrapping_sub(id / SERIALS) % TIMES;
+        (age <= longest.millis()).then_some(age)
     }
 
     pub fn token(&self) -> String {
@@ -37,6 +48,18 @@ impl Lease {
             bytes.put_uint(window.millis(), NUMBER_BYTES);
         }
         format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    /// The one that gives it back.
+    pub fn descriptor(&self) -> Descriptor {
+        let entry = Entry {
+            key: Self::NAME.into(),
+            value: self.token().into(),
+        };
+        Descriptor {
+            entries: vec![entry],
+            ..Descriptor::default()
+        }
     }
 
     /// The lease that a descriptor gives back, if it is `lease=<token>`.

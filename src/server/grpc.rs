@@ -114,24 +114,21 @@ impl Grpc {
         mut request: Request,
         respond: SendResponse<Bytes>,
     ) {
-        let response = match unary::read(body)
-            .await
-            .map(|message| rls::read(message, &mut request))
-        {
-            Ok(Ok(())) => rls::response(
-                Some(&request),
-                &self.limiter.decide(&request).await,
-                &self.style,
-            ),
+        let message = unary::read(body).await;
+        let (asked, decision) = match message.map(|message| rls::read(message, &mut request)) {
+            Ok(Ok(())) => (Some(&request), self.limiter.decide(&request).await),
             Ok(Err(reason)) => return unary::fail(respond, Status::invalid_argument(reason)),
-            Err(Unread::TooLarge) => {
-                rls::response(None, &self.limiter.refuse_as_too_large(), &self.style)
-            }
+            Err(Unread::TooLarge) => (None, self.limiter.refuse_as_too_large()),
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
-        // It fails only if the caller has gone.
-        let _ = unary::reply(respond, &response);
+        let has_gone =
+            unary::reply(respond, &rls::response(asked, &decision, &self.style)).is_err();
+        // Envoy cannot return a lease that it never got.
+        if has_gone && let Some(lease) = &decision.lease {
+            let release = Request::new(request.domain, vec![lease.descriptor()]);
+            Box::pin(self.limiter.decide(&release)).await;
+        }
     }
 
     async fn authorize(

@@ -422,3 +422,36 @@ async fn without_info_a_redis_that_comes_back_empty_is_still_restored() {
         3
     );
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_slot_is_freed_if_its_caller_has_gone_by_the_time_it_is_granted() {
+    let redis = RedisServer::start().await;
+    let rules = per_user("algorithm: concurrency, max_in_flight: 1, lease: 1h");
+    let proxy = Proxy::to(redis.port);
+    let weir = Weir::start(&rules, &["--redis", &proxy.url()]).await;
+    proxy.set(Link::DelayingReply(Duration::from_secs(2)));
+    tokio::select! {
+        _ = weir.ask("user=ann") => panic!("the reply was not held back"),
+        () = eventually("Redis has granted it", async || redis.counters().len() == 1) => {}
+    }
+    eventually("the slot is free", async || {
+        weir.ask("user=ann").await.overall_code == OK
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn hits_that_are_lost_at_shutdown_are_logged() {
+    let url = format!("redis://127.0.0.1:{}", crate::support::process::free_port());
+    let mut weir = Weir::start(&per_hour(10), &["--redis", &url, "--drain-delay", "0s"]).await;
+    weir.ask("user=ann").await;
+    weir.process.signal(Signal::SIGTERM);
+    assert!(weir.process.exit_status().await.success());
+    assert!(
+        weir.process
+            .output()
+            .contains("Redis has not heard of keys=1")
+    );
+}

@@ -113,6 +113,9 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     upkeep.abort();
     let flushed = async { tokio::join!(limiter.leave(), limiter.observer.flush()) };
     let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, flushed).await;
+    if let keys @ 1.. = limiter.counters().backlog().keys {
+        tracing::warn!(keys, "stopping with hits that Redis has not heard of");
+    }
     Ok(())
 }
 

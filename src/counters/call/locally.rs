@@ -4,7 +4,7 @@ use super::{Part, Progress, Step};
 use crate::counters::entry::{Entry, Mode, Terms};
 use crate::counters::redis::Outlook;
 use crate::counters::table::Evict;
-use crate::model::{Count, FailurePolicy, Reading, Role};
+use crate::model::{Algorithm, Count, FailurePolicy, Reading, Role};
 
 impl Progress<'_> {
     /// Leaves the part undecided if Redis should be asked.
@@ -70,7 +70,10 @@ impl Progress<'_> {
             may_wait: false,
             replicas: replica.replicas_of(part.location, self.domain),
             replica_id: replica.settings.replica_id,
-            leases_come_back: replica.leases_come_back(),
+            returns: match part.check.limit.algorithm {
+                Algorithm::Concurrency => *replica.lease_returns.lock(),
+                _ => Default::default(),
+            },
         }
     }
 

@@ -83,7 +83,7 @@ impl<'a> Progress<'a> {
         let mut parts = Few::with_capacity(call.checks.len());
         for (check, policy) in call.checks.iter().zip(call.policies) {
             if let Action::Release { lease } = check.action {
-                replica.note_returned_lease(lease);
+                replica.note_returned_lease(lease, &check.limit, asked_at);
                 replica.overflow.release(check);
             }
             let location = replica.locate(check.key, &check.limit);

@@ -50,10 +50,16 @@ impl Estimate {
         }
     }
 
-    pub fn assess(&mut self, check: &Check, terms: &Terms, now: Millis) -> Assessment {
+    pub fn assess(
+        &mut self,
+        check: &Check,
+        terms: &Terms,
+        unsent: &mut Unsent,
+        now: Now,
+    ) -> Assessment {
         match self {
-            Self::Rate(estimate) => estimate.assess(check, terms.mode, now),
-            Self::Slots(estimate) => estimate.assess(check, terms, now),
+            Self::Rate(estimate) => estimate.assess(check, terms.mode, now.on_server()),
+            Self::Slots(estimate) => estimate.assess(check, terms, unsent, now),
         }
     }
 
@@ -62,11 +68,12 @@ impl Estimate {
         check: &Check,
         terms: &Terms,
         reading: &mut Reading,
-        unsent: &mut Unsent,
+        unsent: &Unsent,
+        now: Now,
     ) {
         match self {
             Self::Rate(estimate) => estimate.settle(check, terms, reading, unsent),
-            Self::Slots(estimate) => estimate.settle(check, terms, reading, unsent),
+            Self::Slots(estimate) => estimate.settle(check, terms, reading, now),
         }
     }
 

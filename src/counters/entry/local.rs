@@ -72,10 +72,11 @@ impl Entry {
         {
             return None;
         }
+        let unsent = &mut self.pending.get_or_insert_default().unsent;
         let Assessment {
             mut reading,
             is_only_presumed,
-        } = estimate.assess(check, terms, now.on_server());
+        } = estimate.assess(check, terms, unsent, now);
         if !reading.fits() && terms.mode.expects_replies() {
             self.refresh(is_only_presumed, now);
             if is_only_presumed && terms.may_wait && !terms.is_denied {
@@ -91,8 +92,8 @@ impl Entry {
             reading.standing = Standing::Fits;
         }
         let assessed = reading;
-        let unsent = &mut self.pending.get_or_insert_default().unsent;
-        estimate.settle(&check, terms, &mut reading, unsent);
+        let unsent = &self.pending.get_or_insert_default().unsent;
+        estimate.settle(&check, terms, &mut reading, unsent, now);
         if is_only_presumed {
             reading.wait = assessed
                 .wait
@@ -131,7 +132,17 @@ impl Entry {
                 estimate
             }
             Some(estimate) if estimate.weight() == weight => estimate,
-            _ => Estimate::new(&self.limit, &self.mirror, pending, weight, terms, now),
+            _ => {
+                let mut estimate =
+                    Estimate::new(&self.limit, &self.mirror, pending, weight, terms, now);
+                if let (Estimate::Rate(estimate), Mode::Outage) = (&mut estimate, terms.mode)
+                    && self.limit.is_bucket()
+                    && self.share.is_absent(terms.replicas)
+                {
+                    estimate.presume_full(&self.limit, now.on_server());
+                }
+                estimate
+            }
         }
     }
 

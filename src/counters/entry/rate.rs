@@ -57,7 +57,8 @@ impl RateEstimate {
             && !mode.expects_replies()
         {
             let others = *cost as f32 * (self.weight - 1.0);
-            *cost = (*cost + (others / 2.0) as u64).min(MAX_COST);
+            let most = u64::from(check.limit.capacity()).max(*cost);
+            *cost = (*cost + (others / 2.0) as u64).min(most);
         }
         let reading = self.counter.assess(&probe, now);
         let mut is_only_presumed = false;
@@ -133,6 +134,12 @@ impl RateEstimate {
         let shown = mirror.to_counter(limit, now).used(limit);
         let missing = shown.saturating_sub(self.counter.used(limit));
         self.record(limit, missing, now, now);
+    }
+
+    /// For a replica with no share: another is taken to keep the bucket full.
+    pub fn presume_full(&mut self, limit: &Limit, now: Millis) {
+        let cost = self.presume(1.0);
+        self.record(limit, cost, now, now);
     }
 
     fn certain_usage(&mut self, limit: &Limit) -> u64 {

@@ -135,6 +135,8 @@ impl Entry {
         if charged > 0 {
             self.share.note_call(charged);
             self.share.confirm(charged);
+        } else if !reading.fits() {
+            self.share.note_denial();
         }
         if is_missing && matches!(shown, Shown::Skipped) {
             self.mirror.distrust();

@@ -25,6 +25,8 @@ pub(super) struct Share {
     seen: u8,
     alone_for: u8,
     absent_for: u8,
+    /// Since Redis last showed the counter.
+    was_denied: bool,
 }
 
 impl Share {
@@ -37,6 +39,10 @@ impl Share {
         self.usual_cost += (cost as f32 - self.usual_cost) * step;
     }
 
+    pub fn note_denial(&mut self) {
+        self.was_denied = true;
+    }
+
     pub fn confirm(&mut self, cost: u64) {
         self.confirmed += cost as f32;
     }
@@ -44,6 +50,7 @@ impl Share {
     /// Redis has shown the counter again, with this many new hits, if that can be told.
     /// `is_complete` says that the other replicas have had time to write theirs.
     pub fn observe(&mut self, new_hits: Option<u64>, is_complete: bool) {
+        let was_denied = std::mem::take(&mut self.was_denied);
         let own = std::mem::take(&mut self.confirmed);
         let Some(all) = new_hits.map(|hits| hits as f32) else {
             return;
@@ -62,11 +69,11 @@ impl Share {
         self.all += all;
         let calls = (all / call).round() as u8;
         self.seen = self.seen.saturating_add(calls);
-        self.absent_for = if own > 0.0 {
-            0
-        } else {
-            self.absent_for.saturating_add(calls)
-        };
+        if own > 0.0 {
+            self.absent_for = 0;
+        } else if was_denied {
+            self.absent_for = self.absent_for.saturating_add(calls);
+        }
         self.keep_at_most(HISTORY * call);
     }
 
@@ -75,8 +82,7 @@ impl Share {
         if replicas == 1 || self.alone_for >= ALONE {
             return 1.0;
         }
-        // Another replica may by now take the key for its own.
-        if u32::from(self.absent_for) >= u32::from(ALONE).max(4 * replicas) {
+        if self.is_absent(replicas) {
             return HISTORY;
         }
         if self.all == 0.0 {
@@ -86,6 +92,11 @@ impl Share {
         let trust = (f32::from(self.seen) / calls_in_limit.clamp(1.0, TRUSTED)).min(1.0);
         let share = trust * self.own / self.all + (1.0 - trust) / replicas as f32;
         1.0 / share.clamp(1.0 / HISTORY, 1.0)
+    }
+
+    /// Its calls keep being denied while another replica's pass, which may by now take the key for its own.
+    pub fn is_absent(&self, replicas: u32) -> bool {
+        replicas > 1 && u32::from(self.absent_for) >= u32::from(ALONE).max(4 * replicas)
     }
 
     fn keep_at_most(&mut self, hits: f32) {

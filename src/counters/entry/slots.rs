@@ -2,8 +2,7 @@
 //! of those that were free.
 //!
 //! Envoy may return a lease to any replica. Where it does, a replica can see grants and never a
-//! release, just as if every request were still under way. So it then counts a stranger's release
-//! against its own slots, and denies only a key that has been seen with two requests at once.
+//! release, just as if every request were still under way. So it then frees slots by time.
 
 use super::estimate::Assessment;
 use super::mirror::Mirror;
@@ -11,16 +10,24 @@ use super::pending::Pending;
 use super::unsent::Unsent;
 use super::{Mode, Now, Terms};
 use crate::algorithm::Counter;
+use crate::counters::leases::Durations;
 use crate::model::{Action, Check, Lease, Limit, Millis, Reading, Standing};
+
+/// A release may come this long after the same client's next request, or seem to by another clock.
+const MAX_LAG: Millis = 50;
 
 pub(super) struct SlotEstimate {
     /// This replica's leases.
     pub held: Counter,
-    allowance: u32,
-    /// Releases that came when it held nothing.
-    credit: u32,
-    has_overlapped: bool,
     pub weight: f32,
+    allowance: u32,
+    /// On this replica's clock, like the times below.
+    mirrored_at: Millis,
+    granted_at: Millis,
+    /// When the key was last seen with two requests at once.
+    overlapped_at: Option<Millis>,
+    /// Of this key's requests.
+    durations: Option<Durations>,
 }
 
 impl SlotEstimate {
@@ -46,28 +53,36 @@ impl SlotEstimate {
         mirror.copy_flags(&mut held, limit, time);
         let free = limit.amount.saturating_sub(taken);
         let allowance = held.used(limit) + (free as f32 / weight).ceil() as u64;
+        let allowance = allowance.saturating_sub(pending.in_flight);
         for deferred in &pending.unsent.actions {
             held.apply(limit, deferred.action, time);
         }
+        let mirrored_at = now
+            .local
+            .saturating_sub(time.saturating_sub(mirror.read_at(limit)));
         Self {
             held,
-            allowance: allowance
-                .saturating_sub(pending.in_flight)
-                .min(limit.amount.into()) as u32,
-            credit: 0,
-            has_overlapped: taken > 1,
             weight,
+            allowance: allowance.min(limit.amount.into()) as u32,
+            mirrored_at,
+            granted_at: 0,
+            overlapped_at: (taken > 1).then_some(mirrored_at),
+            durations: None,
         }
     }
 
-    /// Whether a new call is taken as proof that the last one has ended.
-    fn is_one_at_a_time(&self, terms: &Terms) -> bool {
-        terms.may_miss_releases() && !self.has_overlapped
-    }
-
-    pub fn assess(&mut self, check: &Check, terms: &Terms, now: Millis) -> Assessment {
+    pub fn assess(
+        &mut self,
+        check: &Check,
+        terms: &Terms,
+        unsent: &mut Unsent,
+        now: Now,
+    ) -> Assessment {
+        if let Some(duration) = self.presumed_duration(terms, now.local) {
+            self.free_older_than(duration, &check.limit, terms, unsent, now);
+        }
         let own = self.at_share(check, terms);
-        let reading = self.held.assess(&own, now);
+        let reading = self.held.assess(&own, now.on_server());
         let is_share = own.limit.amount < check.limit.amount || terms.may_miss_releases();
         Assessment {
             reading,
@@ -75,63 +90,78 @@ impl SlotEstimate {
         }
     }
 
-    pub fn settle(
-        &mut self,
-        check: &Check,
-        terms: &Terms,
-        reading: &mut Reading,
-        unsent: &mut Unsent,
-    ) {
-        // A slot that is taken to have ended need not be written.
-        match check.action {
-            Action::Release { lease } => {
-                if let Some(other) = self.release(&check.limit, lease, terms, reading.at) {
-                    unsent.cancel_slots(|id| id == other);
-                }
+    pub fn settle(&mut self, check: &Check, terms: &Terms, reading: &mut Reading, now: Now) {
+        if let Action::Release { lease } = check.action
+            && let Some(duration) = Lease::age(lease, check.limit.window, now.local)
+        {
+            self.durations = Some(Durations::with(self.durations, duration));
+            let granted_at = now.local - duration;
+            if granted_at < self.granted_at && self.granted_at + MAX_LAG < now.local {
+                self.overlapped_at = Some(now.local);
             }
-            Action::Spend { .. }
-                if terms.mode == Mode::Outage
-                    && terms.may_admit()
-                    && self.is_one_at_a_time(terms) =>
-            {
-                unsent.cancel_slots(|_| true);
-            }
-            _ => {}
         }
         let own = self.at_share(check, terms);
         self.held.settle(&own, reading, terms.may_admit());
-        reading.remaining = reading.remaining.min(check.limit.amount.saturating_sub(1));
+        if reading.is_charged() {
+            self.granted_at = now.local;
+        }
     }
 
-    /// Returns any other lease that it takes to have ended in this one's stead.
-    fn release(&mut self, limit: &Limit, lease: u64, terms: &Terms, now: Millis) -> Option<u64> {
-        self.held.apply(limit, Action::Peek, now);
-        let newest = self.held.leases().next_back();
-        self.has_overlapped |=
-            Lease::is_from(lease, terms.replica_id) && newest.is_some_and(|newest| newest != lease);
-        if self.held.leases().any(|id| id == lease) || !terms.may_miss_releases() {
-            self.held.apply(limit, Action::Release { lease }, now);
+    /// After how long a slot is taken to be free, with no release seen.
+    fn presumed_duration(&self, terms: &Terms, now: Millis) -> Option<Millis> {
+        if !terms.may_miss_releases() {
             return None;
         }
-        let oldest = self.held.leases().next();
-        match oldest {
-            Some(lease) => self.held.apply(limit, Action::Release { lease }, now),
-            None => self.credit = self.credit.saturating_add(1),
+        let Some(Durations { shortest, usual }) = self.durations.or(terms.returns.durations) else {
+            // With nothing to go by, a new call is taken as proof that the last has ended.
+            let is_guessing = self.overlapped_at.is_none() && terms.mode != Mode::Slow;
+            return is_guessing.then_some(0);
+        };
+        let is_recent = |at: Millis| now < at + 4 * usual as Millis + MAX_LAG;
+        if !self.overlapped_at.is_some_and(is_recent) {
+            // So soon that one request at a time always passes.
+            Some((shortest / 2.0) as Millis)
+        } else if terms.mode == Mode::Slow {
+            // Redis will say.
+            None
+        } else {
+            Some(usual as Millis)
         }
-        oldest
     }
 
-    fn at_share(&mut self, check: &Check, terms: &Terms) -> Check {
-        let mut amount = self.allowance.saturating_add(self.credit);
+    fn free_older_than(
+        &mut self,
+        duration: Millis,
+        limit: &Limit,
+        terms: &Terms,
+        unsent: &mut Unsent,
+        now: Now,
+    ) {
+        let is_old = |lease: &u64| {
+            Lease::age(*lease, limit.window, now.local).is_none_or(|age| age >= duration)
+        };
+        let ended: Vec<u64> = self.held.leases().take_while(is_old).collect();
+        for &lease in &ended {
+            self.held
+                .apply(limit, Action::Release { lease }, now.on_server());
+        }
+        if terms.mode.expects_replies() {
+            return;
+        }
+        if !ended.is_empty() {
+            unsent.cancel_slots(|lease| is_old(&lease));
+        }
+        // The slots that the mirror showed have all changed hands by now.
+        if self.mirrored_at + duration <= now.local {
+            self.allowance = limit.amount.div_ceil(terms.replicas);
+        }
+    }
+
+    fn at_share(&self, check: &Check, terms: &Terms) -> Check {
+        let mut amount = self.allowance;
         if terms.mode != Mode::Slow && terms.replicas > 1 {
             // The slots that others held may all be free by now.
-            amount = amount.max(1);
-        }
-        if self.is_one_at_a_time(terms) {
-            amount = amount.max(self.held.used(&check.limit) as u32 + 1);
-        }
-        if check.limit.amount == 0 {
-            amount = 0;
+            amount = amount.max(1).min(check.limit.amount);
         }
         Check {
             limit: Limit {

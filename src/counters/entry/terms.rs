@@ -1,5 +1,6 @@
 //! The circumstances in which a check is decided without Redis.
 
+use crate::counters::leases::LeaseReturns;
 use crate::model::FailurePolicy;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,8 +33,7 @@ pub struct Terms {
     pub may_wait: bool,
     pub replicas: u32,
     pub replica_id: u64,
-    /// Envoy returns each lease to the replica that granted it.
-    pub leases_come_back: bool,
+    pub returns: LeaseReturns,
 }
 
 impl Terms {
@@ -43,6 +43,6 @@ impl Terms {
     }
 
     pub(super) fn may_miss_releases(&self) -> bool {
-        self.replicas > 1 && !self.leases_come_back && self.mode != Mode::Slow
+        self.replicas > 1 && !self.returns.come_back_here()
     }
 }

@@ -159,6 +159,12 @@ impl Entry {
             && self.pending.is_none()
     }
 
+    /// Whether it is in use, and this replica has heard nothing of it for that long.
+    pub fn is_idle_for(&self, span: Millis, now: Now) -> bool {
+        let is_in_use = self.fullness > u8::MAX / 64 && self.pending.is_none();
+        is_in_use && self.mirror.read_at(&self.limit) + span <= now.on_server()
+    }
+
     pub fn look_again(&mut self, now: Now) {
         self.defer(Deferred::new(Action::Peek, now.local), Due::Soon, now);
     }

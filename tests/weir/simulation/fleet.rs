@@ -1,5 +1,8 @@
 //! Replicas count each other, and share slots and eventual limits.
 
+use std::cell::Cell;
+
+use futures_util::future::join_all;
 use weir::{Decision, Millis};
 
 use super::link::Condition::{Cut, Delay, Down};
@@ -119,11 +122,7 @@ async fn slots_that_keep_changing_hands_stay_in_use_and_within_the_limit() {
     const HOLD: Millis = 200;
     for (replicas, step) in [(1, 0), (3, 0), (3, 1)] {
         let world = World::new(replicas, &slots(6), 0).await;
-        let (in_flight, most, passed) = (
-            std::cell::Cell::new(0),
-            std::cell::Cell::new(0),
-            std::cell::Cell::new(0),
-        );
+        let (in_flight, most, passed) = (Cell::new(0), Cell::new(0), Cell::new(0));
         let client = async |first: usize| {
             for replica in first.. {
                 world.sleep(7 + first as Millis).await;
@@ -148,7 +147,7 @@ async fn slots_that_keep_changing_hands_stay_in_use_and_within_the_limit() {
                 world.set(condition);
             }
         };
-        tokio::join!(faults, futures_util::future::join_all((0..10).map(client)));
+        tokio::join!(faults, join_all((0..10).map(client)));
         let ideal = 6 * 12 * SECOND / HOLD;
         assert!(
             most.get() <= 6 + replicas && passed.get() * 100 >= ideal * 85,
@@ -189,4 +188,45 @@ async fn an_eventual_limit_never_holds_more_than_one_and_a_half_times_its_amount
         fullest > 200,
         "the simulation is too gentle to test the bound"
     );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_rush_in_an_outage_is_limited_and_leaves_no_lock_behind() {
+    for amount in [1, 2, 10] {
+        let world = World::new(3, &slots(amount), 0).await;
+        let (next, in_flight, most) = (Cell::new(0), Cell::new(0), Cell::new(0));
+        let turn = || next.replace(next.get() + 1);
+        let request = async |user: &str| {
+            let decision = world.ask(turn(), user).await;
+            if decision.passed() {
+                in_flight.set(in_flight.get() + 1);
+                most.set(most.get().max(in_flight.get()));
+                world.sleep(300).await;
+                in_flight.set(in_flight.get() - 1);
+                release(&world, turn(), &decision).await;
+            }
+            world.sleep(10).await;
+            decision.passed()
+        };
+        for _ in 0..3 {
+            assert!(request("user=bob").await);
+        }
+        world.set(Down);
+        let end = world.elapsed() + 3 * SECOND;
+        let client = async |_| {
+            while world.elapsed() < end {
+                request(ANN).await;
+            }
+        };
+        join_all((0..40).map(client)).await;
+        // Until its first request ends, nothing shows that the key has several at once.
+        assert!(
+            (amount..=2 * amount.next_multiple_of(3)).contains(&most.get()),
+            "{most:?} of {amount}"
+        );
+        for number in 0..30 {
+            assert!(request(ANN).await, "request {number} of {amount}");
+        }
+    }
 }

@@ -383,3 +383,38 @@ async fn time_comes_from_redis() {
     take_down(&world).await;
     ends_on_the_hour("user=bob").await;
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn an_idle_replica_learns_of_other_hits_and_of_a_delete() {
+    let rules = per_hour(100);
+    let mut world = World::new(3, &rules, 0).await;
+    for user in [ANN, "user=bob"] {
+        assert_eq!(world.passing(9, user).await, 9);
+        assert!(world.decide(0, vec![costing(91, user)]).await.passed());
+        if user == ANN {
+            world
+                .redis
+                .exec(&format!("DEL {}", world.redis.counters()[0]));
+        }
+    }
+    world.sleep(3 * SECOND).await;
+    world.crash().await;
+    assert_eq!(world.passing(30, "user=bob").await, 0);
+    bring_up(&world).await;
+    assert_eq!(world.left_in_redis(&rules, ANN).await, 100);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_steady_caller_passes_a_bucket_with_a_burst_of_one_in_an_outage() {
+    let rules = per_user("algorithm: token_bucket, unit: second, requests_per_unit: 10, burst: 1");
+    let world = World::new(3, &rules, 0).await;
+    for call in 0..64 {
+        if call == 8 {
+            world.set(Down);
+        }
+        assert!(world.ask(call, ANN).await.passed(), "call {call}");
+        world.sleep(125).await;
+    }
+}

@@ -103,11 +103,10 @@ async fn pump(
 
 /// Whether this is the script's reply, and its first check was charged.
 fn is_charge(bytes: &[u8]) -> bool {
-    let reply = bytes
-        .strip_prefix(b"*")
-        .and_then(|rest| rest.splitn(3, |byte| *byte == b'\n').nth(2));
-    let Some(flags) = reply.and_then(|reply| reply.get(16..24)) else {
+    let lines: Vec<_> = bytes.splitn(3, |byte| *byte == b'\n').collect();
+    // An array that starts with the readings of one check.
+    let [[b'*', ..], b"$40\r", readings] = lines[..] else {
         return false;
     };
-    f64::from_le_bytes(flags.try_into().unwrap()) as u64 & 12 != 0
+    f64::from_le_bytes(readings[16..24].try_into().unwrap()) as u64 & 12 != 0
 }
