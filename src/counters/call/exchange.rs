@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
+use smallvec::{SmallVec, smallvec};
 use tokio::time::timeout_at;
 
 use super::{Part, Progress, Step};
-use crate::counters::entry::{Debt, Entry, Mode, Now};
+use crate::counters::entry::{Debt, Entry, Mode};
 use crate::counters::on_redis::RedisCounters;
 use crate::counters::redis::{CheckGroup, Reply, Sent, Unanswered};
 use crate::counters::table::Evict;
-use crate::model::{Check, Count, Few, Millis, Role};
+use crate::model::{Check, Count, Few, Role};
+
+type Indexes = SmallVec<[usize; 4]>;
 
 /// Some parts of a call, sent to Redis together.
 pub(super) struct Exchange {
-    pub parts: Few<usize>,
+    pub parts: Indexes,
     sent: Sent,
     /// Any of their keys has a mirror, which a reply might fall short of.
     is_mirrored: bool,
@@ -69,18 +72,18 @@ impl Progress<'_> {
     pub(super) fn send(&self) -> Few<Exchange> {
         let mut exchanges = Few::new();
         for (backend, client) in self.counters.clients.iter().enumerate() {
-            let mut asked = Few::new();
+            let mut asked = Indexes::new();
             for (index, part) in self.parts.iter().enumerate() {
                 if part.location.backend == backend && matches!(part.step, Step::Undecided) {
                     asked.push(index);
                 }
             }
-            if asked.len() > 1 && client.is_atomic() {
+            if asked.len() > 1 && (self.is_atomic || client.is_atomic()) {
                 exchanges.push(self.send_group(asked));
                 continue;
             }
             for index in asked {
-                exchanges.push(self.send_group(Few::from([index])));
+                exchanges.push(self.send_group(smallvec![index]));
             }
         }
         exchanges
@@ -101,7 +104,7 @@ impl Progress<'_> {
         }
     }
 
-    fn send_group(&self, indexes: Few<usize>) -> Exchange {
+    fn send_group(&self, indexes: Indexes) -> Exchange {
         let parts = || indexes.iter().map(|index| &self.parts[*index]);
         let is_whole = indexes.len() == self.parts.len();
         let check_of = |part: &Part| match part.check.role {
@@ -135,11 +138,10 @@ impl Progress<'_> {
     }
 
     fn take_replies(&mut self, indexes: &[usize], replies: Few<Reply>) {
-        let local = self.counters.replica.settings.clock.now();
         let mut overruled = Few::new();
         for (&index, reply) in indexes.iter().zip(replies) {
             let reading = reply.reading;
-            if self.take_reply(index, reply, local) {
+            if self.take_reply(index, reply) {
                 self.set(index, Step::ByRedis, Count::Stored(reading));
             } else {
                 overruled.push(index);
@@ -151,13 +153,19 @@ impl Progress<'_> {
     }
 
     /// Returns whether the reply stands.
-    fn take_reply(&mut self, index: usize, reply: Reply, local: Millis) -> bool {
+    fn take_reply(&mut self, index: usize, reply: Reply) -> bool {
         let (counters, part) = (self.counters, &mut self.parts[index]);
         let (check, location) = (part.check, part.location);
-        let server = counters.clients[location.backend].server_state(check.key);
-        let now = Now { local, server };
-        part.now = now;
         let is_worth_keeping = Entry::is_worth_keeping(check, &reply);
+        // Most keys have too little used to have an entry.
+        if !is_worth_keeping
+            && !part.advice.is_mirrored
+            && counters.view(check.key, |_| ()).is_none()
+        {
+            return true;
+        }
+        let now = counters.now(location);
+        part.now = now;
         let take = |entry: &mut Entry| entry.take_reply(check, reply, self.asked_at, now);
         let stands = if is_worth_keeping {
             counters.upsert(check, Evict::EvenSpent, now, take).ok()

@@ -14,7 +14,7 @@ use self::exchange::Exchange;
 use super::Call;
 use super::entry::{Advice, Debt, Mode, Now};
 use super::on_redis::{Location, RedisCounters};
-use super::redis::Outlook;
+use super::redis::{Outlook, RedisClient};
 use crate::model::{Action, Check, Count, FailurePolicy, Few, Millis, Reading, Role, admits};
 
 /// One check on its way to a count.
@@ -55,6 +55,8 @@ struct Progress<'a> {
     deadline: Instant,
     asked_at: Millis,
     parts: Few<Part<'a>>,
+    /// Each Redis can decide any keys together.
+    is_atomic: bool,
     is_denied: bool,
     /// Those that were sent, and not answered in time.
     late: Vec<Exchange>,
@@ -80,15 +82,21 @@ impl<'a> Progress<'a> {
     fn new(counters: &'a Arc<RedisCounters>, call: Call<'a>, deadline: Instant) -> Self {
         let replica = &counters.replica;
         let (asked_at, started) = (replica.settings.clock.now(), Instant::now());
-        let mut parts = Few::with_capacity(call.checks.len());
+        let mut parts = Few::<Part>::with_capacity(call.checks.len());
+        let is_atomic = counters.clients.iter().all(RedisClient::is_atomic);
         for (check, policy) in call.checks.iter().zip(call.policies) {
             if let Action::Release { lease } = check.action {
                 replica.note_returned_lease(lease, &check.limit, asked_at);
                 replica.overflow.release(check);
             }
             let location = replica.locate(check.key, &check.limit);
-            let (outlook, server) =
-                counters.clients[location.backend].outlook(check.key, started, deadline);
+            let (outlook, server) = match parts.last() {
+                // An atomic Redis has one server.
+                Some(last) if is_atomic && last.location.backend == location.backend => {
+                    (last.outlook, last.now.server)
+                }
+                _ => counters.clients[location.backend].outlook(check.key, started, deadline),
+            };
             let now = Now {
                 local: asked_at,
                 server,
@@ -115,6 +123,7 @@ impl<'a> Progress<'a> {
             deadline,
             asked_at,
             parts,
+            is_atomic,
             is_denied: false,
             late: Vec::new(),
         }
@@ -142,8 +151,7 @@ impl<'a> Progress<'a> {
                 && !part.check.limit.eventual
                 && !part.advice.is_catching_up
         };
-        self.parts.iter().all(goes_with_first)
-            && self.counters.clients[first.location.backend].is_atomic()
+        self.is_atomic && self.parts.iter().all(goes_with_first)
     }
 
     async fn decide_round(&mut self) {

@@ -29,7 +29,13 @@ impl Entry {
             return None;
         }
         let mut estimate = self.take_estimate(terms, now);
+        if let (Estimate::Slots(estimate), Some(history)) = (&mut estimate, &self.slots) {
+            estimate.inherit(**history);
+        }
         let decided = self.decide_on(&mut estimate, check, terms, now);
+        if let Estimate::Slots(estimate) = &estimate {
+            **self.slots.get_or_insert_default() = estimate.history;
+        }
         let weight = estimate.weight();
         let pending = self.pending.get_or_insert_default();
         pending.estimate = Some(estimate);

@@ -28,6 +28,7 @@ pub(super) use self::pending::Due;
 use self::pending::{Outage, Pending};
 use self::recent::RecentReading;
 use self::share::Share;
+use self::slots::SlotHistory;
 pub(super) use self::terms::{Mode, Terms};
 use self::unsent::Deferred;
 pub(super) use self::writes::Write;
@@ -52,6 +53,8 @@ pub(super) struct Entry {
     limit: Arc<Limit>,
     mirror: Mirror,
     share: Share,
+    /// Only for a concurrency limit.
+    slots: Option<Box<SlotHistory>>,
     /// Only for a key in a denied call.
     recent: Option<Box<RecentReading>>,
     pending: Option<Box<Pending>>,
@@ -93,6 +96,7 @@ impl Entry {
             limit: intern(limit),
             mirror: Mirror::default(),
             share: Share::default(),
+            slots: None,
             recent: None,
             pending: None,
             expires_at: 0,
@@ -207,6 +211,9 @@ impl Entry {
 impl Value for Entry {
     fn heap_bytes(&self) -> usize {
         let mut bytes = self.mirror.heap_bytes();
+        if self.slots.is_some() {
+            bytes += size_of::<SlotHistory>();
+        }
         if self.recent.is_some() {
             bytes += size_of::<RecentReading>();
         }

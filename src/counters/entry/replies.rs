@@ -117,6 +117,11 @@ impl Entry {
         let Reply { reading, shown } = reply;
         self.adopt(check);
         self.recent = None;
+        if check.limit.algorithm == Algorithm::Concurrency {
+            self.slots
+                .get_or_insert_default()
+                .note_reply(check, &reading, now.local);
+        }
         if let Action::Release { lease } = check.action {
             self.take_release(lease, reading.missed, now);
             return true;

@@ -21,13 +21,43 @@ pub(super) struct SlotEstimate {
     pub held: Counter,
     pub weight: f32,
     allowance: u32,
-    /// On this replica's clock, like the times below.
+    /// On this replica's clock.
     mirrored_at: Millis,
+    pub history: SlotHistory,
+}
+
+/// What one key's requests have been like. Its times are on this replica's clock.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SlotHistory {
     granted_at: Millis,
-    /// When the key was last seen with two requests at once.
+    /// When it was last seen with two at once.
     overlapped_at: Option<Millis>,
-    /// Of this key's requests.
     durations: Option<Durations>,
+}
+
+impl SlotHistory {
+    pub fn note(&mut self, check: &Check, reading: &Reading, now: Millis) {
+        if reading.is_charged() {
+            self.granted_at = now;
+        }
+        if let Action::Release { lease } = check.action
+            && let Some(duration) = Lease::age(lease, check.limit.window, now)
+        {
+            self.durations = Some(Durations::with(self.durations, duration));
+            if now - duration < self.granted_at && self.granted_at + MAX_LAG < now {
+                self.overlapped_at = Some(now);
+            }
+        }
+    }
+
+    /// Redis, unlike an estimate, sees every release.
+    pub fn note_reply(&mut self, check: &Check, reading: &Reading, now: Millis) {
+        self.note(check, reading, now);
+        let in_flight = check.limit.amount.saturating_sub(reading.remaining);
+        if check.demand().is_some() && (in_flight > 1 || !reading.fits()) {
+            self.overlapped_at = Some(now);
+        }
+    }
 }
 
 impl SlotEstimate {
@@ -65,10 +95,19 @@ impl SlotEstimate {
             weight,
             allowance: allowance.min(limit.amount.into()) as u32,
             mirrored_at,
-            granted_at: 0,
-            overlapped_at: (taken > 1).then_some(mirrored_at),
-            durations: None,
+            history: SlotHistory {
+                overlapped_at: (taken > 1).then_some(mirrored_at),
+                ..SlotHistory::default()
+            },
         }
+    }
+
+    pub fn inherit(&mut self, history: SlotHistory) {
+        let overlapped_at = history.overlapped_at.max(self.history.overlapped_at);
+        self.history = SlotHistory {
+            overlapped_at,
+            ..history
+        };
     }
 
     pub fn assess(
@@ -91,20 +130,9 @@ impl SlotEstimate {
     }
 
     pub fn settle(&mut self, check: &Check, terms: &Terms, reading: &mut Reading, now: Now) {
-        if let Action::Release { lease } = check.action
-            && let Some(duration) = Lease::age(lease, check.limit.window, now.local)
-        {
-            self.durations = Some(Durations::with(self.durations, duration));
-            let granted_at = now.local - duration;
-            if granted_at < self.granted_at && self.granted_at + MAX_LAG < now.local {
-                self.overlapped_at = Some(now.local);
-            }
-        }
         let own = self.at_share(check, terms);
         self.held.settle(&own, reading, terms.may_admit());
-        if reading.is_charged() {
-            self.granted_at = now.local;
-        }
+        self.history.note(check, reading, now.local);
     }
 
     /// After how long a slot is taken to be free, with no release seen.
@@ -112,13 +140,15 @@ impl SlotEstimate {
         if !terms.may_miss_releases() {
             return None;
         }
-        let Some(Durations { shortest, usual }) = self.durations.or(terms.returns.durations) else {
+        let Some(Durations { shortest, usual }) =
+            self.history.durations.or(terms.returns.durations)
+        else {
             // With nothing to go by, a new call is taken as proof that the last has ended.
-            let is_guessing = self.overlapped_at.is_none() && terms.mode != Mode::Slow;
+            let is_guessing = self.history.overlapped_at.is_none() && terms.mode != Mode::Slow;
             return is_guessing.then_some(0);
         };
         let is_recent = |at: Millis| now < at + 4 * usual as Millis + MAX_LAG;
-        if !self.overlapped_at.is_some_and(is_recent) {
+        if !self.history.overlapped_at.is_some_and(is_recent) {
             // So soon that one request at a time always passes.
             Some((shortest / 2.0) as Millis)
         } else if terms.mode == Mode::Slow {

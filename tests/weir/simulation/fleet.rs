@@ -230,3 +230,19 @@ async fn a_rush_in_an_outage_is_limited_and_leaves_no_lock_behind() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_key_is_timed_by_its_own_requests_and_not_by_quicker_ones() {
+    let world = World::new(3, &slots(1), 0).await;
+    for (user, duration) in [(ANN, 300), ("user=bob", 2)] {
+        for replica in 0..3 {
+            let granted = world.ask(replica, user).await;
+            assert!(!world.ask(replica, user).await.passed());
+            world.sleep(duration).await;
+            release(&world, replica + 1, &granted).await;
+        }
+    }
+    world.set(Down);
+    assert_eq!(world.passing(250, ANN).await, 3);
+}

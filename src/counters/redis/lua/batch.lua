@@ -24,7 +24,8 @@ for index = 1, limit_count do
     window = window, max_delay = max_delay, after = after, block = block,
     grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
     entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
-    bucket = code == TOKEN_BUCKET or code == LEAKY_BUCKET, little = capacity / 64,
+    -- A counter is in use past a 64th of its limit. A bucket drains, so it goes by its running total.
+    bucket = code == TOKEN_BUCKET or code == LEAKY_BUCKET, little = capacity / 64, ample = capacity * 63 / 64,
     log_step = code == CONCURRENCY and LEASE_SIZE or entry_size,
   }
 end
@@ -81,7 +82,9 @@ for check = 1, 3 * check_count, 3 do
       if not stored[key] and order.action <= RECORD and changed[counter] then
         stored[key], flags = true, flags + CREATED
       end
-      if (limit.bucket and counter.fresh or limit.capacity - remaining) > limit.little or counter.marks then
+      local in_use = remaining < limit.ample
+      if limit.bucket then in_use = counter.fresh > limit.little end
+      if in_use or counter.marks then
         flags = flags + IN_USE
         if order.shows or shown_after[key] or remaining == 0 or counter.marks then shown_after[key] = at end
       end
@@ -96,16 +99,16 @@ if #absent > 0 then damaged = damaged + redis.call('EXISTS', _G.unpack(absent)) 
 
 local reply = {pack('<' .. string.rep('d', 2 + 3 * check_count), now, damaged, _G.unpack(numbers, 1, 3 * check_count))}
 for key = 1, #counters do
+  if changed[counters[key]] then save(KEYS[key], counters[key], limit_of[key]) end
+end
+for key, check in pairs(shown_after) do
   local counter = counters[key]
-  if changed[counter] then save(KEYS[key], counter, limit_of[key]) end
-  if shown_after[key] then
-    local marks = counter.marks
-    reply[#reply + 1] = pack(
-      SHOWN, (shown_after[key] - 1) / 3, counter.level, counter.time, marks and marks.watched_until or 0,
-      marks and marks.blocked_until or 0, counter.fresh, counter.from, counter.to
-    )
-    -- Whole, since to cut or join strings here would cost more than to send them.
-    reply[#reply + 1] = counter.raw
-  end
+  local marks = counter.marks
+  reply[#reply + 1] = pack(
+    SHOWN, (check - 1) / 3, counter.level, counter.time, marks and marks.watched_until or 0,
+    marks and marks.blocked_until or 0, counter.fresh, counter.from, counter.to
+  )
+  -- Whole, since to cut or join strings here would cost more than to send them.
+  reply[#reply + 1] = counter.raw
 end
 return reply

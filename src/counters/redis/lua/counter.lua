@@ -18,6 +18,8 @@ local function block_left(counter, limit)
   return max(marks.blocked_until - now, 0)
 end
 
+-- For the usual counter, with no marks and a cost that can fit, this is just the algorithm's wait.
+-- The two callers that every check passes through then spare themselves the call.
 local function wait_for(counter, limit, cost)
   local turn = cost > limit.capacity and limit.max_delay + limit.window or limit.algorithm.wait(counter, limit, cost)
   if counter.marks and block_left(counter, limit) > 0 then
@@ -41,8 +43,8 @@ end
 -- The standing and the wait.
 local function assess(counter, order)
   if order.action > PEEK then return FITS, 0 end
-  local limit = order.limit
-  local wait = wait_for(counter, limit, order.cost)
+  local limit, cost = order.limit, order.cost
+  local wait = ((counter.marks or cost > limit.capacity) and wait_for or limit.algorithm.wait)(counter, limit, cost)
   if wait <= limit.max_delay then return FITS, wait end
   return counter.marks and block_left(counter, limit) > 0 and BLOCKED or OVER, wait
 end
@@ -92,6 +94,9 @@ local function settle(counter, order, operand, standing, wait, admitted)
   end
   local remaining = algorithm.remaining(counter, limit)
   if remaining < 0 or counter.marks and block_left(counter, limit) > 0 then remaining = 0 end
-  local reset = remaining < limit.capacity and wait_for(counter, limit, remaining + 1) or 0
+  local reset = 0
+  if remaining < limit.capacity then
+    reset = (counter.marks and wait_for or algorithm.wait)(counter, limit, remaining + 1)
+  end
   return standing + charge, remaining, reset, wait
 end
