@@ -10,6 +10,7 @@ mod memory;
 mod on_redis;
 mod overflow;
 pub mod redis;
+mod shard;
 mod table;
 mod write_back;
 

@@ -2,13 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use indexmap::IndexMap;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::shard::{SHARD_SIZE, Shard};
 use crate::model::{CounterKey, Millis};
 
-/// A shard that grows or is swept stops its calls, so each is kept to about this many keys.
-const SHARD_SIZE: usize = 3300;
 const MAX_SHARDS: usize = 4096;
 /// How many keys an eviction compares.
 const EVICTION_SAMPLE: usize = 16;
@@ -70,31 +68,16 @@ pub(super) struct Table<V> {
     bytes: AtomicUsize,
 }
 
-struct Shard<V> {
-    values: IndexMap<CounterKey, V, foldhash::fast::RandomState>,
-    /// Goes round `values`, dropping the expired.
-    hand: usize,
-}
-
 pub(super) struct ShardGuard<'t, V> {
     table: &'t Table<V>,
     shard: MutexGuard<'t, Shard<V>>,
 }
 
 impl<V: Value> Table<V> {
-    /// With its hash, its place in the index, and spare capacity.
-    const SLOT_BYTES: usize = size_of::<(u64, CounterKey, V)>() * 5 / 4 + 16;
-
     pub fn new(budget: Budget) -> Self {
-        let shard = |_| {
-            Mutex::new(Shard {
-                values: IndexMap::default(),
-                hand: 0,
-            })
-        };
         let count = budget.keys.div_ceil(SHARD_SIZE).clamp(1, MAX_SHARDS);
         Self {
-            shards: (0..count).map(shard).collect(),
+            shards: (0..count).map(|_| Mutex::new(Shard::new())).collect(),
             budget,
             keys: 0.into(),
             bytes: 0.into(),
@@ -144,12 +127,12 @@ impl<V: Value> Table<V> {
 
 impl<V: Value> ShardGuard<'_, V> {
     pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.shard.values.values()
+        self.shard.values()
     }
 
     /// For what does not change the value's size.
     pub fn get_mut(&mut self, key: CounterKey) -> Option<&mut V> {
-        self.shard.values.get_mut(&key)
+        self.shard.get_mut(key)
     }
 
     /// Gives `change` back if the key is not here.
@@ -171,9 +154,9 @@ impl<V: Value> ShardGuard<'_, V> {
         Ok(result)
     }
 
-    /// Returns false if there is no room.
+    /// For a key that is not here. Returns false if there is no room.
     pub fn insert(&mut self, key: CounterKey, value: V, evict: Evict, now: Millis) -> bool {
-        let bytes = Table::<V>::SLOT_BYTES + value.heap_bytes();
+        let bytes = Shard::<V>::SLOT_BYTES + value.heap_bytes();
         // Two steps for each new key keep the sweep ahead of the growth.
         self.sweep(2, now, |_, _| {});
         // The new key may be larger than the one that goes.
@@ -185,7 +168,7 @@ impl<V: Value> ShardGuard<'_, V> {
         if !self.table.has_room(1, bytes) {
             return false;
         }
-        self.shard.values.insert(key, value);
+        self.shard.insert(key, value);
         self.table.keys.fetch_add(1, Relaxed);
         self.table.bytes.fetch_add(bytes, Relaxed);
         true
@@ -193,25 +176,17 @@ impl<V: Value> ShardGuard<'_, V> {
 
     /// Goes once round the shard, and shows `visit` each key that is still live.
     pub fn sweep_all(&mut self, now: Millis, visit: impl FnMut(CounterKey, &mut V)) {
-        self.shard.hand = 0;
+        self.shard.rewind();
         self.sweep(usize::MAX, now, visit);
-        let values = &mut self.shard.values;
-        if values.len() < values.capacity() / 4 {
-            values.shrink_to_fit();
-        }
+        self.shard.shrink();
     }
 
     fn sweep(&mut self, steps: usize, now: Millis, mut visit: impl FnMut(CounterKey, &mut V)) {
         let table = self.table;
-        for _ in 0..steps.min(self.shard.values.len()) {
-            // Downwards, so that a removal moves a key that has been visited, and skips none.
-            let hand = self.shard.hand.min(self.shard.values.len());
-            let index = hand.checked_sub(1).unwrap_or(self.shard.values.len() - 1);
-            self.shard.hand = index;
-            let Some((key, value)) = self.shard.values.get_index_mut(index) else {
+        for _ in 0..steps.min(self.shard.len()) {
+            let Some((key, value)) = self.shard.advance() else {
                 return;
             };
-            let key = *key;
             let (is_live, _) = table.measure(value, |value| {
                 let is_live = value.expire(now);
                 if is_live {
@@ -227,7 +202,7 @@ impl<V: Value> ShardGuard<'_, V> {
 
     /// Returns whether there is more room now.
     fn evict_one(&mut self, evict: Evict, now: Millis) -> bool {
-        let before = self.shard.values.len();
+        let before = self.shard.len();
         let mut candidates = Vec::with_capacity(EVICTION_SAMPLE);
         self.sweep(EVICTION_SAMPLE, now, |key, value| {
             let worth = value.worth(now);
@@ -235,7 +210,7 @@ impl<V: Value> ShardGuard<'_, V> {
                 candidates.push((worth, key));
             }
         });
-        if self.shard.values.len() < before {
+        if self.shard.len() < before {
             return true;
         }
         // Among only a few candidates, busy keys would evict each other at every call, and so
@@ -252,11 +227,11 @@ impl<V: Value> ShardGuard<'_, V> {
     }
 
     fn remove(&mut self, key: CounterKey) {
-        if let Some(value) = self.shard.values.swap_remove(&key) {
+        if let Some(value) = self.shard.remove(key) {
             self.table.keys.fetch_sub(1, Relaxed);
             self.table
                 .bytes
-                .fetch_sub(Table::<V>::SLOT_BYTES + value.heap_bytes(), Relaxed);
+                .fetch_sub(Shard::<V>::SLOT_BYTES + value.heap_bytes(), Relaxed);
         }
     }
 }

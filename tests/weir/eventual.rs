@@ -165,8 +165,13 @@ async fn idle_keys_are_evicted() {
         rig.keys_held() == 1
     })
     .await;
-    rig.at(2 * HOUR);
-    eventually("that one goes too", async || rig.keys_held() == 0).await;
+    // The clock keeps running, since a look that is under way as it jumps renews the key.
+    let mut elapsed = 0;
+    eventually("that one goes too", async || {
+        elapsed += 2 * HOUR;
+        rig.at(elapsed).keys_held() == 0
+    })
+    .await;
 }
 
 #[tokio::test]
