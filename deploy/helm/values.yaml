@@ -26,7 +26,7 @@ workers: 1
 # No CPU limit: a throttled Weir misses Envoy's timeout. The memory limit is for a full table of keys.
 resources:
   requests: {cpu: 500m, memory: 64Mi}
-  limits: {memory: 384Mi}
+  limits: {memory: 512Mi}
 
 # Whoever reaches either port can spend anyone's allowance. Both lists hold NetworkPolicy peers:
 #   - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: istio-system}}
