@@ -48,10 +48,11 @@ async fn a_sentinel_failover_is_followed() {
 
     // Frozen and not killed, so that Weir's connection to it gives no sign.
     master.process.signal(Signal::SIGSTOP);
+    // Sentinel closes every connection to the server that it promotes, so a look may fail.
+    let mut client = redis::Client::open(replica.url()).unwrap();
     eventually("Weir writes to the new master", async || {
-        replica
-            .run::<String>("INFO commandstats")
-            .contains("cmdstat_evalsha")
+        let stats = redis::cmd("INFO").arg("commandstats").query(&mut client);
+        stats.is_ok_and(|stats: String| stats.contains("cmdstat_evalsha"))
     })
     .await;
     until_left(&rig, 7).await;
