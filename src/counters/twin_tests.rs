@@ -1,14 +1,17 @@
 //! Seeded random timelines, on which the Lua must agree with the Rust.
 
+#[path = "../../tests/weir/support/random.rs"]
+mod random;
+
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
+use self::random::{pick, step};
 use super::memory::CounterTable;
 use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapshot};
 use super::table::{Budget, Evict};
@@ -27,20 +30,6 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
-    }
-}
-
-fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> T {
-    *choices.choose(random).unwrap()
-}
-
-/// Mostly small steps, with some of about a window.
-fn step(random: &mut SmallRng, window: Millis) -> Millis {
-    match random.random_range(0..100) {
-        0..30 => 0,
-        30..60 => random.random_range(1..4),
-        60..97 => random.random_range(0..=window / 20),
-        _ => pick(random, &[window - 1, window, window / 2]),
     }
 }
 

@@ -114,7 +114,7 @@ fn every_flag_field_and_variable_is_documented() {
     assert_all_named(
         find_all(
             r#""([A-Z]+_[A-Z_]+[A-Z])""#,
-            &repo_text("src/cli/compat/env.rs"),
+            &repo_text("src/cli/compat/settings.rs"),
         ),
         "docs/migrating.md",
         40,

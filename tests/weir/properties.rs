@@ -1,10 +1,10 @@
 //! Seeded random timelines: both stores agree with a list of every hit.
 
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use weir::Millis;
 
+use crate::support::random::{pick, step};
 use crate::support::rig::*;
 use crate::support::{per_user, rules};
 
@@ -12,20 +12,6 @@ on_both_stores!(
     a_sliding_window_agrees_with_a_list_of_every_hit,
     a_retry_passes_at_the_stated_time_and_not_before
 );
-
-fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> T {
-    *choices.choose(random).unwrap()
-}
-
-/// Mostly small steps, with some of about a window.
-fn step(random: &mut SmallRng, window: Millis) -> Millis {
-    match random.random_range(0..100) {
-        0..30 => 0,
-        30..60 => random.random_range(1..4),
-        60..97 => random.random_range(0..=window / 20),
-        _ => pick(random, &[window - 1, window, window / 2]),
-    }
-}
 
 async fn a_sliding_window_agrees_with_a_list_of_every_hit(on: On) {
     let rig = Rig::new(on, &rules(&[])).await;

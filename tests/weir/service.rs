@@ -480,18 +480,15 @@ async fn mutual_tls_follows_its_files() {
     let (served, first, second) = (Certs::new(), Certs::new(), Certs::new());
     first.copy_to(&served);
     let [cert, key, ca] = ["server.pem", "server.key", "ca.pem"].map(|file| served.path(file));
-    let weir = Weir::start(
-        &per_hour(1),
-        &[
-            "--grpc-cert",
-            &cert,
-            "--grpc-key",
-            &key,
-            "--grpc-client-ca",
-            &ca,
-        ],
-    )
-    .await;
+    let flags = [
+        "--grpc-cert",
+        &cert,
+        "--grpc-key",
+        &key,
+        "--grpc-client-ca",
+        &ca,
+    ];
+    let weir = Weir::start(&per_hour(1), &flags).await;
     let is_served = async |tls| {
         let mut client = RateLimitServiceClient::new(channel(loopback(weir.grpc_port), tls));
         client.should_rate_limit(request("user=ann")).await.is_ok()
@@ -508,20 +505,8 @@ async fn mutual_tls_follows_its_files() {
     }
     assert!(!is_served(None).await);
     for (name, is_ok) in [("localhost", true), ("another.example", false)] {
-        let picky = Weir::start(
-            &per_hour(1),
-            &[
-                "--grpc-cert",
-                &cert,
-                "--grpc-key",
-                &key,
-                "--grpc-client-ca",
-                &ca,
-                "--grpc-client-name",
-                name,
-            ],
-        )
-        .await;
+        let flags = [&flags[..], &["--grpc-client-name", name]].concat();
+        let picky = Weir::start(&per_hour(1), &flags).await;
         let mut client =
             RateLimitServiceClient::new(channel(loopback(picky.grpc_port), Some(first.client())));
         assert_eq!(

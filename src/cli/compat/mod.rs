@@ -2,11 +2,12 @@
 
 mod env;
 mod pages;
+mod settings;
 mod stats;
 mod statsd;
 
-pub use self::env::as_ratelimit;
 pub use self::pages::StatsPages;
+pub use self::settings::as_ratelimit;
 use self::statsd::Statsd;
 use crate::counters::redis::RedisUrl;
 use crate::net::Address;

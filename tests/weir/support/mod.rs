@@ -8,6 +8,7 @@ pub mod envoy;
 pub mod etcd;
 pub mod process;
 pub mod proxy;
+pub mod random;
 pub mod redis;
 pub mod weir;
 pub mod xds;
