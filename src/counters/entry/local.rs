@@ -2,7 +2,8 @@
 //! read the same estimate, and differ only in how much they presume of the other replicas.
 
 use super::estimate::{Assessment, Estimate};
-use super::pending::Outage;
+use super::pending::{Outage, Pending};
+use super::rate::RateEstimate;
 use super::recent::RECHECK;
 use super::unsent::Deferred;
 use super::{Debt, Due, Entry, Mode, Now, Terms};
@@ -141,15 +142,33 @@ impl Entry {
             _ => {
                 let mut estimate =
                     Estimate::new(&self.limit, &self.mirror, pending, weight, terms, now);
-                if let (Estimate::Rate(estimate), Mode::Outage) = (&mut estimate, terms.mode)
-                    && self.limit.is_bucket()
-                    && self.share.is_absent(terms.replicas)
-                {
-                    estimate.presume_full(&self.limit, now.on_server());
+                if let (Estimate::Rate(estimate), Mode::Outage) = (&mut estimate, terms.mode) {
+                    self.presume_unseen(estimate, terms, now);
                 }
                 estimate
             }
         }
+    }
+
+    /// The other replicas went on admitting between this one's last look and the outage.
+    fn presume_unseen(&self, estimate: &mut RateEstimate, terms: &Terms, now: Now) {
+        let time = now.on_server();
+        if self.limit.is_bucket() && self.share.is_absent(terms.replicas) {
+            return estimate.presume_full(&self.limit, time);
+        }
+        if let Algorithm::LeakyBucket { .. } = self.limit.algorithm {
+            // It has no store of free places to hand out twice.
+            return;
+        }
+        // From this replica's first hit on, the weight stands for the others.
+        let first_hit = self
+            .pending
+            .as_deref()
+            .and_then(Pending::first_unconfirmed_hit);
+        let until = first_hit.map_or(time, |at| now.server.time(at));
+        let unseen = until.saturating_sub(self.mirror.read_at(&self.limit));
+        let cost = self.share.hits_elsewhere(unseen, estimate.weight);
+        estimate.presume_hits(&self.limit, cost, time);
     }
 
     fn note_outage(&mut self, debt: &Debt, weight: f32, now: Now) {

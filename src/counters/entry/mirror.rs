@@ -144,6 +144,10 @@ impl Mirror {
         }
     }
 
+    pub fn shown_at(&self) -> Millis {
+        self.shown_at
+    }
+
     pub fn read_at(&self, limit: &Limit) -> Millis {
         self.shown_at + u64::from(self.tail_ticks) * tick(limit)
     }

@@ -28,6 +28,12 @@ impl Pending {
         !self.unsent.is_empty() || self.in_flight > 0 || self.writes_in_flight > 0
     }
 
+    pub fn first_unconfirmed_hit(&self) -> Option<Millis> {
+        let unsent = self.unsent.hits.first().map(|hit| hit.at);
+        let in_flight = (self.in_flight > 0).then_some(self.charged_at);
+        unsent.into_iter().chain(in_flight).min()
+    }
+
     /// Whether nothing would be lost with it.
     pub fn is_finished(&self) -> bool {
         // Releases change a count of slots in ways that nothing unsent records.

@@ -142,6 +142,13 @@ impl RateEstimate {
         self.record(limit, cost, now, now);
     }
 
+    /// Takes it that other replicas have admitted this much, as far as there is room.
+    pub fn presume_hits(&mut self, limit: &Limit, cost: u64, now: Millis) {
+        let room = u64::from(limit.capacity()).saturating_sub(self.counter.used(limit));
+        self.presumed += cost.min(room) as f64;
+        self.record(limit, cost.min(room), now, now);
+    }
+
     fn certain_usage(&mut self, limit: &Limit) -> u64 {
         self.counter
             .used(limit)

@@ -213,6 +213,7 @@ impl Entry {
             return;
         }
         let remaining = if reading.fits() { reading.remaining } else { 0 };
+        let had_room = self.fullness < u8::MAX;
         self.fullness = (fullness(remaining, self.limit.capacity()) / 257) as u8;
         let is_complete = self.has_caught_up();
         match shown {
@@ -226,10 +227,12 @@ impl Entry {
                 self.keep_until(now.local + self.idle_lifetime());
             }
             Shown::Counter(snapshot) => {
-                self.share.observe(
-                    self.mirror.hits_until(&self.limit, &snapshot, reading),
-                    is_complete,
-                );
+                let new_hits = self.mirror.hits_until(&self.limit, &snapshot, reading);
+                if let Some(hits) = new_hits.filter(|_| had_room && is_complete) {
+                    let span = reading.at.saturating_sub(self.mirror.shown_at());
+                    self.share.note_pace(hits, span);
+                }
+                self.share.observe(new_hits, is_complete);
                 self.mirror = Mirror::new(&self.limit, *snapshot, reading.at);
                 // A little over, since a calendar month can be longer than its window.
                 let lifetime = self

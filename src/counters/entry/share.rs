@@ -1,7 +1,7 @@
 //! This replica's share of one key's traffic. Every replica works out its own from the same
 //! stream of hits, so the shares add up to one.
 
-use crate::model::Limit;
+use crate::model::{Limit, Millis};
 
 /// After this many calls with no hit from another replica, the key is taken to be this one's alone.
 const ALONE: u8 = 12;
@@ -12,6 +12,10 @@ const TRUSTED: f32 = 128.0;
 /// Calls that the measure covers, and that it keeps when a key stops being this replica's alone.
 const HISTORY: f32 = 512.0;
 const HISTORY_AFTER_CHANGE: f32 = 16.0;
+/// Calls that the measure of the key's pace covers.
+const PACE_HISTORY: f32 = 32.0;
+/// A silence as long as this many of the replica's own calls means that the caller has stopped.
+const STOPPED: f32 = 12.0;
 
 #[derive(Default)]
 pub(super) struct Share {
@@ -21,6 +25,8 @@ pub(super) struct Share {
     /// Own hits that Redis has confirmed since it last showed the counter.
     confirmed: f32,
     usual_cost: f32,
+    /// The time from one call to the next, on any replica, while the limit has room. 0 if unknown.
+    usual_gap: f32,
     /// These are in calls, and saturate.
     seen: u8,
     alone_for: u8,
@@ -75,6 +81,22 @@ impl Share {
             self.absent_for = self.absent_for.saturating_add(calls);
         }
         self.keep_at_most(HISTORY * call);
+    }
+
+    /// The limit had room throughout `span`, and all replicas admitted these hits in it.
+    pub fn note_pace(&mut self, hits: u64, span: Millis) {
+        let earlier = f32::from(self.seen).min(PACE_HISTORY);
+        let calls = hits as f32 / self.usual_cost.max(1.0);
+        self.usual_gap = (self.usual_gap * earlier + span as f32) / (earlier + calls).max(1.0);
+    }
+
+    /// What the other replicas have probably admitted, in a time when this one had no call.
+    pub fn hits_elsewhere(&self, span: Millis, weight: f32) -> u64 {
+        let calls = span as f32 / self.usual_gap;
+        if self.usual_gap == 0.0 || calls > STOPPED * weight {
+            return 0;
+        }
+        (calls * (1.0 - 1.0 / weight) * self.usual_cost.max(1.0)) as u64
     }
 
     /// All replicas' hits for each one of this replica's.

@@ -171,6 +171,7 @@ async fn an_eventual_limit_never_holds_more_than_one_and_a_half_times_its_amount
                 amount: 200,
                 replicas,
                 spread,
+                keys: 1,
                 load: 5.0,
                 fault,
                 seed,

@@ -418,3 +418,25 @@ async fn a_steady_caller_passes_a_bucket_with_a_burst_of_one_in_an_outage() {
         world.sleep(125).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_replica_that_missed_the_last_calls_before_an_outage_allows_for_them() {
+    for kind in [Kind::Sliding, Kind::Fixed, Kind::Token] {
+        // After a long silence, the caller has stopped and nothing is presumed.
+        for (missed, silence) in [(28, 0), (0, 10 * SECOND)] {
+            let world = World::new(3, &kind.rules(60, 1000 * SECOND), 0).await;
+            let in_turn = (0..30).map(|call| call % 3);
+            let elsewhere = (0..missed).map(|call| 1 + call % 2);
+            let mut passed = 0;
+            for replica in in_turn.chain(elsewhere) {
+                passed += world.passing_on([replica], "user=ann").await;
+                world.sleep(20).await;
+            }
+            world.sleep(silence).await;
+            world.set(Down);
+            passed += world.passing(60, "user=ann").await;
+            assert!((57..=66).contains(&passed), "{kind:?}, {missed}: {passed}");
+        }
+    }
+}

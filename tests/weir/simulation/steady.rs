@@ -10,6 +10,10 @@ const FLEETS: [(usize, Spread); 4] = [
     (3, Spread::OnOne),
 ];
 
+fn first_seed() -> u64 {
+    std::env::var("WEIR_SEED").map_or(0, |seed| seed.parse().unwrap())
+}
+
 /// Runs every kind of limit on each fleet, under, over and far over the limit, and lists what fails.
 async fn assert_holds(
     fault: Fault,
@@ -17,7 +21,7 @@ async fn assert_holds(
     holds: impl Fn(&Scenario, &Outcome) -> bool,
 ) {
     let mut failures = Vec::new();
-    let mut seed = std::env::var("WEIR_SEED").map_or(0, |seed| seed.parse().unwrap());
+    let mut seed = first_seed();
     for kind in Kind::ALL {
         for &(replicas, spread) in fleets {
             for (amount, load) in [(200, 0.8), (50, 2.0), (20, 15.0)] {
@@ -27,6 +31,7 @@ async fn assert_holds(
                     amount,
                     replicas,
                     spread,
+                    keys: 1,
                     load,
                     fault,
                     seed,
@@ -77,6 +82,25 @@ exact_through! {
     being_frozen_every_other_half_second: Fault::Flapping(Frozen),
     a_quick_restart_with_no_data: Fault::Crash(50),
     a_slow_restart_with_no_data: Fault::Crash(2500),
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn many_keys_whose_calls_come_at_uneven_times() {
+    for (kind, load) in [(Kind::Fixed, 2.0), (Kind::Sliding, 0.8)] {
+        let scenario = Scenario {
+            kind,
+            amount: 50,
+            replicas: 3,
+            spread: Spread::AtRandom,
+            keys: 60,
+            load,
+            fault: Fault::Lasting(Down),
+            seed: first_seed(),
+        };
+        let outcome = scenario.run().await;
+        assert!(is_exact_on_both_sides(&scenario, &outcome), "{outcome}");
+    }
 }
 
 /// The others cannot tell it from a replica that has died, so they use the whole limit.

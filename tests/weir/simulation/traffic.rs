@@ -1,4 +1,4 @@
-//! Steady traffic on one key, through a fault, judged on both sides.
+//! Steady traffic through a fault, judged on both sides.
 
 use std::fmt;
 
@@ -116,10 +116,21 @@ pub struct Scenario {
     pub amount: usize,
     pub replicas: usize,
     pub spread: Spread,
+    /// Each call picks one at random, so with many, one key's calls come at uneven times.
+    pub keys: usize,
     /// Of the limit's rate.
     pub load: f64,
     pub fault: Fault,
     pub seed: u64,
+}
+
+struct Call {
+    key: usize,
+    sent: Millis,
+    answered: Millis,
+    passed: bool,
+    /// It passes a limiter whose store never fails.
+    is_due: bool,
 }
 
 /// The counts are from the window in which the fault begins until the end.
@@ -170,7 +181,7 @@ impl Scenario {
 
         let (start, gap) = (
             world.elapsed(),
-            WINDOW as f64 / self.amount as f64 / self.load,
+            WINDOW as f64 / (self.amount * self.keys) as f64 / self.load,
         );
         let mut calls = Vec::new();
         for number in 0.. {
@@ -189,16 +200,19 @@ impl Scenario {
                 Spread::OnOne => 0,
             };
             let limiter = world.replicas[replica].limiter.clone();
-            let is_due = ideal.ask("user=ann").await.passed();
+            let key = random.random_range(0..self.keys);
+            let user = format!("user={key}");
+            let is_due = ideal.ask(&user).await.passed();
             calls.push(tokio::spawn(async move {
                 let sent = tokio::time::Instant::now();
-                let passed = call(&limiter, vec![descriptor("user=ann")]).await.passed();
-                (
-                    at,
-                    at + sent.elapsed().as_millis() as Millis,
+                let passed = call(&limiter, vec![descriptor(&user)]).await.passed();
+                Call {
+                    key,
+                    sent: at,
+                    answered: at + sent.elapsed().as_millis() as Millis,
                     passed,
                     is_due,
-                )
+                }
             }));
         }
         let calls: Vec<_> = join_all(calls)
@@ -237,24 +251,25 @@ impl Scenario {
         }
     }
 
-    /// Each call has when it was sent and answered, whether it passed, and whether it ideally would.
-    fn judge(self, calls: &[(Millis, Millis, bool, bool)]) -> Outcome {
-        let passed = || calls.iter().filter(|(.., passed, _)| *passed);
-        let sent: Vec<_> = passed().map(|(sent, ..)| *sent).collect();
-        let mut answered: Vec<_> = passed().map(|(_, answered, ..)| *answered).collect();
+    fn judge(self, calls: &[Call]) -> Outcome {
+        let first_window = FAULT_BEGINS - FAULT_BEGINS % WINDOW;
+        let judged = || calls.iter().filter(|call| call.sent >= first_window);
+        let fullest = (0..self.keys).map(|key| self.fullest_of(key, calls));
+        Outcome {
+            scenario: self,
+            fullest: fullest.max().unwrap(),
+            admitted: judged().filter(|call| call.passed).count(),
+            ideal: judged().filter(|call| call.is_due).count(),
+        }
+    }
+
+    fn fullest_of(self, key: usize, calls: &[Call]) -> usize {
+        let passed = || calls.iter().filter(|call| call.key == key && call.passed);
+        let sent: Vec<_> = passed().map(|call| call.sent).collect();
+        let mut answered: Vec<_> = passed().map(|call| call.answered).collect();
         answered.sort_unstable();
         // A call counts at some moment between the two, so delay alone must not look like an excess.
         let fullest = [sent, answered].map(|times| self.kind.fullest(&times, self.amount));
-        let judged = || {
-            calls
-                .iter()
-                .filter(|(sent, ..)| *sent >= FAULT_BEGINS - FAULT_BEGINS % WINDOW)
-        };
-        Outcome {
-            scenario: self,
-            fullest: fullest[0].min(fullest[1]),
-            admitted: judged().filter(|(.., passed, _)| *passed).count(),
-            ideal: judged().filter(|(.., is_due)| *is_due).count(),
-        }
+        fullest[0].min(fullest[1])
     }
 }
