@@ -168,7 +168,7 @@ impl Entry {
         let until = first_hit.map_or(time, |at| now.server.time(at));
         let unseen = until.saturating_sub(self.mirror.read_at(&self.limit));
         let cost = self.share.hits_elsewhere(unseen, estimate.weight);
-        estimate.presume_hits(&self.limit, cost, time);
+        estimate.presume_unseen(&self.limit, cost, time);
     }
 
     fn note_outage(&mut self, debt: &Debt, weight: f32, now: Now) {
@@ -191,7 +191,15 @@ impl Entry {
             ..
         } = *self.limit;
         let replicas = terms.replicas as f32;
-        let measured = self.share.weight(&self.limit, terms.replicas);
+        let unseen = match self
+            .pending
+            .as_ref()
+            .and_then(|pending| pending.estimate.as_ref())
+        {
+            Some(Estimate::Rate(estimate)) => estimate.unseen,
+            _ => 0,
+        };
+        let measured = self.share.weight(&self.limit, terms.replicas, unseen);
         if !terms.mode.expects_replies() || !self.has_caught_up() {
             measured
         } else if terms.mode == Mode::Allowance || eventual && terms.replicas > 1 {

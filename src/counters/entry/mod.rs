@@ -127,7 +127,7 @@ impl Entry {
         } else if let Action::Spend { cost, .. } = check.action
             && !self.has_evidence_of_loss(now)
         {
-            let weight = || self.share.weight(&check.limit, replicas());
+            let weight = || self.share.weight(&check.limit, replicas(), 0);
             advice.is_well_known =
                 self.mirror
                     .can_follow(&check.limit, cost, weight, now.on_server());

@@ -14,6 +14,8 @@ pub(super) struct RateEstimate {
     pub weight: f32,
     /// The hits that the weight has added. It keeps their fractions.
     presumed: f64,
+    /// Those of them that came between the mirror and the outage.
+    pub unseen: u64,
 }
 
 impl RateEstimate {
@@ -23,6 +25,7 @@ impl RateEstimate {
             counter: mirror.to_counter(limit, time),
             weight,
             presumed: 0.0,
+            unseen: 0,
         };
         for deferred in &pending.unsent.actions {
             estimate.counter.apply(limit, deferred.action, time);
@@ -143,10 +146,11 @@ impl RateEstimate {
     }
 
     /// Takes it that other replicas have admitted this much, as far as there is room.
-    pub fn presume_hits(&mut self, limit: &Limit, cost: u64, now: Millis) {
+    pub fn presume_unseen(&mut self, limit: &Limit, cost: u64, now: Millis) {
         let room = u64::from(limit.capacity()).saturating_sub(self.counter.used(limit));
-        self.presumed += cost.min(room) as f64;
-        self.record(limit, cost.min(room), now, now);
+        self.unseen = cost.min(room);
+        self.presumed += self.unseen as f64;
+        self.record(limit, self.unseen, now, now);
     }
 
     fn certain_usage(&mut self, limit: &Limit) -> u64 {

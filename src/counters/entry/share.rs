@@ -99,8 +99,8 @@ impl Share {
         (calls * (1.0 - 1.0 / weight) * self.usual_cost.max(1.0)) as u64
     }
 
-    /// All replicas' hits for each one of this replica's.
-    pub fn weight(&self, limit: &Limit, replicas: u32) -> f32 {
+    /// All replicas' hits for each one of this replica's, if the others have had `unseen` more.
+    pub fn weight(&self, limit: &Limit, replicas: u32, unseen: u64) -> f32 {
         if replicas == 1 || self.alone_for >= ALONE {
             return 1.0;
         }
@@ -112,7 +112,8 @@ impl Share {
         }
         let calls_in_limit = limit.amount as f32 / self.usual_cost.max(1.0);
         let trust = (f32::from(self.seen) / calls_in_limit.clamp(1.0, TRUSTED)).min(1.0);
-        let share = trust * self.own / self.all + (1.0 - trust) / replicas as f32;
+        let measured = self.own / (self.all + unseen as f32);
+        let share = trust * measured + (1.0 - trust) / replicas as f32;
         1.0 / share.clamp(1.0 / HISTORY, 1.0)
     }
 
