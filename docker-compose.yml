@@ -14,6 +14,9 @@ services:
       - /etc/envoy/envoy.yaml
       - --log-level
       - warn
+      # With this name, any client may choose its x-user-id. So the port is published on loopback only.
+      - --service-node
+      - compose
       # Envoy's own resolver takes any *.localhost for loopback. This one asks Docker.
       - --config-yaml
       - |
@@ -23,7 +26,7 @@ services:
             "@type": type.googleapis.com/envoy.extensions.network.dns_resolver.getaddrinfo.v3.GetAddrInfoDnsResolverConfig
     volumes: ["./envoy:/etc/envoy:ro"]
     ports: ["127.0.0.1:${ENVOY_PORT:-10000}:10000"]
-    # Envoy lets requests pass while it has no Weir to ask.
+    # Envoy answers 503 while it has no Weir to ask.
     depends_on:
       weir: {condition: service_healthy}
       app: {condition: service_started}

@@ -5,6 +5,10 @@ domain: api
 # While Redis is down: local (each replica limits at its share), allow, or deny (503).
 on_store_failure: local
 
+# /LOGIN/ is /login, Ann is ann, and one IPv6 /64 is one caller.
+# If your user ids can differ only in case, take out `user`.
+normalize: {path: path, user: case, remote_address: address}
+
 descriptors:
   # Each user. With no `value`, every value of the key has its own counter.
   - key: user
@@ -26,6 +30,14 @@ descriptors:
   - key: remote_address
     log_value: true # Not a secret, so logs and the status page may show it.
     rate_limit: {name: per_address, unit: minute, requests_per_unit: 2000}
+    descriptors:
+      # No one address takes every export slot. Hanging up frees a slot, so starts are limited too.
+      - key: path
+        value: /export
+        rate_limits:
+          - {name: address_exports, algorithm: concurrency, max_in_flight: 10}
+          - {name: address_export_starts, unit: minute, requests_per_unit: 30}
+      - key: path
 
   # Each endpoint, and each user on it.
   - key: path
@@ -45,7 +57,9 @@ descriptors:
     rate_limit: {name: all_exports, algorithm: concurrency, max_in_flight: 50}
     descriptors:
       - key: user
-        rate_limit: {name: export, algorithm: concurrency, max_in_flight: 3, lease: 60s}
+        rate_limits:
+          - {name: export, algorithm: concurrency, max_in_flight: 3, lease: 60s}
+          - {name: export_starts, unit: minute, requests_per_unit: 20}
   # Other endpoints have no limit of their own. Saying so keeps them out of the unmatched metric.
   - key: path
     rate_limit: {unlimited: true}

@@ -2,6 +2,9 @@
 # descriptors itself. If you use only the rate limit filter, delete this file.
 domain: edge
 
+# /LOGIN/ is /login, and one IPv6 /64 is one caller.
+normalize: {path: path, remote_address: address}
+
 authz:
   api_keys:
     header: x-api-key # Or `Authorization: Bearer KEY`.
@@ -19,7 +22,7 @@ authz:
     - [path, account]
 
 descriptors:
-  # This needs no identity, so it also ends the guessing of keys.
+  # This applies before the key is checked, so it also ends the guessing of keys.
   - key: remote_address
     log_value: true
     rate_limit: {name: per_address, unit: minute, requests_per_unit: 2000}

@@ -2,9 +2,8 @@
 #
 #   envoy -c envoy/envoy.yaml      clients on :10000, Weir on :8081, the app on :3000
 #
-# x-user-id and x-plan MUST come from authentication, or a client can be whoever it likes. This
-# file drops a client's own x-plan. It lets x-user-id through so that you can try the limits with
-# curl: when you add your authentication filter, drop that header in the same place.
+# x-user-id and x-plan come from your authentication filter: docs/envoy.md has one for JWTs. A
+# client's own are dropped, except that curl on this machine may name a user, to try the limits.
 
 static_resources:
   listeners:
@@ -23,12 +22,29 @@ static_resources:
                 normalize_path: true
                 merge_slashes: true
                 path_with_escaped_slashes_action: UNESCAPE_AND_REDIRECT
+                # What one client can make Envoy and Weir work on at once.
+                max_request_headers_kb: 32
+                http2_protocol_options: {max_concurrent_streams: 1024}
+                # A CGI-style server takes x_plan for x-plan.
+                common_http_protocol_options: {headers_with_underscores_action: DROP_HEADER}
                 early_header_mutation_extensions:
                   - name: drop_client_claims
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
                       mutations:
                         - remove: x-plan
+                        - remove: x-trial-user
+                        # For trying it out. In production, delete this item.
+                        - append:
+                            header:
+                              key: x-trial-user
+                              value: >-
+                                %CEL('x-user-id' in request.headers && !('x-forwarded-for' in request.headers)
+                                && (source.address.startsWith('127.0.0.1:') || xds.node.id == 'compose')
+                                ? request.headers['x-user-id'] : '')%
+                        - remove: x-user-id
+                        - append: {header: {key: x-user-id, value: "%REQ(x-trial-user)%"}}
+                        - remove: x-trial-user
 
                 http_filters:
                   # Your authentication filter goes here, and sets x-user-id and x-plan.
@@ -36,14 +52,18 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
-                      timeout: 0.05s
-                      # If Weir itself is down, requests pass. Redis being down is not this case.
-                      failure_mode_deny: false
+                      # Long, because its clock runs while Envoy itself works through a burst. A slow
+                      # Redis costs only weir-store-timeout.
+                      timeout: 5s
+                      # If Weir itself cannot be asked, requests get 503. With false, they pass.
+                      failure_mode_deny: true
+                      status_on_error: {code: ServiceUnavailable}
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service:
                           envoy_grpc: {cluster_name: weir}
                           initial_metadata:
+                            - {key: weir-store-timeout, value: 50ms}
                             - {key: x-request-id, value: "%REQ(x-request-id)%"}
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
@@ -86,6 +106,7 @@ static_resources:
                                       descriptor_key: path
                                       text: request.url_path
                             - actions: [*path, *user]
+                            - actions: [{remote_address: {}}, *path]
 
                             # With no user, or an empty one, count by address.
                             - actions:
@@ -103,14 +124,25 @@ static_resources:
                             - actions:
                                 - generic_key: {descriptor_key: service, descriptor_value: all}
 
-                            # /chat needs a user.
+                            # /chat needs a user, in any spelling: a `;` before it may hide a segment.
                             - actions:
                                 - header_value_match:
                                     descriptor_key: identity
                                     descriptor_value: missing
                                     headers:
-                                      - &chat {name: ":path", string_match: {prefix: /chat}}
+                                      - &chat {name: ":path", string_match: {safe_regex: {regex: '(?i)(\C*;\C*)?/chat\C*'}}}
                                       - *no_user
+                                      - {name: ":method", string_match: {exact: OPTIONS}, invert_match: true}
+                            # So does an OPTIONS request that is not a browser's CORS preflight.
+                            - actions:
+                                - header_value_match:
+                                    descriptor_key: identity
+                                    descriptor_value: missing
+                                    headers:
+                                      - *chat
+                                      - *no_user
+                                      - {name: ":method", string_match: {exact: OPTIONS}}
+                                      - {name: access-control-request-method, present_match: false}
 
                             # Before /chat, check that tokens are left. After it, charge those used.
                             - hits_addend: {number: 0}
@@ -129,10 +161,18 @@ static_resources:
                                     descriptor_key: lease
                                     metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
 
-                # Every refusal from Weir would be a 429. These two are not about the client's rate.
                 local_reply_config:
                   mappers:
+                    # Weir could not be asked.
+                    - filter: {response_flag_filter: {flags: [RLSE]}}
+                      headers_to_add: [{header: {key: retry-after, value: "1"}}]
+                      body: {inline_string: '{"error":"Service temporarily unavailable. Please try again."}'}
+                      body_format_override: &json
+                        content_type: application/json
+                        text_format_source: {inline_string: "%LOCAL_REPLY_BODY%"}
+                    # Every refusal from Weir would be a 429, but not all are about the client's rate.
                     - status_code: 503
+                      body_format_override: *json
                       filter:
                         metadata_filter:
                           match_if_key_not_found: false
@@ -141,6 +181,7 @@ static_resources:
                             path: [{key: verdict}]
                             value: {string_match: {exact: unavailable}}
                     - status_code: 401
+                      body_format_override: *json
                       filter:
                         metadata_filter:
                           match_if_key_not_found: false
@@ -148,6 +189,8 @@ static_resources:
                             filter: envoy.filters.http.ratelimit
                             path: [{key: verdict}]
                             value: {string_match: {exact: unauthenticated}}
+                    - filter: {response_flag_filter: {flags: [RL]}}
+                      body_format_override: *json
 
   # A name that ends in .localhost is this machine. docker-compose.yml points these at containers.
   clusters:
@@ -155,6 +198,9 @@ static_resources:
       type: STRICT_DNS
       dns_lookup_family: V4_ONLY
       connect_timeout: 1s
+      # The defaults, of 1,024 calls and 3 retries at once, would fail part of a burst.
+      circuit_breakers:
+        thresholds: [{max_requests: 100000, max_pending_requests: 100000, max_retries: 100000}]
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -11,6 +11,8 @@ impl Drop for ExitOnPanic {
     fn drop(&mut self) {
         if std::thread::panicking() {
             tracing::error!(task = self.0, "a background task died, so Weir stops");
+            // For the thread that writes the log.
+            std::thread::sleep(std::time::Duration::from_millis(100));
             std::process::exit(EXIT_CODE);
         }
     }

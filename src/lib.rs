@@ -7,6 +7,8 @@
 // Each module imports only from those above it.
 mod background;
 
+mod throttle;
+
 mod model;
 
 mod algorithm;
@@ -35,7 +37,7 @@ mod cli;
 
 pub use cli::run;
 pub use counters::redis::{Network, RedisSettings, RedisUrl};
-pub use counters::{BackendKind, BackendStatus, Backlog, CounterSettings, Counters};
+pub use counters::{BackendKind, BackendStatus, Backlog, CounterSettings, Counters, SharedSecret};
 pub use limiter::{Limiter, LimiterSettings};
 pub use model::{
     Algorithm, Clock, Decision, Descriptor, Entry, Hits, Millis, Outcome, Request, Role, Unit,

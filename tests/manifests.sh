@@ -112,13 +112,12 @@ done
 
 echo "Istio's patches, applied to a bare gateway"
 # shellcheck disable=SC2016 # The variable is yq's.
-yq '(.spec.configPatches | map({.applyTo: .patch.value}) | .[] as $patch ireduce ({}; . * $patch)) as $patch | {
+yq 'explode(.) | (.spec.configPatches | map({.applyTo: .patch.value}) | .[] as $patch ireduce ({}; . * $patch)) as $patch | {
   "static_resources": {
     "clusters": [$patch.CLUSTER],
     "listeners": [{
       "address": {"socket_address": {"address": "127.0.0.1", "port_value": 10000}},
-      "filter_chains": [{"filters": [{"name": "envoy.filters.network.http_connection_manager", "typed_config": {
-        "@type": "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+      "filter_chains": [{"filters": [{"name": "envoy.filters.network.http_connection_manager", "typed_config": $patch.NETWORK_FILTER.typed_config * {
         "stat_prefix": "gateway",
         "use_remote_address": true,
         "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"]} * $patch.VIRTUAL_HOST]},

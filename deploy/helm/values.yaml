@@ -23,12 +23,12 @@ autoscaling:
 
 # Threads in each replica. Raise the CPU request in step.
 workers: 1
-# No CPU limit: a throttled Weir misses Envoy's timeout. The memory limit is for a full table of keys.
+# No CPU limit: a throttled Weir holds up every request. The memory limit is for a full table of keys.
 resources:
   requests: {cpu: 500m, memory: 64Mi}
   limits: {memory: 512Mi}
 
-# Whoever reaches either port can spend anyone's allowance. Both lists hold NetworkPolicy peers:
+# Whoever reaches the gRPC port can spend anyone's allowance. Both lists hold NetworkPolicy peers:
 #   - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: istio-system}}
 networkPolicy:
   enabled: false

@@ -19,6 +19,9 @@ spec:
           name: weir
           type: STRICT_DNS
           connect_timeout: 1s
+          # The defaults, of 1,024 calls and 3 retries at once, would fail part of a burst.
+          circuit_breakers:
+            thresholds: [{max_requests: 100000, max_pending_requests: 100000, max_retries: 100000}]
           typed_extension_protocol_options:
             envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
               "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
@@ -52,12 +55,68 @@ spec:
           typed_config:
             "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
             domain: gateway
-            timeout: 0.05s
-            failure_mode_deny: false
+            # Long, because its clock runs while Envoy itself works through a burst. A slow
+            # Redis costs only weir-store-timeout.
+            timeout: 5s
+            # If Weir itself cannot be asked, requests get 503. With false, they pass.
+            failure_mode_deny: true
+            status_on_error: {code: ServiceUnavailable}
             rate_limit_service:
               transport_api_version: V3
               grpc_service:
                 envoy_grpc: {cluster_name: weir}
+                initial_metadata: [{key: weir-store-timeout, value: 50ms}]
+                # Only where the call never reached Weir, so nothing is charged twice.
+                retry_policy:
+                  retry_on: connect-failure,refused-stream
+                  num_retries: 2
+                  # Envoy also takes max_interval as each try's timeout, so keep it long.
+                  retry_back_off: {base_interval: 0.001s, max_interval: 60s}
+
+    - applyTo: NETWORK_FILTER
+      match:
+        context: GATEWAY
+        listener:
+          filterChain:
+            filter: {name: envoy.filters.network.http_connection_manager}
+      patch:
+        operation: MERGE
+        value:
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+            # What one client can make Envoy and Weir work on at once.
+            max_request_headers_kb: 32
+            http2_protocol_options: {max_concurrent_streams: 1024}
+            local_reply_config:
+              mappers:
+                # Weir could not be asked.
+                - filter: {response_flag_filter: {flags: [RLSE]}}
+                  headers_to_add: [{header: {key: retry-after, value: "1"}}]
+                  body: {inline_string: '{"error":"Service temporarily unavailable. Please try again."}'}
+                  body_format_override: &json
+                    content_type: application/json
+                    text_format_source: {inline_string: "%LOCAL_REPLY_BODY%"}
+                # Every refusal from Weir would be a 429, but not all are about the client's rate.
+                - status_code: 503
+                  body_format_override: *json
+                  filter:
+                    metadata_filter:
+                      match_if_key_not_found: false
+                      matcher:
+                        filter: envoy.filters.http.ratelimit
+                        path: [{key: verdict}]
+                        value: {string_match: {exact: unavailable}}
+                - status_code: 401
+                  body_format_override: *json
+                  filter:
+                    metadata_filter:
+                      match_if_key_not_found: false
+                      matcher:
+                        filter: envoy.filters.http.ratelimit
+                        path: [{key: verdict}]
+                        value: {string_match: {exact: unauthenticated}}
+                - filter: {response_flag_filter: {flags: [RL]}}
+                  body_format_override: *json
 
     - applyTo: VIRTUAL_HOST
       match: {context: GATEWAY}

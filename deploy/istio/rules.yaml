@@ -1,5 +1,9 @@
 # envoy-filter.yaml builds the descriptor that this rule matches.
 domain: gateway
+
+# One IPv6 /64 is one caller.
+normalize: {remote_address: address}
+
 descriptors:
   - key: remote_address
     log_value: true

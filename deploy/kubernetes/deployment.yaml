@@ -31,8 +31,9 @@ spec:
             - {name: WEIR_LOG_FORMAT, value: json}
             # The default goes by the node's cores, and one worker outruns one pod's Envoy.
             - {name: WEIR_WORKERS, value: "1"}
-            # A budget of 51 MB for keys, which fits the memory limit.
+            # 51 MB for keys and 32 MiB for connections and calls, which fit the memory limit.
             - {name: WEIR_MAX_COUNTERS, value: "200000"}
+            - {name: WEIR_BUFFER_BUDGET, value: "32"}
             # Envoy has stopped by then, so there is nobody to wait for.
             - {name: WEIR_DRAIN_DELAY, value: 0s}
           ports:
@@ -43,7 +44,7 @@ spec:
             failureThreshold: 30
           livenessProbe:
             httpGet: {path: /healthcheck, port: metrics}
-          # No CPU limit: a throttled Weir misses Envoy's timeout.
+          # No CPU limit: a throttled Weir holds up every request.
           resources:
             requests: {cpu: 100m, memory: 32Mi}
             limits: {memory: 128Mi}

@@ -12,19 +12,41 @@ static_resources:
                 use_remote_address: true
                 # The number of proxies in front. With too few, all clients share a proxy's address.
                 xff_num_trusted_hops: 0
+                # What one client can make Envoy and Weir work on at once.
+                max_request_headers_kb: 32
+                http2_protocol_options: {max_concurrent_streams: 1024}
+                # A CGI-style server takes x_user_id for x-user-id.
+                common_http_protocol_options: {headers_with_underscores_action: DROP_HEADER}
+                early_header_mutation_extensions:
+                  - name: drop_client_claims
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations:
+                        - remove: x-user-id
 
                 http_filters:
-                  # Your authentication filter goes here. Until it sets x-user-id, clients choose their own.
+                  # Your authentication filter goes here, and sets x-user-id.
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
-                      timeout: 0.05s
-                      failure_mode_deny: false
+                      # Long, because its clock runs while Envoy itself works through a burst. A slow
+                      # Redis costs only weir-store-timeout.
+                      timeout: 5s
+                      # If Weir itself cannot be asked, requests get 503. With false, they pass.
+                      failure_mode_deny: true
+                      status_on_error: {code: ServiceUnavailable}
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service:
                           envoy_grpc: {cluster_name: weir}
+                          initial_metadata: [{key: weir-store-timeout, value: 50ms}]
+                          # Only where the call never reached Weir, so nothing is charged twice.
+                          retry_policy:
+                            retry_on: connect-failure,refused-stream
+                            num_retries: 2
+                            # Envoy also takes max_interval as each try's timeout, so keep it long.
+                            retry_back_off: {base_interval: 0.001s, max_interval: 60s}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -46,10 +68,18 @@ static_resources:
                                 - actions: [{remote_address: {}}]
                                 - actions: [{request_headers: {header_name: x-user-id, descriptor_key: user}}]
 
-                # A refusal by `on_store_failure: deny` is not about the client's rate.
                 local_reply_config:
                   mappers:
+                    # Weir could not be asked.
+                    - filter: {response_flag_filter: {flags: [RLSE]}}
+                      headers_to_add: [{header: {key: retry-after, value: "1"}}]
+                      body: {inline_string: '{"error":"Service temporarily unavailable. Please try again."}'}
+                      body_format_override: &json
+                        content_type: application/json
+                        text_format_source: {inline_string: "%LOCAL_REPLY_BODY%"}
+                    # Every refusal from Weir would be a 429, but not all are about the client's rate.
                     - status_code: 503
+                      body_format_override: *json
                       filter:
                         metadata_filter:
                           match_if_key_not_found: false
@@ -57,9 +87,23 @@ static_resources:
                             filter: envoy.filters.http.ratelimit
                             path: [{key: verdict}]
                             value: {string_match: {exact: unavailable}}
+                    - status_code: 401
+                      body_format_override: *json
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher:
+                            filter: envoy.filters.http.ratelimit
+                            path: [{key: verdict}]
+                            value: {string_match: {exact: unauthenticated}}
+                    - filter: {response_flag_filter: {flags: [RL]}}
+                      body_format_override: *json
 
   clusters:
     - name: weir
+      # The defaults, of 1,024 calls and 3 retries at once, would fail part of a burst.
+      circuit_breakers:
+        thresholds: [{max_requests: 100000, max_pending_requests: 100000, max_retries: 100000}]
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

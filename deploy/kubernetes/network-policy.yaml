@@ -8,7 +8,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 10000}]
-    # Weir's metrics. The same port takes POST /json, which can spend anyone's allowance.
+    # Weir's metrics.
     - ports: [{port: 8080}]
       from:
         - namespaceSelector:

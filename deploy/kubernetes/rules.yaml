@@ -1,5 +1,9 @@
 # envoy.yaml builds the descriptors that these rules match.
 domain: api
+
+# One IPv6 /64 is one caller, and `Ann` is `ann`.
+normalize: {remote_address: address, user: case}
+
 descriptors:
   - key: remote_address
     log_value: true

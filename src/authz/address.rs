@@ -1,14 +1,12 @@
 use std::net::{IpAddr, SocketAddr};
 
-use ipnet::{IpNet, Ipv6Net};
+use ipnet::IpNet;
 
 use super::HttpRequest;
 
 /// The TCP peer or, behind trusted proxies, the rightmost address that they do not vouch for.
-pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> String {
-    let Some(mut client) = parse(request.peer) else {
-        return String::new();
-    };
+pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> Option<IpAddr> {
+    let mut client = parse(request.peer)?;
     let lines = request
         .headers
         .iter()
@@ -22,11 +20,7 @@ pub(super) fn client(request: &HttpRequest, trusted: &[IpNet]) -> String {
     {
         client = hop;
     }
-    match client {
-        IpAddr::V4(address) => address.to_string(),
-        // One subscriber has a whole /64 to choose from.
-        IpAddr::V6(address) => Ipv6Net::new_assert(address, 64).trunc().to_string(),
-    }
+    Some(client)
 }
 
 /// Some load balancers add the port.

@@ -14,6 +14,8 @@ const AUTHORIZATION: Bytes = Bytes::from_static(b"authorization");
 pub enum Caller {
     Known(Arc<Identity>),
     Anonymous,
+    /// A CORS preflight, where anonymous callers are refused.
+    Preflight,
     /// The credential is wrong, or missing where one is needed.
     Refused,
 }
@@ -56,6 +58,7 @@ pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Byt
         (None, None, None) if settings.allow_anonymous => {
             return (Caller::Anonymous, secret_headers);
         }
+        (None, None, None) if request.is_preflight() => return (Caller::Preflight, secret_headers),
         (None, None, None) => None,
     };
     (

@@ -1,8 +1,8 @@
 //! For ext_authz: from an HTTP request to who is calling, and to its descriptors.
 
 mod address;
+mod host;
 mod identity;
-mod path;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,11 @@ use prost_types::Struct;
 pub use identity::Caller;
 
 use crate::model::{Descriptor, Entry};
-use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Rules, Source};
+use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Form, Rules, Source, resolved_path};
+
+/// What the upstream is told of the caller.
+pub const ACCOUNT_HEADER: &str = "x-weir-account";
+pub const PLAN_HEADER: &str = "x-weir-plan";
 
 /// What Envoy tells of a request.
 #[derive(Debug, Default)]
@@ -44,10 +48,10 @@ fn first<'a>(pairs: &[Pair<'a>], name: &[u8]) -> Option<&'a [u8]> {
 pub struct AuthzRequest {
     pub domain: Arc<str>,
     pub caller: Caller,
-    /// Without those that need an identity, if the caller has none.
+    /// For a caller who is refused, and for a preflight, only those of its own address.
     pub descriptors: Vec<Descriptor>,
-    /// The headers that carry an API key, which the upstream must not see.
-    pub secret_headers: Vec<Bytes>,
+    /// Those that the upstream must not see: an API key, and what could pass for Weir's own.
+    pub hidden_headers: Vec<Bytes>,
 }
 
 impl<'a> HttpRequest<'a> {
@@ -58,11 +62,12 @@ impl<'a> HttpRequest<'a> {
     /// The error says why no domain's `authz` applies.
     pub fn to_authz_request(&self, rules: &Rules) -> Result<AuthzRequest, String> {
         let (domain, authz) = self.domain(rules)?;
-        let (caller, secret_headers) = identity::identify(self, authz);
+        let (caller, mut hidden_headers) = identity::identify(self, authz);
+        hidden_headers.extend(self.lookalikes_of_identity());
         let entry = |attribute: &Attribute| {
             Some(Entry {
                 key: attribute.key.clone(),
-                value: self.value(attribute, &caller, authz)?,
+                value: self.value(attribute, domain.forms.of(&attribute.key), &caller, authz)?,
             })
         };
         let descriptors = authz.settings.descriptors.iter().filter_map(|attributes| {
@@ -71,12 +76,42 @@ impl<'a> HttpRequest<'a> {
                 ..Descriptor::default()
             })
         });
+        let mut descriptors: Vec<_> = descriptors.collect();
+        // Or a stranger could use up a limit that paying callers share.
+        if matches!(caller, Caller::Refused | Caller::Preflight) {
+            descriptors.retain(|descriptor| {
+                rules
+                    .find(Some(domain), descriptor)
+                    .is_per_address(domain, descriptor)
+            });
+        }
         Ok(AuthzRequest {
             domain: domain.name.clone(),
-            descriptors: descriptors.collect(),
+            descriptors,
             caller,
-            secret_headers,
+            hidden_headers,
         })
+    }
+
+    /// CGI-style servers take `x_weir_plan` for `x-weir-plan`.
+    fn lookalikes_of_identity(&self) -> impl Iterator<Item = Bytes> {
+        let is_like = |name: &[u8], own: &str| {
+            let dashed = name
+                .iter()
+                .map(|byte| if *byte == b'_' { b'-' } else { *byte });
+            name.len() == own.len() && name.contains(&b'_') && dashed.eq(own.bytes())
+        };
+        let names = self.headers.iter().map(|(name, _)| *name);
+        names
+            .filter(move |name| is_like(name, ACCOUNT_HEADER) || is_like(name, PLAN_HEADER))
+            .map(Bytes::copy_from_slice)
+    }
+
+    /// A browser sends no credential with one.
+    fn is_preflight(&self) -> bool {
+        self.method == b"OPTIONS"
+            && self.header(b"origin").is_some()
+            && self.header(b"access-control-request-method").is_some()
     }
 
     fn domain<'r>(&self, rules: &'r Rules) -> Result<(&'r Domain, &'r Authz), String> {
@@ -104,14 +139,29 @@ impl<'a> HttpRequest<'a> {
         ))
     }
 
-    /// `None` leaves the descriptor out. Nothing that a client controls can do that.
-    fn value(&self, attribute: &Attribute, caller: &Caller, authz: &Authz) -> Option<Bytes> {
-        let address = || address::client(self, &authz.settings.trusted_proxies);
+    /// `None` leaves the descriptor out. Nothing that a client controls can do that. A path or an
+    /// address that the rules will normalise is given as it came.
+    fn value(
+        &self,
+        attribute: &Attribute,
+        form: Form,
+        caller: &Caller,
+        authz: &Authz,
+    ) -> Option<Bytes> {
+        let address = || {
+            let client = address::client(self, &authz.settings.trusted_proxies);
+            client
+                .map(|address| address.to_string().into_bytes())
+                .unwrap_or_default()
+        };
+        let network = || Form::Address.apply(&address());
         match (attribute.source, caller) {
-            (Source::RemoteAddress, _) => Some(address().into()),
+            (Source::RemoteAddress, _) if form == Form::Address => Some(address().into()),
+            (Source::RemoteAddress, _) => Some(network().into()),
             (Source::Method, _) => Some(Bytes::copy_from_slice(self.method)),
-            (Source::Host, _) => Some(path::normal_host(self.host)),
-            (Source::Path, _) => Some(path::normal_path(self.path)),
+            (Source::Host, _) => Some(host::normal_host(self.host)),
+            (Source::Path, _) if form == Form::Path => Some(Bytes::copy_from_slice(self.path)),
+            (Source::Path, _) => Some(resolved_path(self.path).into()),
             (Source::Header, _) => Some(Bytes::copy_from_slice(
                 self.header(&attribute.key).unwrap_or_default(),
             )),
@@ -124,9 +174,11 @@ impl<'a> HttpRequest<'a> {
                 Some(identity.plan.clone().unwrap_or_default())
             }
             // So that leaving out the key is no way round a limit for each account.
-            (Source::Account, Caller::Anonymous) => {
-                Some(format!("{ANONYMOUS_NAME}:{}", address()).into())
-            }
+            (Source::Account, Caller::Anonymous) => Some(
+                [ANONYMOUS_NAME.as_bytes(), b":", &network()]
+                    .concat()
+                    .into(),
+            ),
             (Source::Plan, Caller::Anonymous) => Some(ANONYMOUS_NAME.into()),
             (Source::KeyId | Source::Account | Source::Plan, _) => None,
         }

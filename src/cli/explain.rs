@@ -75,7 +75,7 @@ struct ExplainedRequest {
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let rules = options.offline.load(options.rules)?;
     if let Some(descriptor) = options.descriptor {
-        let (explanation, _) = rules.explain(&options.domain, &descriptor);
+        let (explanation, _) = rules.explain(&options.domain, &descriptor, None);
         return options
             .format
             .print(&explanation, output::explanation, true);
@@ -144,6 +144,7 @@ fn explain_request(
                 .join(", ")
         }
         Caller::Anonymous => "anonymous".into(),
+        Caller::Preflight => "a CORS preflight, which needs no key".into(),
         Caller::Refused => "refused with 401, after the limits below".into(),
     };
     Ok(ExplainedRequest {
@@ -151,7 +152,7 @@ fn explain_request(
         descriptors: authz
             .descriptors
             .iter()
-            .map(|descriptor| rules.explain(&authz.domain, descriptor).0)
+            .map(|descriptor| rules.explain(&authz.domain, descriptor, None).0)
             .collect(),
     })
 }

@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
 use super::on_redis::{Location, RedisCounters};
-use crate::model::{Millis, fingerprint};
-use crate::telemetry::Throttle;
+use crate::model::{Millis, short_hash};
+use crate::throttle::Throttle;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 pub(super) const RESET_POLL: Duration = Duration::from_millis(500);
@@ -77,7 +77,7 @@ fn rosters(domains: &Domains) -> Vec<String> {
         for domain in set {
             digest.update(Sha256::digest(domain.as_bytes()));
         }
-        fingerprint(&digest.finalize())
+        short_hash(&digest.finalize())
     };
     let mut rosters = vec![name(domains)];
     if domains.len() > 1 {
@@ -141,6 +141,7 @@ impl RedisCounters {
     async fn keep_checking_servers(&self, backend: usize) {
         loop {
             sleep(HEARTBEAT).await;
+            self.replica.backends[backend].redis.health.log_change();
             self.clients[backend].check_servers().await;
         }
     }

@@ -10,6 +10,7 @@ mod memory;
 mod on_redis;
 mod overflow;
 pub mod redis;
+mod secret;
 mod shard;
 mod table;
 mod write_back;
@@ -29,9 +30,12 @@ use self::memory::{CounterTable, MemoryCounters};
 use self::on_redis::RedisCounters;
 use self::overflow::Overflow;
 use self::redis::RedisSettings;
+pub use self::secret::SharedSecret;
 use self::table::{Budget, Evict};
 pub use self::write_back::Backlog;
-use crate::model::{Action, Check, Clock, Count, FailurePolicy, Few, Lease, Reading, admits};
+use crate::model::{
+    Action, Algorithm, Check, Clock, Count, FailurePolicy, Few, Lease, Reading, admits,
+};
 
 /// What `max_counters` allows for each, on average. A counter with one hit takes half of it.
 const BYTES_PER_COUNTER: usize = 256;
@@ -46,6 +50,7 @@ pub struct CounterSettings {
     pub clock: Clock,
     /// Random.
     pub replica_id: u64,
+    pub secret: Arc<SharedSecret>,
 }
 
 impl CounterSettings {
@@ -144,6 +149,35 @@ impl Counters {
         Lease::new_id(self.settings.replica_id, self.settings.clock.now(), serial)
     }
 
+    pub(crate) fn secret(&self) -> &SharedSecret {
+        &self.settings.secret
+    }
+
+    /// Before the first call, so that its lease and fingerprints mean the same on every replica.
+    pub async fn agree_on_secret(&self) {
+        if let Store::Redis(redis) = &self.store {
+            redis.agree_on_secret().await;
+        }
+    }
+
+    /// Leaves in a returned lease only the counters that are surely concurrency limits, with those
+    /// windows. A replica that has not reached Redis signs with a secret of its own, so for a
+    /// signature that is not ours, this replica's own knowledge of the key must do.
+    pub(crate) fn vet(&self, lease: &mut Lease) {
+        if lease.is_signed_with(&self.secret().load()) {
+            return;
+        }
+        lease.counters.retain(|(key, window)| {
+            let Store::Redis(redis) = &self.store else {
+                return false;
+            };
+            let known = redis.view(*key, |entry| {
+                (entry.limit().algorithm, entry.limit().window)
+            });
+            known == Some((Algorithm::Concurrency, *window))
+        });
+    }
+
     /// For operators: peeks at counters or resets them. `None` if Redis does not answer.
     pub async fn inspect(&self, checks: &[Check]) -> Option<Vec<Reading>> {
         match &self.store {
@@ -163,7 +197,11 @@ impl Counters {
         match &self.store {
             Store::Memory(_) => std::future::pending().await,
             Store::Redis(redis) => {
-                tokio::join!(redis.keep_writing(), redis.keep_beating(&domains));
+                tokio::join!(
+                    redis.keep_writing(),
+                    redis.keep_beating(&domains),
+                    redis.keep_agreeing_on_secret()
+                );
             }
         }
     }

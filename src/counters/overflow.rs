@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use super::memory::CounterTable;
 use super::table::{Budget, Evict};
 use crate::model::{Action, Algorithm, Check, Clock, CounterKey, Millis, Reading, Role};
-use crate::telemetry::Throttle;
+use crate::throttle::Throttle;
 
 /// So many different limits can each fill all their counters.
 const LIMITS: usize = 4;

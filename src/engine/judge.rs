@@ -15,6 +15,24 @@ use crate::rules::Rules;
 /// The breaker probes ten times a second, so the next second is as good as any.
 const RETRY_WHEN_UNAVAILABLE: Millis = 1000;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Undecided {
+    /// The call is past the limits of size.
+    TooLarge,
+    /// There is no memory to spare for it, or it did not arrive in time.
+    Overloaded,
+}
+
+impl Undecided {
+    /// The name of the one that counts these.
+    pub fn metric(self) -> &'static str {
+        match self {
+            Self::TooLarge => "weir_oversized_calls_total",
+            Self::Overloaded => "weir_shed_calls_total",
+        }
+    }
+}
+
 /// One limit, and how it came out.
 #[derive(Clone, Copy)]
 struct Finding<'a> {
@@ -69,7 +87,7 @@ pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
         // Of quotas that are all over, the call needs only the first to come back.
         let quota = counting()
             .filter(|finding| finding.part.role == Role::Quota)
-            .min_by_key(|finding| finding.severity());
+            .min_by_key(|finding| (finding.can_never_fit(), finding.severity()));
         let enforced = counting().filter(|finding| finding.part.role == Role::Enforced);
         (decision.refusal, decision.headline) = refusal(plan, enforced.chain(quota), false);
     }
@@ -84,14 +102,21 @@ pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
     (decision, Duration::from_millis(hold))
 }
 
-/// The answer to a call that is past Weir's limits of size. An error would let it through.
-pub fn too_large(rules: &Rules, descriptors: usize) -> Decision {
-    let rules_version = rules.version.clone();
+/// The answer to a call that Weir will not decide. An error could let it through.
+pub fn refuse(rules: &Rules, reason: Undecided, descriptors: usize) -> Decision {
+    let (verdict, rule, retry_after) = match reason {
+        Undecided::TooLarge => (Verdict::TooLarge, "(size)", None),
+        Undecided::Overloaded => (
+            Verdict::Unavailable,
+            "(overload)",
+            Some(RETRY_WHEN_UNAVAILABLE),
+        ),
+    };
     let refusal = Refusal {
-        verdict: Verdict::TooLarge,
-        rule: "(size)".into(),
-        rules_version,
-        retry_after: 1000,
+        verdict,
+        rule: rule.into(),
+        rules_version: rules.version.clone(),
+        retry_after,
         shadow: false,
     };
     Decision {
@@ -147,7 +172,7 @@ fn refusal<'a>(
                 verdict,
                 rule,
                 rules_version: rules_version(),
-                retry_after: 0,
+                retry_after: None,
                 shadow,
             }),
             None,
@@ -164,6 +189,7 @@ fn refusal<'a>(
         .iter()
         .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()))
         .unwrap_or(gravest);
+    let can_ever_pass = !findings.iter().any(|finding| finding.can_never_fit());
     let rule = gravest
         .part
         .name
@@ -173,7 +199,7 @@ fn refusal<'a>(
         verdict,
         rule,
         rules_version: rules_version(),
-        retry_after: longest.retry_after(),
+        retry_after: can_ever_pass.then(|| longest.retry_after()),
         shadow,
     };
     (
@@ -193,6 +219,7 @@ fn lease(plan: &Plan, counts: &[Count]) -> Option<Lease> {
                 .get_or_insert(Lease {
                     id,
                     counters: Vec::new(),
+                    signature: None,
                 })
                 .counters
                 .push((check.key, check.limit.window));
@@ -239,14 +266,17 @@ impl Finding<'_> {
         }
     }
 
+    fn can_never_fit(&self) -> bool {
+        !self.count.fits() && self.check.demand() > Some(self.check.limit.capacity().into())
+    }
+
     fn verdict(&self) -> Option<Verdict> {
-        let capacity = u64::from(self.check.limit.capacity());
         match self.count.reading().map(|reading| reading.standing) {
             _ if self.count.fits() => None,
             None => Some(Verdict::Unavailable),
             Some(Standing::Blocked) => Some(Verdict::Blocked),
             // A limit of 0 is a plain "no".
-            Some(_) if capacity > 0 && self.check.demand() > Some(capacity) => {
+            Some(_) if self.check.limit.capacity() > 0 && self.can_never_fit() => {
                 Some(Verdict::TooLarge)
             }
             Some(_) => Some(Verdict::OverLimit),

@@ -4,5 +4,5 @@
 mod judge;
 mod plan;
 
-pub use judge::{judge, too_large};
+pub use judge::{Undecided, judge, refuse};
 pub use plan::{Plan, PlanSettings, plan};

@@ -4,13 +4,13 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use crate::model::{
     Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Hits, Lease, Limit, MAX_COST, Millis,
     Request, Role,
 };
-use crate::rules::{Match, RuleLimit, Rules};
+use crate::rules::{Match, Replacement, RuleLimit, Rules};
 
 /// A Lua function takes at most 8,000 values, and the script needs three for each check of a batch.
 const MAX_CHECKS: usize = 2048;
@@ -50,14 +50,18 @@ pub struct PlanSettings {
     pub strictest_role: Role,
     /// For a limit that a descriptor brings.
     pub default_algorithm: Algorithm,
+    /// A limit in shadow mode may replace one that is enforced, as in envoyproxy/ratelimit.
+    pub shadow_replaces_enforced: bool,
 }
 
-/// `None` if the request is past the limits of size. `new_lease` is called at most once.
+/// `None` if the request is past the limits of size. `new_lease` is called at most once, and
+/// `vet_lease` takes out of a returned lease whatever may be forged.
 pub fn plan<'r>(
     rules: &'r Rules,
     request: &Request,
     settings: PlanSettings,
     new_lease: impl Fn() -> u64,
+    vet_lease: impl Fn(&mut Lease),
 ) -> Option<Plan<'r>> {
     if request.descriptors.len() > Request::MAX_DESCRIPTORS {
         return None;
@@ -74,11 +78,15 @@ pub fn plan<'r>(
         policies: Few::new(),
     };
 
-    let mut replaced = HashSet::default();
+    // For each name, whether an enforced limit of that name is replaced too.
+    let mut replaced: HashMap<_, bool> = HashMap::default();
     for descriptor in &request.descriptors {
         let found = rules.find(domain, descriptor);
         let lease = Lease::returned_by(descriptor);
-        replaced.extend(&found.rule.effect.replaces);
+        for Replacement { name, is_by_shadow } in &found.rule.effect.replaces {
+            *replaced.entry(name).or_default() |=
+                !is_by_shadow || settings.shadow_replaces_enforced;
+        }
         plan.items.push(Item {
             reject: found
                 .rule
@@ -88,7 +96,8 @@ pub fn plan<'r>(
             returns_lease: lease.is_some(),
             found,
         });
-        if let Some(lease) = lease {
+        if let Some(mut lease) = lease {
+            vet_lease(&mut lease);
             plan.release(lease);
         }
     }
@@ -102,12 +111,17 @@ pub fn plan<'r>(
         if plan.items[item].returns_lease || own.is_none() && written.is_empty() {
             continue;
         }
+        // Or a stranger could use up a limit that others share.
+        if is_rejected && !domain.is_some_and(|domain| found.is_per_address(domain, descriptor)) {
+            continue;
+        }
         let digest = found.digest(&request.domain, descriptor);
         let named = written.iter().map(|limit| (limit, limit.name.as_ref()));
         for (rule_limit, name) in named.chain(own.iter().map(|limit| (limit, None))) {
-            if name.is_some_and(|name| replaced.contains(name))
-                || is_rejected && !rule_limit.charge_always
-            {
+            let is_replaced = name
+                .and_then(|name| replaced.get(name))
+                .is_some_and(|if_enforced| *if_enforced || rule_limit.role == Role::Shadow);
+            if is_replaced || is_rejected && !rule_limit.charge_always {
                 continue;
             }
             let Some(action) = action(descriptor.hits, rule_limit, || *lease_id) else {

@@ -8,7 +8,7 @@ use crate::rules::Explanation;
 
 impl Limiter {
     pub fn explain(&self, domain: &str, descriptor: &Descriptor) -> Explanation {
-        self.rules.active().rules.explain(domain, descriptor).0
+        self.explain_with_checks(domain, descriptor).0
     }
 
     /// With what is left of each limit. `None` if Redis does not answer.
@@ -36,13 +36,25 @@ impl Limiter {
         Some(explanation)
     }
 
+    fn explain_with_checks(
+        &self,
+        domain: &str,
+        descriptor: &Descriptor,
+    ) -> (Explanation, Vec<Check>) {
+        let secret = self.counters.secret().load();
+        self.rules
+            .active()
+            .rules
+            .explain(domain, descriptor, Some(&secret))
+    }
+
     async fn inspect(
         &self,
         domain: &str,
         descriptor: &Descriptor,
         action: Action,
     ) -> Option<Explanation> {
-        let (mut explanation, checks) = self.rules.active().rules.explain(domain, descriptor);
+        let (mut explanation, checks) = self.explain_with_checks(domain, descriptor);
         let checks: Vec<_> = checks
             .into_iter()
             .map(|check| Check { action, ..check })

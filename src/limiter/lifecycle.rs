@@ -21,6 +21,8 @@ pub struct LimiterSettings {
     pub store_timeout: Duration,
     /// No limit is stricter than this.
     pub role: Role,
+    /// A limit in shadow mode may replace one that is enforced, as in envoyproxy/ratelimit.
+    pub shadow_replaces_enforced: bool,
 }
 
 impl Limiter {
@@ -34,6 +36,7 @@ impl Limiter {
             planning: PlanSettings {
                 strictest_role: settings.role,
                 default_algorithm: rules.default_algorithm,
+                shadow_replaces_enforced: settings.shadow_replaces_enforced,
             },
             rules,
             observer,

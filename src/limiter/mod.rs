@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::lifecycle::LimiterSettings;
 use crate::counters::{Call, Counters};
-use crate::engine::{self, Plan, PlanSettings};
+use crate::engine::{self, Plan, PlanSettings, Undecided};
 use crate::model::{Decision, Request};
 use crate::source::{Active, LiveRules};
 use crate::telemetry::{Observed, Observer};
@@ -38,8 +38,11 @@ impl Limiter {
 
     async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
         let new_lease = || self.counters.new_lease_id();
-        let Some(mut plan) = engine::plan(&active.rules, request, self.planning, new_lease) else {
-            return engine::too_large(&active.rules, request.descriptors.len());
+        let vet_lease = |lease: &mut _| self.counters.vet(lease);
+        let Some(mut plan) =
+            engine::plan(&active.rules, request, self.planning, new_lease, vet_lease)
+        else {
+            return self.refuse(Undecided::TooLarge, request.descriptors.len());
         };
         let received = Instant::from_std(request.received);
         let budget = request.budget().unwrap_or(Duration::MAX);
@@ -58,11 +61,17 @@ impl Limiter {
             checks: &plan.checks,
             policies: &plan.policies,
         };
+        let wait = self
+            .store_timeout
+            .min(request.store_timeout.unwrap_or(budget));
         let counts = self
             .counters
-            .decide(call, received + budget.min(self.store_timeout))
+            .decide(call, received + wait.min(budget))
             .await;
-        let (decision, hold) = engine::judge(&plan, &counts);
+        let (mut decision, hold) = engine::judge(&plan, &counts);
+        if let Some(lease) = &mut decision.lease {
+            lease.sign(&self.counters.secret().load());
+        }
         self.record(active, request, &plan, &decision);
 
         if !hold.is_zero() {
@@ -75,6 +84,7 @@ impl Limiter {
     }
 
     fn record(&self, active: &Active, request: &Request, plan: &Plan, decision: &Decision) {
+        let secret = self.counters.secret().load();
         let all = plan
             .items
             .iter()
@@ -85,14 +95,15 @@ impl Limiter {
             descriptor,
             found: &item.found,
             status,
+            secret: &secret,
         });
         self.observer
             .record(&active.meters, request, decision, observed);
         self.duration.record(request.received.elapsed());
     }
 
-    /// The answer to a call that is too large even to decode.
-    pub(crate) fn refuse_as_too_large(&self) -> Decision {
-        engine::too_large(&self.rules.active().rules, 0)
+    pub(crate) fn refuse(&self, reason: Undecided, descriptors: usize) -> Decision {
+        metrics::counter!(reason.metric()).increment(1);
+        engine::refuse(&self.rules.active().rules, reason, descriptors)
     }
 }

@@ -58,7 +58,8 @@ pub struct Refusal {
     pub verdict: Verdict,
     pub rule: Arc<str>,
     pub rules_version: Arc<str>,
-    pub retry_after: Millis,
+    /// `None` where no wait would help.
+    pub retry_after: Option<Millis>,
     pub shadow: bool,
 }
 

@@ -59,7 +59,7 @@ impl DescriptorDigest {
     }
 }
 
-/// Stands for a text that may be secret or long: the first 12 hex digits of its SHA-256.
-pub fn fingerprint(text: &[u8]) -> String {
+/// Stands for a long text that is no secret: the first 12 hex digits of its SHA-256.
+pub fn short_hash(text: &[u8]) -> String {
     hex::encode(&Sha256::digest(text)[..6])
 }

@@ -2,7 +2,8 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::{Buf, BufMut};
 
-use super::{CounterKey, Descriptor, Entry, Millis, Window};
+use super::secret::Signature;
+use super::{CounterKey, Descriptor, Entry, Millis, Secret, Window};
 
 /// The slots that one call holds in concurrency limits. Its token names the counters, so any
 /// replica can release it, whatever has become of the rules.
@@ -10,11 +11,15 @@ use super::{CounterKey, Descriptor, Entry, Millis, Window};
 pub struct Lease {
     pub id: u64,
     pub counters: Vec<(CounterKey, Window)>,
+    /// A store cannot tell a counter's kind or window, so a made-up lease could damage any.
+    pub signature: Option<Signature>,
 }
 
 const PREFIX: &str = "weir1.";
 const NUMBER_BYTES: usize = 6;
 const COUNTER_BYTES: usize = 16 + NUMBER_BYTES;
+/// A signature has the shape of one more counter, with this window, so every release reads the token.
+const SIGNATURE_MARK: Millis = 1;
 const REPLICAS: u64 = 1 << 12;
 /// Over an hour.
 const TIMES: u64 = 1 << 22;
@@ -40,14 +45,33 @@ impl Lease {
         (age <= longest.millis()).then_some(age)
     }
 
+    pub fn sign(&mut self, secret: &Secret) {
+        self.signature = Some(secret.sign(&self.contents()));
+    }
+
+    pub fn is_signed_with(&self, secret: &Secret) -> bool {
+        let signature = self.signature.as_ref();
+        signature.is_some_and(|signature| secret.has_signed(&self.contents(), signature))
+    }
+
     pub fn token(&self) -> String {
-        let mut bytes = Vec::with_capacity(NUMBER_BYTES + self.counters.len() * COUNTER_BYTES);
+        let mut bytes = self.contents();
+        if let Some(signature) = &self.signature {
+            bytes.put_slice(signature);
+            bytes.put_uint(SIGNATURE_MARK, NUMBER_BYTES);
+        }
+        format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    fn contents(&self) -> Vec<u8> {
+        let mut bytes =
+            Vec::with_capacity(NUMBER_BYTES + (self.counters.len() + 1) * COUNTER_BYTES);
         bytes.put_uint(self.id, NUMBER_BYTES);
         for (key, window) in &self.counters {
             bytes.put_slice(&key.0);
             bytes.put_uint(window.millis(), NUMBER_BYTES);
         }
-        format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+        bytes
     }
 
     /// The one that gives it back.
@@ -81,9 +105,12 @@ impl Lease {
                 Window::from_millis(window.try_get_uint(NUMBER_BYTES).ok()?)?,
             ))
         });
+        let mut counters: Vec<_> = counters.collect::<Option<_>>()?;
+        let signature = counters.pop_if(|(_, window)| window.millis() == SIGNATURE_MARK);
         Some(Self {
             id: id.get_uint(NUMBER_BYTES),
-            counters: counters.collect::<Option<_>>()?,
+            counters,
+            signature: signature.map(|(bytes, _)| bytes.0),
         })
     }
 }

@@ -7,15 +7,17 @@ mod key;
 mod lease;
 mod limit;
 mod request;
+mod secret;
 mod window;
 
 pub use check::{Action, Charge, Check, Count, MAX_COST, Reading, Role, Standing, admits};
 pub use clock::{Clock, Millis, whole_seconds};
 pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};
-pub use key::{CounterKey, DescriptorDigest, fingerprint};
+pub use key::{CounterKey, DescriptorDigest, short_hash};
 pub use lease::Lease;
 pub use limit::{Algorithm, FailurePolicy, Limit, Penalty};
 pub use request::{Descriptor, Entry, Hits, Origin, Request};
+pub use secret::Secret;
 pub use window::{Unit, Window};
 
 /// A short list. The usual call has one limit, and a larger inline size costs more in copying than it saves.

@@ -12,6 +12,8 @@ pub struct Request {
     pub received: Instant,
     /// How long after `received` the caller gives up.
     pub timeout: Option<Duration>,
+    /// The longest that it wants Weir to wait for Redis, where its own timeout is far longer.
+    pub store_timeout: Option<Duration>,
     pub origin: Option<Box<Origin>>,
 }
 
@@ -51,6 +53,7 @@ impl Request {
             descriptors,
             received: Instant::now(),
             timeout: None,
+            store_timeout: None,
             origin: None,
         }
     }

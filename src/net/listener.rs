@@ -7,15 +7,16 @@ use std::{fs, io};
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::seats::{Seat, Seats};
 use super::{Address, Stream, tune};
+use crate::throttle::Throttle;
 
-/// A listening socket with a cap on open connections. Past it, new ones wait in the kernel's queue.
+/// A listening socket with a cap on open connections.
 pub struct Listener {
     socket: Bound,
     address: Address,
-    permits: Arc<Semaphore>,
+    seats: Arc<Seats>,
 }
 
 enum Bound {
@@ -26,7 +27,7 @@ enum Bound {
 /// A connection that belongs to no runtime yet, so that any worker can take it.
 pub struct Accepted {
     socket: Detached,
-    permit: OwnedSemaphorePermit,
+    seat: Seat,
 }
 
 enum Detached {
@@ -47,7 +48,7 @@ impl Listener {
         Ok(Self {
             socket,
             address,
-            permits: Arc::new(Semaphore::new(max_connections)),
+            seats: Seats::new(max_connections),
         })
     }
 
@@ -57,17 +58,17 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> Accepted {
-        let permit = self
-            .permits
-            .clone()
-            .acquire_owned()
-            .await
-            .expect("the semaphore is never closed");
         loop {
             match self.accept_socket().await {
-                Ok(socket) => return Accepted { socket, permit },
+                Ok(socket) => {
+                    let seat = self.seats.take().await;
+                    return Accepted { socket, seat };
+                }
                 Err(error) => {
-                    tracing::warn!(%error, address = %self.address, "cannot accept a connection");
+                    static FAILURES: Throttle = Throttle::new();
+                    if FAILURES.is_due() {
+                        tracing::warn!(%error, address = %self.address, "cannot accept a connection");
+                    }
                     // Most likely out of file descriptors, which a busy loop would not cure.
                     tokio::time::sleep(Duration::from_millis(250)).await;
                 }
@@ -84,8 +85,8 @@ impl Listener {
 }
 
 impl Accepted {
-    /// Joins the current runtime. The connection counts towards the cap while the permit is held.
-    pub fn attach(self) -> io::Result<(Stream, OwnedSemaphorePermit)> {
+    /// Joins the current runtime.
+    pub fn attach(self) -> io::Result<(Stream, Seat)> {
         let stream: Stream = match self.socket {
             Detached::Tcp(stream) => {
                 tune(&stream)?;
@@ -93,7 +94,7 @@ impl Accepted {
             }
             Detached::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
         };
-        Ok((stream, self.permit))
+        Ok((stream, self.seat))
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod address;
 mod listener;
+mod seats;
 mod tls;
 
 pub use address::Address;
 pub use listener::{Accepted, Listener};
+pub use seats::Seat;
 pub use tls::{Identity, ServerTls, TlsFiles};
 
 use std::time::Duration;

@@ -1,5 +1,7 @@
 //! The messages of this folder, as build.rs generates them.
 
+pub mod wire;
+
 use std::sync::LazyLock;
 
 use prost_reflect::{DescriptorPool, MessageDescriptor};

@@ -80,6 +80,11 @@ fn uses(attributes: &[Attribute], source: Source) -> bool {
 }
 
 impl AuthzSettings {
+    pub(super) fn builds_paths(&self) -> bool {
+        let mut descriptors = self.descriptors.iter();
+        descriptors.any(|attributes| uses(attributes, Source::Path))
+    }
+
     pub fn shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
         let shape =
             |attribute: &Attribute| EntryShape::any(String::from_utf8_lossy(&attribute.key));

@@ -8,9 +8,11 @@ use sha2::{Digest, Sha256};
 
 use super::authz::AuthzPart;
 use super::document::{Branch, Document, RuleFile};
-use super::matcher::{Values, printable};
-use super::patterns::{self, PatternSet};
-use super::{Domain, Effect, Level, Location, Node, Problem, Problems, Rule, Rules, Selector};
+use super::matcher::printable;
+use super::{
+    Authz, Domain, Effect, Form, Forms, Level, Location, Node, Problem, Problems, Rule, Rules,
+    Selector,
+};
 use crate::model::Role;
 
 /// Something written in a file.
@@ -24,6 +26,8 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
     let mut compiler = Compiler {
         rules: Vec::new(),
         problems,
+        notes: Vec::new(),
+        forms: Forms::default(),
     };
     let unknown_domain = compiler.stand_in(&"(unknown)".into(), "(unmatched)");
 
@@ -57,6 +61,7 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
             .iter()
             .flat_map(|rule_file| rule_file.notes.iter().cloned())
             .chain(replacing_nothing(&compiler.rules))
+            .chain(compiler.notes)
             .collect(),
     )
     .0;
@@ -82,9 +87,12 @@ fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
             .filter_map(|limit| Some((&rule.domain, limit.name.as_ref()?)))
     });
     let named: foldhash::HashSet<_> = named.collect();
-    let replacing = rules
-        .iter()
-        .flat_map(|rule| rule.effect.replaces.iter().map(move |name| (rule, name)));
+    let replacing = rules.iter().flat_map(|rule| {
+        rule.effect
+            .replaces
+            .iter()
+            .map(move |replaced| (rule, &replaced.name))
+    });
     let note = |(rule, name): (&Arc<Rule>, _)| Problem {
         location: rule.location.clone(),
         message: format!("`replaces` names {name:?}, but no limit has that name"),
@@ -98,6 +106,9 @@ fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
 struct Compiler {
     rules: Vec<Arc<Rule>>,
     problems: Vec<Problem>,
+    notes: Vec<Problem>,
+    /// Those of the domain at hand.
+    forms: Forms,
 }
 
 impl Compiler {
@@ -167,13 +178,16 @@ impl Compiler {
         let authz = documents
             .iter()
             .filter_map(|(_, document)| document.authz.as_deref());
+        let authz = AuthzPart::join(authz, &mut self.problems);
+        self.forms = self.join_forms(documents, authz.as_ref());
         let domain = Domain {
-            authz: AuthzPart::join(authz, &mut self.problems),
+            authz,
             name: name.clone(),
             on_store_failure: first.map(|(policy, _)| policy).unwrap_or_default(),
             unmatched: self.stand_in(name, "(unmatched)"),
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),
+            forms: std::mem::take(&mut self.forms),
         };
         self.problems.extend(
             domain
@@ -182,6 +196,29 @@ impl Compiler {
                 .flat_map(|authz| authz.settings.check(&domain)),
         );
         domain
+    }
+
+    fn join_forms(&mut self, documents: &[Written<Document>], authz: Option<&Authz>) -> Forms {
+        let mut forms = Forms::default();
+        for (rule_file, document) in documents {
+            for (line, key, form) in &document.forms {
+                let earlier = forms.by_key.insert(key.as_bytes().into(), *form);
+                if earlier.is_some_and(|earlier| earlier != *form) {
+                    self.problems.push(Problem {
+                        location: rule_file.location(*line),
+                        message: format!(
+                            "another document of this domain gives {key:?} another form"
+                        ),
+                    });
+                }
+            }
+        }
+        let builds_paths = authz.is_some_and(|authz| authz.settings.builds_paths());
+        if builds_paths && !forms.by_key.contains_key(&b"path"[..]) {
+            forms.by_key.insert(b"path"[..].into(), Form::Path);
+            forms.implied = Some("path".into());
+        }
+        forms
     }
 
     /// Branches with the same key and selector, from different documents, become one node.
@@ -198,14 +235,45 @@ impl Compiler {
             .values()
             .map(|branches| self.node(domain, parent, branches))
             .collect();
-        index(nodes).unwrap_or_else(|message| {
-            let (rule_file, first) = branches[0];
-            self.problems.push(Problem {
-                location: rule_file.location(first.line),
-                message,
-            });
-            Level::default()
-        })
+        match Level::new(nodes, &self.forms) {
+            Ok((level, clashes)) => {
+                for (earlier, later) in clashes {
+                    self.report_clash(alike[earlier][0], alike[later][0]);
+                }
+                level
+            }
+            Err(message) => {
+                let (rule_file, first) = branches[0];
+                let location = rule_file.location(first.line);
+                self.problems.push(Problem { location, message });
+                Level::default()
+            }
+        }
+    }
+
+    /// Rules that never asked for a form go on telling their own spellings apart.
+    fn report_clash(
+        &mut self,
+        (earlier_file, earlier): Written<Branch>,
+        (file, later): Written<Branch>,
+    ) {
+        let (other, place) = (
+            format!("{}{}", earlier.key, earlier.selector),
+            earlier_file.location(earlier.line),
+        );
+        let problem = |message| Problem {
+            location: file.location(later.line),
+            message,
+        };
+        if self.forms.implied.as_ref() == Some(&later.key) {
+            self.notes.push(problem(format!(
+                "this is another spelling of {other:?} ({place}), so a client can choose between their limits: keep one, or set `normalize: {{path: none}}`"
+            )));
+        } else {
+            self.problems.push(problem(format!(
+                "with `normalize`, this is the same value as {other:?} ({place})"
+            )));
+        }
     }
 
     fn node(&mut self, domain: &Arc<str>, parent: &str, branches: &[Written<Branch>]) -> Node {
@@ -236,63 +304,24 @@ impl Compiler {
         });
         let children: Vec<_> = children.collect();
         let any = |flag: fn(&Branch) -> bool| branches.iter().any(|(_, branch)| flag(branch));
+        let shared = match selector {
+            _ if any(|branch| branch.share_threshold) => {
+                Some(Sha256::digest(selector.to_string())[..].into())
+            }
+            // As written, so that giving the key a form keeps the usage.
+            Selector::Exact(value) if self.forms.of(key.as_bytes()) != Form::None => {
+                Some(value.as_bytes().into())
+            }
+            _ => None,
+        };
         Node {
             key: key.clone(),
             selector: selector.clone(),
-            shared: any(|branch| branch.share_threshold)
-                .then(|| Sha256::digest(selector.to_string())[..].into()),
+            shared,
             log_value: any(|branch| branch.log_value),
             value_to_metric: any(|branch| branch.value_to_metric),
             rule,
             children: (!children.is_empty()).then(|| Box::new(self.level(domain, &path, children))),
         }
     }
-}
-
-fn index(nodes: Box<[Node]>) -> Result<Level, String> {
-    let mut keys: HashMap<&str, (Values, Vec<_>)> = HashMap::default();
-    let mut key_globs = Vec::new();
-    for (index, Node { key, selector, .. }) in nodes.iter().enumerate() {
-        let (values, patterns) = keys.entry(key).or_default();
-        // A glob's own text is an exact value too, as it is in envoyproxy/ratelimit.
-        if let Selector::Exact(value) | Selector::Glob(value) = selector {
-            values.exact.insert(value.as_bytes().into(), index);
-            key_globs.extend(
-                key.contains('*')
-                    .then(|| (patterns::glob(&format!("{key}_{value}")), index)),
-            );
-        }
-        match selector {
-            Selector::Exact(_) => {}
-            Selector::Any => {
-                values.any = Some(index);
-                key_globs.extend(key.contains('*').then(|| (patterns::glob(key), index)));
-            }
-            Selector::Glob(glob) => patterns.push((patterns::glob(glob), index)),
-            Selector::Regex(regexes) => {
-                for regex in regexes.iter() {
-                    patterns.push((patterns::regex(regex)?, index));
-                }
-            }
-            Selector::Cidr(networks) => {
-                for network in networks.iter() {
-                    values.networks.insert(*network, index);
-                }
-            }
-        }
-    }
-    let keys = keys.into_iter().map(|(key, (values, patterns))| {
-        Ok((
-            key.as_bytes().into(),
-            Values {
-                patterns: PatternSet::new(patterns)?,
-                ..values
-            },
-        ))
-    });
-    Ok(Level {
-        keys: keys.collect::<Result<_, String>>()?,
-        key_globs: PatternSet::new(key_globs)?,
-        nodes,
-    })
 }

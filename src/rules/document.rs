@@ -6,11 +6,11 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::authz::AuthzPart;
-use super::fields::{Fields, Report};
+use super::fields::{Fields, Report, choose};
 use super::limits::read_effect;
-use super::patterns::{check_regex, parse_network};
-use super::schema::{AUTHZ, DESCRIPTOR, DOCUMENT, POLICIES};
-use super::{Effect, Location, Problem, Selector, yaml};
+use super::patterns::check_regex;
+use super::schema::{AUTHZ, DESCRIPTOR, DOCUMENT, FORMS, POLICIES};
+use super::{Effect, Form, Location, Problem, Selector, parse_network, yaml};
 use crate::model::{Algorithm, FailurePolicy};
 
 /// One file, or whatever stands for one in another source of rules.
@@ -28,6 +28,8 @@ pub(super) struct Document {
     pub line: u32,
     pub domain: Arc<str>,
     pub on_store_failure: Option<FailurePolicy>,
+    /// Each with its line and descriptor key.
+    pub forms: Vec<(u32, Arc<str>, Form)>,
     /// `None` where the field is absent, as it is in a file that was cut short.
     pub descriptors: Option<Box<[Branch]>>,
     pub authz: Option<Box<AuthzPart>>,
@@ -115,14 +117,36 @@ fn read_document(fields: &Fields) -> Option<Document> {
     let authz = fields
         .one("authz", &AUTHZ)
         .map(|authz| Box::new(AuthzPart::read(&authz)));
+    let forms = read_forms(fields);
     let domain = fields.need("domain", Fields::text)?.into();
     Some(Document {
         line: fields.node.line,
         domain,
         on_store_failure,
+        forms,
         descriptors,
         authz,
     })
+}
+
+fn read_forms(document: &Fields) -> Vec<(u32, Arc<str>, Form)> {
+    let Some(node) = document.get("normalize") else {
+        return Vec::new();
+    };
+    if !matches!(node.value, yaml::Value::Map(_)) {
+        document.refuse(
+            "normalize",
+            "`normalize` must give each key its form, as in `{path: path, user: case}`",
+        );
+    }
+    let mut forms = Vec::new();
+    for (key, form) in node.fields() {
+        match choose("form", form.text().unwrap_or_default(), &FORMS) {
+            Ok(form) => forms.push((key.line, key.text().unwrap_or_default().into(), form)),
+            Err(message) => drop(document.report.problem::<()>(key.line, message)),
+        }
+    }
+    forms
 }
 
 fn read_branches(parent: &Fields) -> Box<[Branch]> {

@@ -6,7 +6,7 @@ use super::schema::POLICIES;
 use super::{
     Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable,
 };
-use crate::model::{Action, Check, Descriptor, Entry, Role};
+use crate::model::{Action, Check, Descriptor, Entry, Role, Secret};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
@@ -43,7 +43,12 @@ pub struct LimitSummary {
 
 impl Rules {
     /// With a check that looks at each limit's counter.
-    pub fn explain(&self, domain_name: &str, descriptor: &Descriptor) -> (Explanation, Vec<Check>) {
+    pub fn explain(
+        &self,
+        domain_name: &str,
+        descriptor: &Descriptor,
+        secret: Option<&Secret>,
+    ) -> (Explanation, Vec<Check>) {
         let domain = self.domain(domain_name.as_bytes());
         let found = self.find(domain, descriptor);
         let digest = found.digest(domain_name.as_bytes(), descriptor);
@@ -61,11 +66,11 @@ impl Rules {
         let (summary, rule) = match domain {
             None => (self.why_no_domain(domain_name), None),
             Some(_) if found.matched => (found.rule.describe(), Some(found.rule)),
-            Some(domain) => why_no_rule(domain, &found, descriptor),
+            Some(domain) => why_no_rule(domain, &found, found.entries(descriptor)),
         };
         let explanation = Explanation {
             domain: printable(domain_name.as_bytes()),
-            descriptor: found.display(descriptor),
+            descriptor: found.display(descriptor, secret),
             matched: found.matched,
             summary,
             rule: rule.map(|rule| RuleSummary {
@@ -94,6 +99,7 @@ impl Rules {
                 entries: shape.iter().map(entry).collect(),
                 ..Descriptor::default()
             },
+            None,
         );
         let entries = shape
             .iter()
@@ -166,17 +172,14 @@ fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary 
 fn why_no_rule<'r>(
     domain: &'r Domain,
     found: &Match<'r>,
-    descriptor: &Descriptor,
+    entries: &[Entry],
 ) -> (String, Option<&'r Rule>) {
     let (depth, last) = (found.path.len(), found.path.last().copied());
     let level = last.map_or(Some(&domain.root), |node| node.children.as_deref());
-    let (reason, near) = match (descriptor.entries.get(depth), level) {
+    let (reason, near) = match (entries.get(depth), level) {
         (Some(entry), Some(level)) => why_no_node(entry, level),
         (Some(_), None) => (
-            format!(
-                "the rule ends after {depth} of {} entries",
-                descriptor.entries.len()
-            ),
+            format!("the rule ends after {depth} of {} entries", entries.len()),
             last,
         ),
         (None, level) => {
@@ -193,7 +196,7 @@ fn why_no_rule<'r>(
             )
         }
     };
-    let rest = descriptor.entries.get(depth + 1..).unwrap_or_default();
+    let rest = entries.get(depth + 1..).unwrap_or_default();
     (
         format!("matching stopped at level {}: {reason}", depth + 1),
         near.and_then(|node| closest_rule(node, rest)),

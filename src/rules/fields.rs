@@ -104,6 +104,26 @@ pub fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Opt
         .map(|(_, name)| name)
 }
 
+/// Letter case, `-` for `_` and a plural make no difference.
+pub(super) fn choose<T: Copy>(
+    what: &str,
+    text: &str,
+    choices: &[(&'static str, T)],
+) -> Result<T, String> {
+    let word = text.trim().to_lowercase().replace(['-', ' '], "_");
+    for (name, choice) in choices {
+        if *name == word || word.strip_suffix('s') == Some(name) {
+            return Ok(*choice);
+        }
+    }
+    let names = schema::names(choices);
+    let hint = match nearest(&word, names.iter().copied()) {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None => format!("choose from {}", names.join(", ")),
+    };
+    Err(format!("unknown {what} {text:?}: {hint}"))
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Fields<'a> {
     pub report: &'a Report,
@@ -273,22 +293,9 @@ impl<'a> Fields<'a> {
             .or_else(|| self.problem(name, format!("`{name}` must be at least 1ms")))
     }
 
-    /// Letter case, `-` for `_` and a plural make no difference.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&'static str, T)]) -> Option<T> {
-        let text = self.text(name)?;
-        let word = text.trim().to_lowercase().replace(['-', ' '], "_");
-        if let Some((_, choice)) = choices
-            .iter()
-            .find(|(name, _)| *name == word || word.strip_suffix('s') == Some(name))
-        {
-            return Some(*choice);
-        }
-        let names = schema::names(choices);
-        let hint = match nearest(&word, names.iter().copied()) {
-            Some(meant) => format!("did you mean `{meant}`?"),
-            None => format!("choose from {}", names.join(", ")),
-        };
-        self.problem(name, format!("unknown {name} {text:?}: {hint}"))
+        choose(name, self.text(name)?, choices)
+            .map_or_else(|message| self.problem(name, message), Some)
     }
 
     pub fn one(&self, name: &str, shape: &'static Shape) -> Option<Self> {

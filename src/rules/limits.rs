@@ -6,7 +6,7 @@ use super::fields::Fields;
 use super::schema::{
     ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED,
 };
-use super::{Effect, RuleLimit};
+use super::{Effect, Replacement, RuleLimit};
 use crate::model::{Algorithm, Limit, Penalty, Role, Unit, Window};
 
 const MAX_LIMITS: usize = 16;
@@ -55,7 +55,7 @@ pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
     }
     let replaces = limits
         .iter()
-        .flat_map(|limit| read_replaces(limit, &limits));
+        .flat_map(|limit| read_replaces(limit, &limits, role(&[limit, descriptor])));
     Some(Effect {
         limits: number_ordinals(
             counted
@@ -92,7 +92,7 @@ fn safe_name(name: &str) -> Arc<str> {
     .into()
 }
 
-fn read_replaces(limit: &Fields, siblings: &[Fields]) -> Vec<Arc<str>> {
+fn read_replaces(limit: &Fields, siblings: &[Fields], role: Role) -> Vec<Replacement> {
     let read = |replaced: Fields| {
         let name = replaced.need("name", Fields::text)?;
         if siblings
@@ -104,7 +104,10 @@ fn read_replaces(limit: &Fields, siblings: &[Fields]) -> Vec<Arc<str>> {
                 format!("{name:?} is this rule's own limit, and a rule cannot replace itself"),
             );
         }
-        Some(safe_name(name))
+        Some(Replacement {
+            name: safe_name(name),
+            is_by_shadow: role == Role::Shadow,
+        })
     };
     limit.many("replaces", &REPLACED).filter_map(read).collect()
 }

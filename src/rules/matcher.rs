@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::patterns::{NetworkSet, PatternSet, network_in};
-use super::{Authz, Problem, Rule, Selector};
-use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, fingerprint};
+use super::networks::network_in;
+use super::{Authz, Form, Forms, Level, Problem, Rule, Selector};
+use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Secret, short_hash};
 
 #[derive(Debug)]
 pub struct Rules {
@@ -26,36 +26,19 @@ pub struct Rules {
 pub struct Domain {
     pub name: Arc<str>,
     pub on_store_failure: FailurePolicy,
+    pub forms: Forms,
     pub root: Level,
     pub authz: Option<Authz>,
     pub(super) unmatched: Arc<Rule>,
     pub(super) overridden: Arc<Rule>,
 }
 
-/// The choices for one entry of a descriptor.
-#[derive(Debug, Default)]
-pub struct Level {
-    /// As written.
-    pub nodes: Box<[Node]>,
-    pub(super) keys: HashMap<Box<[u8]>, Values>,
-    /// envoyproxy/ratelimit matches a `*` in a key against `<key>_<value>`.
-    pub(super) key_globs: Option<Box<PatternSet>>,
-}
-
-/// The choices for one key, as indexes of `Level::nodes`.
-#[derive(Debug, Default)]
-pub(super) struct Values {
-    pub exact: HashMap<Box<[u8]>, usize>,
-    pub patterns: Option<Box<PatternSet>>,
-    pub networks: NetworkSet,
-    pub any: Option<usize>,
-}
-
 #[derive(Debug)]
 pub struct Node {
     pub key: Arc<str>,
     pub selector: Selector,
-    /// With `share_threshold`, what stands for every value in the counter's key.
+    /// What stands for every value in the counter's key: with `share_threshold`, and for an exact
+    /// value that has other spellings.
     pub(super) shared: Option<Box<[u8]>>,
     pub log_value: bool,
     pub value_to_metric: bool,
@@ -71,6 +54,8 @@ pub struct Match<'r> {
     pub matched: bool,
     /// The node that each entry matched, for as long as they did.
     pub path: Few<&'r Node>,
+    /// The entries in their normal forms, if any has one.
+    normal: Option<Box<[Entry]>>,
 }
 
 impl Rules {
@@ -100,18 +85,22 @@ impl Rules {
                 rule: &self.unknown_domain,
                 matched: false,
                 path,
+                normal: None,
             };
         };
+        let normal = domain.forms.apply(&descriptor.entries);
         if descriptor.limit.is_some() && !descriptor.entries.is_empty() {
             return Match {
                 rule: &domain.overridden,
                 matched: true,
                 path,
+                normal,
             };
         }
         let mut level = Some(&domain.root);
-        for entry in &descriptor.entries {
-            let Some(node) = level.and_then(|level| level.find(entry)) else {
+        let entries = normal.as_deref().unwrap_or(&descriptor.entries);
+        for (entry, sent) in entries.iter().zip(&descriptor.entries) {
+            let Some(node) = level.and_then(|level| level.find_sent(entry, &sent.value)) else {
                 break;
             };
             path.push(node);
@@ -125,25 +114,8 @@ impl Rules {
             rule: rule.unwrap_or(&domain.unmatched),
             matched: rule.is_some(),
             path,
+            normal,
         }
-    }
-}
-
-impl Level {
-    /// The exact value, then the first pattern or network as written, then the bare key.
-    pub fn find(&self, Entry { key, value }: &Entry) -> Option<&Node> {
-        let values = self.keys.get(&key[..]);
-        let exact = values.and_then(|values| values.exact.get(&value[..]).copied());
-        let patterned = || {
-            let pattern = values.and_then(|values| values.patterns.as_ref()?.find(value));
-            let network = values.and_then(|values| values.networks.find(value));
-            let key_glob = self
-                .key_globs
-                .as_ref()
-                .and_then(|globs| globs.find(&[key, &b"_"[..], value].concat()));
-            [pattern, network, key_glob].into_iter().flatten().min()
-        };
-        Some(&self.nodes[exact.or_else(patterned).or_else(|| values?.any)?])
     }
 }
 
@@ -159,11 +131,24 @@ impl Node {
     }
 
     pub fn shares_counter(&self) -> bool {
-        self.shared.is_some()
+        self.shared.is_some() && !matches!(self.selector, Selector::Exact(_))
     }
 }
 
 impl Match<'_> {
+    /// As they are matched and counted.
+    pub fn entries<'a>(&'a self, descriptor: &'a Descriptor) -> &'a [Entry] {
+        self.normal.as_deref().unwrap_or(&descriptor.entries)
+    }
+
+    /// Whether its counters are one address's, and no other caller's.
+    pub fn is_per_address(&self, domain: &Domain, descriptor: &Descriptor) -> bool {
+        let is_address =
+            |key: &[u8]| key == b"remote_address" || domain.forms.of(key) == Form::Address;
+        let mut steps = self.path.iter().zip(&descriptor.entries);
+        steps.any(|(node, entry)| is_address(&entry.key) && !node.shares_counter())
+    }
+
     /// The rules ask for a metric series for its values.
     pub fn has_details(&self) -> bool {
         self.matched
@@ -173,7 +158,7 @@ impl Match<'_> {
 
     pub fn digest(&self, domain: &[u8], descriptor: &Descriptor) -> DescriptorDigest {
         let mut digest = DescriptorDigest::new(domain);
-        for (index, Entry { key, value }) in descriptor.entries.iter().enumerate() {
+        for (index, Entry { key, value }) in self.entries(descriptor).iter().enumerate() {
             match self.path.get(index) {
                 Some(Node {
                     shared: Some(shared),
@@ -193,10 +178,11 @@ impl Match<'_> {
     }
 
     /// The descriptor for logs and pages. A value shows only if the rules spell it out or opt in.
-    pub fn display(&self, descriptor: &Descriptor) -> String {
+    /// Any other shows as its fingerprint, which takes the secret.
+    pub fn display(&self, descriptor: &Descriptor, secret: Option<&Secret>) -> String {
         const SHOWN_ENTRIES: usize = 16;
-        let entries = descriptor
-            .entries
+        let entries = self
+            .entries(descriptor)
             .iter()
             .take(SHOWN_ENTRIES)
             .enumerate()
@@ -205,10 +191,10 @@ impl Match<'_> {
                     let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
                     node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
                 });
-                let value = if is_public {
-                    printable(&entry.value)
-                } else {
-                    format!("#{}", fingerprint(&entry.value))
+                let value = match secret {
+                    _ if is_public => printable(&entry.value),
+                    Some(secret) => format!("#{}", secret.fingerprint(&entry.value)),
+                    None => "(hidden)".into(),
                 };
                 format!("{}={value}", printable(&entry.key))
             });
@@ -227,7 +213,7 @@ pub fn printable(text: &[u8]) -> String {
         }
     }
     if text.len() > SHOWN_BYTES {
-        format!("{shown}…#{}", fingerprint(text))
+        format!("{shown}…#{}", short_hash(text))
     } else {
         shown
     }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Domain, Level, Node, Rule};
+use super::{Domain, Forms, Level, Node, Rule};
 use crate::model::Entry;
 
 /// What is known ahead of one entry.
@@ -24,16 +24,21 @@ impl EntryShape {
         }
     }
 
-    fn choices<'r>(&self, level: &'r Level) -> Vec<&'r Node> {
+    fn choices<'r>(&self, level: &'r Level, forms: &Forms) -> Vec<&'r Node> {
+        let sent = self.value.as_deref().unwrap_or_default().as_bytes();
         let entry = Entry {
             key: Bytes::from(self.key.clone()),
-            value: self.value.clone().unwrap_or_default().into(),
+            value: forms.of(self.key.as_bytes()).apply(sent).into(),
         };
         let others = level
             .nodes
             .iter()
             .filter(|node| self.value.is_none() && *node.key == self.key);
-        level.find(&entry).into_iter().chain(others).collect()
+        level
+            .find_sent(&entry, sent)
+            .into_iter()
+            .chain(others)
+            .collect()
     }
 }
 
@@ -46,7 +51,7 @@ impl Domain {
                 .iter()
                 .filter_map(|node| node.map_or(Some(&self.root), |node| node.children.as_deref()));
             let next: Vec<_> = levels
-                .flat_map(|level| entry.choices(level))
+                .flat_map(|level| entry.choices(level, &self.forms))
                 .map(Some)
                 .collect();
             reached.retain(|_| entry.optional);

@@ -42,9 +42,17 @@ pub struct Effect {
     pub unlimited: bool,
     /// Refuse as unauthenticated, in this role.
     pub reject: Option<Role>,
-    pub replaces: Box<[Arc<str>]>,
+    pub replaces: Box<[Replacement]>,
     pub metadata: Map<String, Value>,
     pub detailed_metric: bool,
+}
+
+/// A limit to leave out of the call.
+#[derive(Debug)]
+pub struct Replacement {
+    pub name: Arc<str>,
+    /// The limit that takes its place is in shadow mode.
+    pub is_by_shadow: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Source;
+use super::{Form, Source};
 use crate::model::{Algorithm, FailurePolicy, Unit};
 
 pub(super) struct Shape {
@@ -26,6 +26,7 @@ enum Kind {
     One(&'static Shape),
     Many(&'static Shape),
     Attributes,
+    Forms,
     Anything,
 }
 
@@ -57,6 +58,12 @@ pub(super) const ATTRIBUTES: [(&str, Source); 7] = [
     ("account", Source::Account),
     ("plan", Source::Plan),
 ];
+pub(super) const FORMS: [(&str, Form); 4] = [
+    ("path", Form::Path),
+    ("case", Form::Case),
+    ("address", Form::Address),
+    ("none", Form::None),
+];
 pub(super) const REJECTIONS: [(&str, ()); 1] = [("unauthenticated", ())];
 
 pub(super) fn names<T>(choices: &[(&'static str, T)]) -> Vec<&'static str> {
@@ -87,6 +94,7 @@ pub(super) static DOCUMENT: Shape = Shape { name: "document", fields: &[
     field("domain", Text, "The domain that Envoy's filter sends. Required."),
     field("descriptors", Many(&DESCRIPTOR), "The rules for a descriptor's first entry."),
     ON_STORE_FAILURE,
+    field("normalize", Forms, "For each descriptor key, the form in which its values are matched and counted."),
     field("authz", One(&AUTHZ), "For ext_authz: who is calling, and which descriptors to build."),
     field("name", Text, "A note for people."),
 ]};
@@ -235,9 +243,8 @@ impl Field {
             Duration => {
                 json!({"anyOf": [{"type": "string", "pattern": "^[0-9]"}, {"const": 0}], "examples": ["30s"]})
             }
-            Choice(names) => {
-                json!({"anyOf": [{"enum": names()}, {"pattern": any_case(&names()), "type": "string"}]})
-            }
+            Choice(names) => one_of(&names()),
+            Forms => json!({"type": "object", "additionalProperties": one_of(&names(&FORMS))}),
             One(shape) => shape.reference(),
             Many(shape) => json!({"type": "array", "items": shape.reference()}),
             Attributes => {
@@ -247,6 +254,10 @@ impl Field {
         };
         json!({"description": self.help, "anyOf": [value, {"type": "null"}]})
     }
+}
+
+fn one_of(names: &[&str]) -> Value {
+    json!({"anyOf": [{"enum": names}, {"pattern": any_case(names), "type": "string"}]})
 }
 
 /// JSON Schema has no flag to ignore case.

@@ -56,8 +56,8 @@ fn number(name: &'static str, value: impl itoa::Integer) -> HeaderValue {
     )
 }
 
-fn retry_seconds(refusal: &Refusal) -> u64 {
-    whole_seconds(refusal.retry_after).max(1)
+fn retry_seconds(refusal: &Refusal) -> Option<u64> {
+    Some(whole_seconds(refusal.retry_after?).max(1))
 }
 
 pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderValue> {
@@ -86,16 +86,8 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderVal
         (Some(usage), HeaderStyle::Ietf) => headers.extend(ietf(usage)),
         (None, _) | (_, HeaderStyle::None) => {}
     }
-    // Envoy adds these to the upstream's answer too, so an allowed call must not have them.
-    if let Some(refusal) = decision.denial() {
-        if refusal.verdict != Verdict::Unauthenticated {
-            headers.push(number("retry-after", retry_seconds(refusal)));
-        }
-        headers.extend(
-            style
-                .has_body
-                .then(|| header("content-type", "application/json")),
-        );
+    if let Some(seconds) = decision.denial().and_then(retry_seconds) {
+        headers.push(number("retry-after", seconds));
     }
     headers
 }
@@ -131,8 +123,11 @@ fn ietf(
 fn body(refusal: &Refusal) -> Bytes {
     match refusal.verdict {
         Verdict::OverLimit | Verdict::Blocked => {
+            let Some(seconds) = retry_seconds(refusal) else {
+                return r#"{"error":"Rate limit exceeded"}"#.into();
+            };
             let mut body = Vec::with_capacity(64);
-            let _ = write!(body, r#"{{"error":"Rate limit exceeded","retry_after":{}}}"#, retry_seconds(refusal));
+            let _ = write!(body, r#"{{"error":"Rate limit exceeded","retry_after":{seconds}}}"#);
             body.into()
         }
         Verdict::TooLarge => {

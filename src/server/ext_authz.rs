@@ -2,10 +2,9 @@
 
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use super::answer::{self, AnswerStyle, header};
-use crate::authz::{AuthzRequest, Caller, HttpRequest, Pair};
+use crate::authz::{ACCOUNT_HEADER, AuthzRequest, Caller, HttpRequest, PLAN_HEADER, Pair};
 use crate::model::{Decision, Verdict};
 use crate::proto::authz::check_response::HttpResponse;
 use crate::proto::authz::denied_http_response::HttpStatus;
@@ -13,9 +12,11 @@ use crate::proto::authz::{CheckRequest, CheckResponse, DeniedHttpResponse, OkHtt
 use crate::proto::core::header_value_option::HeaderAppendAction;
 use crate::proto::core::{HeaderValue, HeaderValueOption};
 use crate::proto::rpc::Status;
+use crate::proto::wire::each_text;
 
 pub const SERVICE: &str = "envoy.service.auth.v3.Authorization";
 pub const PATH: &str = "/envoy.service.auth.v3.Authorization/Check";
+pub const REQUEST: &str = "envoy.service.auth.v3.CheckRequest";
 
 /// Envoy does not check a header's value, and an account may come from a token.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
@@ -83,25 +84,6 @@ fn read_header(header: &[u8]) -> Option<Pair<'_>> {
     Some(pair)
 }
 
-/// Visits a message's length-delimited fields, without copying them.
-fn each_text<'a>(
-    mut message: &'a [u8],
-    mut visit: impl FnMut(u32, &'a [u8]) -> Option<()>,
-) -> Option<()> {
-    while !message.is_empty() {
-        match decode_key(&mut message).ok()? {
-            (number, WireType::LengthDelimited) => {
-                let length = decode_varint(&mut message).ok()? as usize;
-                visit(number, message.split_off(..length)?)?;
-            }
-            (number, other) => {
-                skip_field(other, number, &mut message, DecodeContext::default()).ok()?
-            }
-        }
-    }
-    Some(())
-}
-
 pub fn response(
     decision: &Decision,
     authz: Option<AuthzRequest>,
@@ -118,6 +100,11 @@ pub fn response(
                 Verdict::OverLimit | Verdict::Blocked | Verdict::TooLarge => 429,
             };
             headers.extend((status == 401).then(|| header("www-authenticate", "Bearer")));
+            headers.extend(
+                style
+                    .has_body
+                    .then(|| header("content-type", "application/json")),
+            );
             deny(status, headers, style.body(refusal))
         }
     };
@@ -144,12 +131,12 @@ fn allow(authz: AuthzRequest, for_client: Vec<HeaderValue>) -> CheckResponse {
     } else {
         None
     };
-    let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), authz.secret_headers);
+    let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), authz.hidden_headers);
     let (account, plan) = (
         identity.map(|identity| &identity.account),
         identity.and_then(|identity| identity.plan.as_ref()),
     );
-    for (name, value) in [("x-weir-account", account), ("x-weir-plan", plan)] {
+    for (name, value) in [(ACCOUNT_HEADER, account), (PLAN_HEADER, plan)] {
         match value {
             Some(value) => for_upstream.push(header(name, escape(value))),
             None => headers_to_remove.push(name.into()),

@@ -5,24 +5,31 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
+use super::budget::{Budget, SMALL_CALL};
 use super::standard::StandardServices;
-use super::unary::{self, MAX_MESSAGE_BYTES, Unread};
+use super::unary::{self, Unread};
 use super::{ext_authz, rls};
 use crate::limiter::Limiter;
 use crate::model::{Origin, Request};
-use crate::net::{ServerTls, Stream};
-use crate::telemetry::Throttle;
+use crate::net::{Seat, ServerTls, Stream};
+use crate::throttle::Throttle;
 
 const MAX_STREAMS: u32 = 4096;
 const HANDSHAKE: Duration = Duration::from_secs(10);
+/// What one connection can have sent that no call has read yet.
+const WINDOW: u32 = 512 << 10;
+/// For the GOAWAY of a connection that must make room.
+const GOAWAY_TIMEOUT: Duration = Duration::from_millis(50);
+
+type Connection = h2::server::Connection<AuthorityMask<Stream>, Bytes>;
 
 /// What one worker needs to serve the port.
 pub struct Grpc {
@@ -30,13 +37,14 @@ pub struct Grpc {
     pub standard: StandardServices,
     pub tls: Option<Arc<ServerTls>>,
     pub style: AnswerStyle,
+    pub budget: Arc<Budget>,
     pub max_connection_age: Duration,
     pub draining: CancellationToken,
 }
 
 impl Grpc {
-    pub async fn serve_connection(self: Arc<Self>, stream: Stream) {
-        if let Err(error) = self.carry(stream).await {
+    pub async fn serve_connection(self: Arc<Self>, stream: Stream, seat: Seat) {
+        if let Err(error) = self.carry(stream, &seat).await {
             static ERRORS: Throttle = Throttle::new();
             if ERRORS.is_due() {
                 tracing::info!(
@@ -47,7 +55,22 @@ impl Grpc {
         }
     }
 
-    async fn carry(self: &Arc<Self>, mut stream: Stream) -> anyhow::Result<()> {
+    async fn carry(self: &Arc<Self>, stream: Stream, seat: &Seat) -> anyhow::Result<()> {
+        let mut connection = tokio::select! {
+            connection = Box::pin(self.shake_hands(stream)) => connection?,
+            () = seat.evicted() => return Ok(()),
+        };
+        tokio::select! {
+            biased;
+            closed = self.serve_calls(&mut connection, seat) => return closed,
+            () = seat.evicted() => {}
+        }
+        connection.abrupt_shutdown(h2::Reason::NO_ERROR);
+        let _ = timeout(GOAWAY_TIMEOUT, self.accept_calls(&mut connection, seat)).await;
+        Ok(())
+    }
+
+    async fn shake_hands(&self, mut stream: Stream) -> anyhow::Result<Connection> {
         if let Some(tls) = &self.tls {
             stream = timeout(HANDSHAKE, tls.accept(stream)).await??;
         }
@@ -56,27 +79,43 @@ impl Grpc {
             // After a stall, Envoy resets every call that timed out. That must not cost the connection.
             .max_pending_accept_reset_streams(MAX_STREAMS as usize * 16)
             .max_local_error_reset_streams(None)
-            .initial_window_size(1 << 20)
-            .initial_connection_window_size(MAX_MESSAGE_BYTES as u32)
+            .initial_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW)
+            // `h2` hangs up past this much overhead of small frames, at 256 bytes each. A burst has
+            // one or two for every stream.
+            .data_frame_budget(MAX_STREAMS as usize * 512)
             .max_header_list_size(64 << 10)
             .handshake(AuthorityMask::new(stream));
-        let mut connection = timeout(HANDSHAKE, handshake).await??;
-        let accept_all = async |connection: &mut h2::server::Connection<_, Bytes>| {
-            while let Some((call, respond)) = connection.accept().await.transpose()? {
-                self.spawn_call(call, respond);
-            }
-            Ok(())
-        };
+        Ok(timeout(HANDSHAKE, handshake).await??)
+    }
+
+    async fn serve_calls(
+        self: &Arc<Self>,
+        connection: &mut Connection,
+        seat: &Seat,
+    ) -> anyhow::Result<()> {
         tokio::select! {
             biased;
-            closed = accept_all(&mut connection) => return closed,
+            closed = self.accept_calls(connection, seat) => return closed,
             () = self.draining.cancelled() => {}
             // At random, so that connections made together do not all end together.
             () = sleep(self.max_connection_age.mul_f32(rand::random_range(0.9..1.0))) => {}
         }
         // Its GOAWAY covers every call in flight, which Envoy would not retry.
         connection.graceful_shutdown();
-        accept_all(&mut connection).await
+        self.accept_calls(connection, seat).await
+    }
+
+    async fn accept_calls(
+        self: &Arc<Self>,
+        connection: &mut Connection,
+        seat: &Seat,
+    ) -> anyhow::Result<()> {
+        while let Some((call, respond)) = connection.accept().await.transpose()? {
+            seat.note_use();
+            self.spawn_call(call, respond);
+        }
+        Ok(())
     }
 
     fn spawn_call(self: &Arc<Self>, call: http::Request<RecvStream>, respond: SendResponse<Bytes>) {
@@ -90,6 +129,7 @@ impl Grpc {
             descriptors: Vec::new(),
             received,
             timeout,
+            store_timeout: unary::store_timeout(headers),
             origin,
         };
         // Boxed, or spawning would copy these large futures several times.
@@ -102,9 +142,7 @@ impl Grpc {
             ext_authz::PATH => {
                 tokio::spawn(Box::pin(this.authorize(call.into_body(), request, respond)))
             }
-            _ => tokio::spawn(
-                async move { this.standard.serve(call, respond, &this.draining).await },
-            ),
+            _ => tokio::spawn(this.serve_standard(call, respond)),
         };
     }
 
@@ -114,11 +152,16 @@ impl Grpc {
         mut request: Request,
         respond: SendResponse<Bytes>,
     ) {
-        let message = unary::read(body).await;
-        let (asked, decision) = match message.map(|message| rls::read(message, &mut request)) {
-            Ok(Ok(())) => (Some(&request), self.limiter.decide(&request).await),
-            Ok(Err(reason)) => return unary::fail(respond, Status::invalid_argument(reason)),
-            Err(Unread::TooLarge) => (None, self.limiter.refuse_as_too_large()),
+        let mut reservation = self.budget.empty_reservation();
+        let read = unary::read(body, rls::REQUEST, &mut reservation)
+            .await
+            .and_then(|message| {
+                rls::read(message, &mut request).map_err(Unread::invalid)?;
+                Ok(rls::reserve_for(&request, &mut reservation)?)
+            });
+        let (asked, decision) = match read {
+            Ok(()) => (Some(&request), self.limiter.decide(&request).await),
+            Err(Unread::Refused(reason)) => (None, self.limiter.refuse(reason, 0)),
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
@@ -137,26 +180,38 @@ impl Grpc {
         mut request: Request,
         respond: SendResponse<Bytes>,
     ) {
-        let (decision, authz) = match unary::read(body).await {
-            Ok(message) => {
-                let http = match ext_authz::request(&message) {
-                    Ok(http) => http,
-                    Err(reason) => return unary::fail(respond, Status::invalid_argument(reason)),
-                };
-                if let Some(origin) = request
-                    .origin
-                    .as_mut()
-                    .filter(|origin| origin.request_id.is_empty())
+        let mut reservation = self.budget.empty_reservation();
+        let read = unary::read(body, ext_authz::REQUEST, &mut reservation)
+            .await
+            .and_then(|message| {
+                let http = ext_authz::request(&message).map_err(Unread::invalid)?;
+                if let Some(origin) = &mut request.origin
+                    && origin.request_id.is_empty()
                 {
                     origin.request_id =
                         Origin::read(|name| http.header(name.as_bytes())).request_id;
                 }
-                self.limiter.authorize(&http, request).await
-            }
-            Err(Unread::TooLarge) => (self.limiter.refuse_as_too_large(), None),
+                Ok(self.limiter.authorize(&http, request))
+            });
+        let (decision, authz) = match read {
+            Ok(authorized) => authorized.await,
+            Err(Unread::Refused(reason)) => (self.limiter.refuse(reason, 0), None),
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
         let _ = unary::reply(respond, &ext_authz::response(&decision, authz, &self.style));
+    }
+
+    /// A health check that has arrived whole is answered whatever is left of the budget.
+    async fn serve_standard(
+        self: Arc<Self>,
+        call: http::Request<RecvStream>,
+        respond: SendResponse<Bytes>,
+    ) {
+        let mut served = Box::pin(self.standard.serve(call, respond, &self.draining));
+        let mut reservation = self.budget.empty_reservation();
+        if served.as_mut().now_or_never().is_none() && reservation.grow(SMALL_CALL).is_ok() {
+            served.await;
+        }
     }
 }

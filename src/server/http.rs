@@ -1,89 +1,33 @@
 //! The HTTP port: probes, metrics, and the rate limit API in JSON.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, State};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use bytes::Bytes;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use prost_reflect::DynamicMessage;
-use serde_json::json;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use super::unary::MAX_MESSAGE_BYTES;
-use super::{AnswerStyle, Readiness, rls};
+use super::{JsonApi, Readiness};
 use crate::limiter::Limiter;
-use crate::model::{Origin, Request};
-use crate::net::Listener;
-use crate::proto;
 use crate::telemetry::Prometheus;
 
 pub struct Http {
     pub limiter: Arc<Limiter>,
     pub readiness: Readiness,
     pub prometheus: Prometheus,
-    pub style: AnswerStyle,
 }
 
 impl Http {
-    pub fn router(self) -> Router {
+    pub fn router(self, json: JsonApi) -> Router {
         Router::new()
             .route("/healthcheck", get(async || "OK\n"))
             .route("/ready", get(ready))
             .route("/metrics", get(metrics))
-            .route("/json", post(decide))
-            .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
             .with_state(Arc::new(self))
+            .route("/json", json.route())
     }
-}
-
-/// Serves until `draining`, and then finishes the requests in flight.
-pub async fn serve_http(listener: Listener, router: Router, draining: CancellationToken) {
-    let connections = TaskTracker::new();
-    while let Some(accepted) = draining.run_until_cancelled(listener.accept()).await {
-        let Ok((stream, permit)) = accepted.attach() else {
-            continue;
-        };
-        let (service, draining) = (TowerToHyperService::new(router.clone()), draining.clone());
-        connections.spawn(async move {
-            let mut builder = hyper::server::conn::http1::Builder::new();
-            // Longer than a scrape interval, so that Prometheus keeps its connection.
-            builder
-                .timer(TokioTimer::new())
-                .header_read_timeout(Duration::from_secs(120));
-            let mut connection =
-                std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-            if draining
-                .run_until_cancelled(&mut connection)
-                .await
-                .is_none()
-            {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            }
-            drop(permit);
-        });
-    }
-    connections.close();
-    connections.wait().await;
-}
-
-pub(super) fn json_response(status: StatusCode, body: &impl serde::Serialize) -> Response {
-    match serde_json::to_string(body) {
-        Ok(text) => (status, [(CONTENT_TYPE, "application/json")], text + "\n").into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
-    }
-}
-
-pub(super) fn error_response(status: StatusCode, error: impl ToString) -> Response {
-    json_response(status, &json!({"error": error.to_string()}))
 }
 
 async fn ready(State(http): State<Arc<Http>>) -> (StatusCode, &'static str) {
@@ -153,55 +97,4 @@ fn publish(limiter: &Limiter) {
     for (name, help, value) in gauges {
         Prometheus::gauge(name, help, &[], value);
     }
-}
-
-async fn decide(State(http): State<Arc<Http>>, headers: HeaderMap, body: Bytes) -> Response {
-    let origin = Some(Origin::read(|name| {
-        headers.get(name).map(http::HeaderValue::as_bytes)
-    }));
-    let request = match parse(&body) {
-        Ok(request) => Request { origin, ..request },
-        Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
-    };
-    // A task of its own, since this one is dropped if the client hangs up.
-    let limiter = http.limiter.clone();
-    let decided = tokio::spawn(async move { (limiter.decide(&request).await, request) }).await;
-    let (decision, request) = match decided {
-        Ok(decided) => decided,
-        Err(error) => return error_response(StatusCode::INTERNAL_SERVER_ERROR, error),
-    };
-    let answer = rls::response(Some(&request), &decision, &http.style);
-    let mut message = DynamicMessage::new(proto::message(
-        "envoy.service.ratelimit.v3.RateLimitResponse",
-    ));
-    if let Err(error) = message.transcode_from(&answer) {
-        return error_response(StatusCode::INTERNAL_SERVER_ERROR, error);
-    }
-    let status = if decision.denial().is_some() {
-        StatusCode::TOO_MANY_REQUESTS
-    } else {
-        StatusCode::OK
-    };
-    let mut response = json_response(status, &message);
-    for header in answer.response_headers_to_add {
-        if let (Ok(name), Ok(value)) = (
-            http::HeaderName::from_bytes(&header.key),
-            http::HeaderValue::from_maybe_shared(header.value),
-        ) {
-            response.headers_mut().insert(name, value);
-        }
-    }
-    response
-}
-
-fn parse(body: &[u8]) -> anyhow::Result<Request> {
-    let mut json = serde_json::Deserializer::from_slice(body);
-    let message = DynamicMessage::deserialize(
-        proto::message("envoy.service.ratelimit.v3.RateLimitRequest"),
-        &mut json,
-    )?;
-    json.end()?;
-    let mut request = Request::new("", Vec::new());
-    rls::read(message.transcode_to()?, &mut request).map_err(anyhow::Error::msg)?;
-    Ok(request)
 }

@@ -3,17 +3,23 @@
 mod admin;
 mod answer;
 mod authority;
+mod budget;
 mod ext_authz;
 mod grpc;
 mod http;
+mod json;
 mod rls;
+mod site;
 mod standard;
 mod unary;
 mod workers;
 
 pub use admin::{Guard, InspectRequest, Top, admin_router};
 pub use answer::{AnswerStyle, HeaderStyle};
+pub use budget::Budget;
 pub use grpc::Grpc;
-pub use http::{Http, serve_http};
+pub use http::Http;
+pub use json::JsonApi;
+pub use site::serve_http;
 pub use standard::{Readiness, StandardServices};
 pub use workers::Workers;

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde_json::json;
 
 use super::answer::{self, AnswerStyle};
+use super::budget::{OverBudget, Reservation, SMALL_CALL};
 use crate::model::{
     Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds,
 };
@@ -14,6 +15,7 @@ use crate::proto::rls::{RateLimitRequest, RateLimitResponse};
 
 pub const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 pub const PATH: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+pub const REQUEST: &str = "envoy.service.ratelimit.v3.RateLimitRequest";
 
 const UNITS: [(Unit, WireUnit); 7] = [
     (Unit::Second, WireUnit::Second),
@@ -41,6 +43,21 @@ pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'st
         .into_iter()
         .map(|wire| descriptor(wire, hits))
         .collect();
+    Ok(())
+}
+
+/// Reserves about what deciding the request will take, unless that is little.
+pub fn reserve_for(request: &Request, reservation: &mut Reservation) -> Result<(), OverBudget> {
+    const FOR_A_DESCRIPTOR: usize = 768;
+    let entries = request
+        .descriptors
+        .iter()
+        .map(|descriptor| descriptor.entries.len());
+    let bytes =
+        request.descriptors.len() * FOR_A_DESCRIPTOR + entries.sum::<usize>() * size_of::<Entry>();
+    if bytes > SMALL_CALL {
+        reservation.grow(bytes)?;
+    }
     Ok(())
 }
 
@@ -90,6 +107,7 @@ pub fn response(
     RateLimitResponse {
         overall_code: code(decision.denial().is_some()),
         statuses: decision.statuses.iter().map(status).collect(),
+        // No content-type: a filter that is not enforced would append it to the app's own.
         response_headers_to_add: answer::headers(decision, style),
         raw_body: decision
             .denial()

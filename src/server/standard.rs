@@ -16,11 +16,14 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 use tower::ServiceExt;
 
+use super::budget::BODY_TIMEOUT;
 use super::{ext_authz, rls};
 use crate::proto;
 
 /// The names that health checks ask for. `ratelimit` is envoyproxy/ratelimit's.
 const SERVICES: [&str; 4] = ["", rls::SERVICE, ext_authz::SERVICE, "ratelimit"];
+/// Each holds no more than a name.
+const MAX_MESSAGE_BYTES: usize = 4 << 10;
 
 /// Whether this replica wants calls, for `/ready` and gRPC health alike. Redis has no part in it:
 /// an outage would take every replica out at once.
@@ -61,10 +64,11 @@ impl StandardServices {
         let health = HealthServer::new(HealthService::from_health_reporter(
             readiness.reporter.clone(),
         ));
+        let (v1, v1alpha) = (reflection().build_v1()?, reflection().build_v1alpha()?);
         Ok(Self(
-            Routes::new(health)
-                .add_service(reflection().build_v1()?)
-                .add_service(reflection().build_v1alpha()?)
+            Routes::new(health.max_decoding_message_size(MAX_MESSAGE_BYTES))
+                .add_service(v1.max_decoding_message_size(MAX_MESSAGE_BYTES))
+                .add_service(v1alpha.max_decoding_message_size(MAX_MESSAGE_BYTES))
                 .prepare(),
         ))
     }
@@ -83,7 +87,10 @@ impl StandardServices {
                 })
             }))
         });
-        let Ok(response) = self.0.clone().oneshot(request).await;
+        let answered = tokio::time::timeout(BODY_TIMEOUT, self.0.clone().oneshot(request));
+        let Ok(Ok(response)) = answered.await else {
+            return;
+        };
         let (head, mut body) = response.into_parts();
         let has_no_body = head.headers.contains_key("grpc-status");
         let Ok(mut stream) =

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes};
+use futures_util::FutureExt;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::header::CONTENT_TYPE;
@@ -10,50 +11,106 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use prost::Message;
 use tonic::Status;
 
+use super::budget::{BODY_TIMEOUT, OverBudget, Reservation};
+use crate::engine::Undecided;
+use crate::proto;
+use crate::proto::wire::has_at_most;
+
 /// Room for 60 descriptors that each repeat a header of Envoy's largest default size.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// Room for the most descriptors, with 15 entries in each.
+pub const MAX_PARTS: usize = 16_384;
+/// A flag and a length.
+const PREFIX: usize = 5;
+/// A stream's state and its task.
+const OPEN_CALL_BYTES: usize = 3 << 10;
 
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+static STORE_TIMEOUT: HeaderName = HeaderName::from_static("weir-store-timeout");
 
 pub enum Unread {
-    TooLarge,
+    Refused(Undecided),
     Malformed(Status),
     /// The caller has given up.
     Reset,
 }
 
-/// Reads the one message of a unary call.
-pub async fn read<M: Message + Default>(mut body: RecvStream) -> Result<M, Unread> {
-    const PREFIX: usize = 5;
-    let malformed = |reason: String| Unread::Malformed(Status::invalid_argument(reason));
-    let mut bytes = Bytes::new();
-    while let Some(chunk) = body.data().await {
-        let chunk = chunk.map_err(|_| Unread::Reset)?;
-        let _ = body.flow_control().release_capacity(chunk.len());
-        if bytes.len() + chunk.len() > PREFIX + MAX_MESSAGE_BYTES {
-            return Err(Unread::TooLarge);
-        }
-        if bytes.is_empty() {
-            bytes = chunk;
-        } else {
-            let mut joined = BytesMut::from(bytes);
-            joined.put(chunk);
-            bytes = joined.freeze();
-        }
-        if body.is_end_stream() {
-            break;
-        }
+impl From<OverBudget> for Unread {
+    fn from(_: OverBudget) -> Self {
+        Self::Refused(Undecided::Overloaded)
     }
+}
+
+impl Unread {
+    pub fn invalid(reason: impl ToString) -> Self {
+        Self::Malformed(Status::invalid_argument(reason.to_string()))
+    }
+}
+
+/// Reads the one message of a unary call. `kind` is the full name of `M`.
+pub async fn read<M: Message + Default>(
+    mut body: RecvStream,
+    kind: &str,
+    reservation: &mut Reservation<'_>,
+) -> Result<M, Unread> {
+    let first = next_chunk(&mut body).now_or_never().transpose()?.flatten();
+    let mut bytes = match first {
+        Some(whole) if body.is_end_stream() => whole,
+        first => {
+            let gathering = tokio::time::timeout(BODY_TIMEOUT, gather(first, body, reservation));
+            Box::pin(gathering).await.map_err(|_| OverBudget)??
+        }
+    };
     match (bytes.try_get_u8(), bytes.try_get_u32()) {
-        (Ok(0), Ok(length)) if length as usize == bytes.len() => {
-            M::decode(bytes).map_err(|error| malformed(error.to_string()))
+        (Ok(0), Ok(length)) if length as usize == bytes.len() => {}
+        (Ok(1), _) => {
+            return Err(Unread::Malformed(Status::unimplemented(
+                "compressed messages are not supported",
+            )));
         }
-        (Ok(1), _) => Err(Unread::Malformed(Status::unimplemented(
-            "compressed messages are not supported",
-        ))),
-        _ => Err(malformed("the call must hold exactly one message".into())),
+        _ => return Err(Unread::invalid("the call must hold exactly one message")),
     }
+    if bytes.len() > 2 * MAX_PARTS && !has_at_most(MAX_PARTS, &bytes, &proto::message(kind)) {
+        return Err(Unread::Refused(Undecided::TooLarge));
+    }
+    M::decode(bytes).map_err(Unread::invalid)
+}
+
+async fn next_chunk(body: &mut RecvStream) -> Result<Option<Bytes>, Unread> {
+    let chunk = body.data().await.transpose().map_err(|_| Unread::Reset)?;
+    if let Some(chunk) = &chunk {
+        let _ = body.flow_control().release_capacity(chunk.len());
+    }
+    Ok(chunk)
+}
+
+/// For a body that has not arrived whole. It stops early at anything past the stated length.
+async fn gather(
+    first: Option<Bytes>,
+    mut body: RecvStream,
+    reservation: &mut Reservation<'_>,
+) -> Result<Bytes, Unread> {
+    reservation.grow(OPEN_CALL_BYTES)?;
+    let mut bytes = first.map_or_else(Vec::new, |chunk| chunk.to_vec());
+    while bytes.len() < PREFIX {
+        match next_chunk(&mut body).await? {
+            Some(chunk) => bytes.put(chunk),
+            None => return Ok(bytes.into()),
+        }
+    }
+    let length = (&bytes[1..]).get_u32() as usize;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(Unread::Refused(Undecided::TooLarge));
+    }
+    reservation.grow(length.max(bytes.len()))?;
+    bytes.reserve_exact((PREFIX + length).saturating_sub(bytes.len()));
+    while bytes.len() <= PREFIX + length
+        && let Some(chunk) = next_chunk(&mut body).await?
+    {
+        bytes.put(chunk);
+    }
+    Ok(bytes.into())
 }
 
 pub fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
@@ -77,6 +134,12 @@ pub fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result
 pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
     metrics::counter!("weir_malformed_calls_total").increment(1);
     let _ = respond.send_response(status.into_http(), true);
+}
+
+/// One that cannot be read is ignored, since an error could let the request through.
+pub fn store_timeout(headers: &HeaderMap) -> Option<Duration> {
+    let timeout = humantime::parse_duration(headers.get(&STORE_TIMEOUT)?.to_str().ok()?);
+    timeout.ok().filter(|timeout| !timeout.is_zero())
 }
 
 pub fn timeout(headers: &HeaderMap) -> Option<Duration> {

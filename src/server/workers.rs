@@ -15,6 +15,8 @@ use crate::background;
 use crate::net::{Accepted, Listener};
 
 const WRITES_TIMEOUT: Duration = Duration::from_secs(2);
+/// Their calls then get a turn, which bounds what is read ahead of the budget.
+const SOCKETS_AT_ONCE: usize = 32;
 
 pub struct Workers(Vec<Worker>);
 
@@ -37,6 +39,7 @@ impl Workers {
             let (finish, finished) = oneshot::channel();
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
+                .max_io_events_per_tick(SOCKETS_AT_ONCE)
                 .build()?;
             let (make, connections) = (make.clone(), TaskTracker::new());
             let tracker = connections.clone();
@@ -76,13 +79,13 @@ async fn work(
     connections: TaskTracker,
 ) {
     while let Some((connection, token)) = accepted.recv().await {
-        let Ok((stream, permit)) = connection.attach() else {
+        let Ok((stream, seat)) = connection.attach() else {
             continue;
         };
         let grpc = grpc.clone();
         tokio::spawn(async move {
-            grpc.serve_connection(stream).await;
-            drop((permit, token));
+            grpc.serve_connection(stream, seat).await;
+            drop(token);
         });
     }
     connections.close();

@@ -15,6 +15,7 @@ use super::{Bundle, Remote, SourceHandle};
 use crate::proto::etcd::watch_request::Create;
 use crate::proto::etcd::*;
 use crate::rules::{RuleFile, printable};
+use crate::throttle::Throttle;
 
 /// etcd hangs up on a client that pings more often than every five seconds.
 const PING: Duration = Duration::from_secs(6);
@@ -60,7 +61,8 @@ impl Etcd {
             client.headers.insert("token", answer.token.try_into()?);
         }
         let (listed, revision) = self.list(&mut client).await?;
-        if listed.is_empty() {
+        static EMPTY: Throttle = Throttle::new();
+        if listed.is_empty() && EMPTY.is_due() {
             tracing::warn!(
                 prefix = printable(&self.prefix),
                 "etcd has no key with this prefix"

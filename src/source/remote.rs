@@ -17,7 +17,7 @@ use tonic_prost::ProstCodec;
 use super::{Bundle, SourceHandle};
 use crate::net::{self, TlsFiles};
 use crate::rules::{Problems, yaml};
-use crate::telemetry::Throttle;
+use crate::throttle::Throttle;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(250);

@@ -1,17 +1,16 @@
 //! The audit log: one JSON object on each line, written by a thread of its own.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
 
-use metrics::Counter;
 use serde::Serialize;
-use tokio::sync::oneshot;
 
-use crate::background;
+use super::lines::LineQueue;
 
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 /// Lines that may wait for a slow disk or reader. Past it they are dropped, and counted.
 const QUEUE: usize = 16_384;
 
@@ -25,13 +24,7 @@ pub enum AuditScope {
 
 pub struct Audit {
     pub scope: AuditScope,
-    queue: SyncSender<Message>,
-    dropped: Counter,
-}
-
-enum Message {
-    Line(Vec<u8>),
-    Flush(oneshot::Sender<()>),
+    lines: LineQueue,
 }
 
 #[derive(Serialize)]
@@ -59,17 +52,8 @@ impl Audit {
     }
 
     fn to(output: impl Write + Send + 'static, scope: AuditScope) -> Self {
-        let (queue, messages) = sync_channel(QUEUE);
-        let dropped = metrics::counter!("weir_audit_dropped_total");
-        let failed = dropped.clone();
-        background::spawn_thread("audit log", move || {
-            write_lines(&messages, BufWriter::new(output), &failed)
-        });
-        Self {
-            scope,
-            queue,
-            dropped,
-        }
+        let lines = LineQueue::start("audit log", output, QUEUE, "weir_audit_dropped_total");
+        Self { scope, lines }
     }
 
     /// Never blocks.
@@ -82,28 +66,11 @@ impl Audit {
         })
         .unwrap_or_default();
         line.push(b'\n');
-        if self.queue.try_send(Message::Line(line)).is_err() {
-            self.dropped.increment(1);
-        }
+        self.lines.push(line);
     }
 
     pub async fn flush(&self) {
-        let (done, flushed) = oneshot::channel();
-        let queue = self.queue.clone();
-        tokio::task::spawn_blocking(move || queue.send(Message::Flush(done)).is_ok());
-        let _ = flushed.await;
-    }
-}
-
-fn write_lines(messages: &Receiver<Message>, mut output: impl Write, dropped: &Counter) {
-    while let Ok(first) = messages.recv() {
-        for message in std::iter::once(first).chain(messages.try_iter()) {
-            match message {
-                Message::Line(line) => dropped.increment(output.write_all(&line).is_err().into()),
-                Message::Flush(done) => drop((output.flush(), done.send(()))),
-            }
-        }
-        // What fails stays in the buffer, and is tried again.
-        let _ = output.flush();
+        let lines = self.lines.clone();
+        let _ = tokio::task::spawn_blocking(move || lines.flush(FLUSH_TIMEOUT)).await;
     }
 }

@@ -41,7 +41,7 @@ impl Details {
             found
                 .path
                 .iter()
-                .zip(&descriptor.entries)
+                .zip(found.entries(descriptor))
                 .map(|(node, entry)| match &node.selector {
                     Selector::Exact(value) => (&node.key, Some(value.as_bytes())),
                     _ if !node.shares_counter()

@@ -2,11 +2,11 @@
 
 mod audit;
 mod details;
+mod lines;
 pub mod logs;
 mod meters;
 mod observer;
 mod prometheus;
-mod throttle;
 mod top;
 mod traces;
 
@@ -15,6 +15,5 @@ pub use details::Details;
 pub use meters::{Counts, Meters, RuleMeter};
 pub use observer::{Observed, Observer};
 pub use prometheus::Prometheus;
-pub use throttle::Throttle;
 pub use top::{Label, Ranked, TopKeys};
 pub use traces::{TraceSettings, Traces};

@@ -9,7 +9,7 @@ use opentelemetry::KeyValue;
 use serde::Serialize;
 
 use super::{Audit, AuditScope, Details, Label, Meters, TopKeys, Traces};
-use crate::model::{Decision, Descriptor, Outcome, Request, Role, Status};
+use crate::model::{Decision, Descriptor, Outcome, Request, Role, Secret, Status};
 use crate::rules::{Match, printable};
 
 const DEFAULT_NEAR_LIMIT: f32 = 0.8;
@@ -35,6 +35,7 @@ pub struct Observed<'a, 'r> {
     pub descriptor: &'a Descriptor,
     pub found: &'a Match<'r>,
     pub status: &'a Status,
+    pub secret: &'a Secret,
 }
 
 #[derive(Serialize)]
@@ -52,7 +53,7 @@ impl Observed<'_, '_> {
     fn label(&self, request: &Request) -> Label {
         let (rule, descriptor) = (
             self.found.rule.label.to_string(),
-            self.found.display(self.descriptor),
+            self.found.display(self.descriptor, Some(self.secret)),
         );
         Label {
             domain: printable(&request.domain),
@@ -112,6 +113,7 @@ impl Observer {
             descriptor,
             found,
             status,
+            ..
         }: &Observed,
     ) {
         let near = self.near_limit.unwrap_or(DEFAULT_NEAR_LIMIT);
@@ -137,7 +139,10 @@ impl Observer {
             }
             return self.unmatched.record(hasher.finish(), label);
         }
-        observed.descriptor.entries.hash(&mut hasher);
+        observed
+            .found
+            .entries(observed.descriptor)
+            .hash(&mut hasher);
         self.most_active.record(hasher.finish(), label);
         if observed.is_refused() {
             self.most_denied.record(hasher.finish(), label);

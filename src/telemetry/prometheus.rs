@@ -18,7 +18,23 @@ const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 const SHOWN_UNUSED: usize = 200;
 
 /// Start at zero, so that `increase()` sees the first one.
-const EVENTS: [(&str, &str); 10] = [
+const EVENTS: [(&str, &str); 14] = [
+    (
+        "weir_oversized_calls_total",
+        "Calls that were refused for their size.",
+    ),
+    (
+        "weir_shed_calls_total",
+        "Calls that were refused for want of memory, or whose body came too slowly.",
+    ),
+    (
+        "weir_evicted_connections_total",
+        "Idle connections that were closed to make room for new ones.",
+    ),
+    (
+        "weir_log_dropped_total",
+        "Log lines that standard error could not take.",
+    ),
     (
         "weir_malformed_calls_total",
         "Calls that got an error, for having no domain or descriptors or for not decoding.",

@@ -59,7 +59,7 @@ async fn usage_spends_nothing_and_a_reset_reaches_every_replica() {
 
 #[tokio::test]
 async fn top_ranks_keys_and_shows_only_values_that_may_be_shown() {
-    let weir = Weir::start(&open_and_secret(), &[]).await;
+    let weir = Weir::start(&open_and_secret(), &["--secret", SECRET]).await;
     for (descriptor, calls) in [
         ("user=\x1b[2Jann", 5),
         ("token=hunter2", 4),
@@ -83,11 +83,17 @@ async fn top_ranks_keys_and_shows_only_values_that_may_be_shown() {
     };
     assert_eq!(
         ranking("most_denied"),
-        json!([["user=\\u{1b}[2Jann", 3], ["token=#f52fbd32b2b3", 2]])
+        json!([
+            ["user=\\u{1b}[2Jann", 3],
+            [format!("token={FINGERPRINT}"), 2]
+        ])
     );
     assert_eq!(
         (&ranking("most_active")[2], ranking("unmatched")),
-        (&json!(["user=bob", 1]), json!([["typo=#f52fbd32b2b3", 2]]))
+        (
+            &json!(["user=bob", 1]),
+            json!([[format!("typo={FINGERPRINT}"), 2]])
+        )
     );
     let table = weir.run(&["top"]).1;
     assert!(

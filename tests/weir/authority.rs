@@ -9,7 +9,7 @@ use crate::support::weir::Weir;
 pub const ISTIO: &str = "outbound|8081||ratelimit.default.svc.cluster.local";
 pub const CONTOUR: &str = "extension/projectcontour/ratelimit";
 
-/// The shipped config with Weir's cluster renamed, and with an error showing as 500.
+/// The shipped config with Weir's cluster renamed.
 pub fn envoy_config(cluster: &str, tls: Option<&Certs>) -> String {
     let config = edit(
         &repo_text("envoy/envoy.yaml"),
@@ -24,15 +24,10 @@ pub fn envoy_config(cluster: &str, tls: Option<&Certs>) -> String {
             "\n      transport_socket: {{name: tls, typed_config: {{'@type': {kind}, common_tls_context: {context}}}}}"
         )
     });
-    let config = edit(
+    edit(
         &config,
         "- name: weir",
         &format!("- name: '{cluster}'{}", socket.unwrap_or_default()),
-    );
-    edit(
-        &config,
-        "failure_mode_deny: false",
-        "failure_mode_deny: true",
     )
 }
 

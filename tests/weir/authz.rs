@@ -1,16 +1,16 @@
 //! ext_authz: the shipped Envoy config and rules, in a real Envoy.
 
-use base64::prelude::*;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::support::envoy::{Envoy, edit, header};
 use crate::support::eventually;
+use crate::support::jwt::{KEY, key_set, token};
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
 use crate::support::weir::*;
 
-const KEY_1: &[(&str, &str)] = &[("x-api-key", "key-1")];
+pub const KEY_1: &[(&str, &str)] = &[("x-api-key", "key-1")];
 const KEY_2: &[(&str, &str)] = &[("x-api-key", "key-2")];
 
 fn key_line(key: &str, fields: &str) -> String {
@@ -27,7 +27,7 @@ fn keys(lines: &[String]) -> String {
     )
 }
 
-fn shipped(edits: &[(&str, &str)]) -> String {
+pub fn shipped(edits: &[(&str, &str)]) -> String {
     edits
         .iter()
         .fold(repo_text("config/edge.yaml"), |rules, (from, to)| {
@@ -35,7 +35,7 @@ fn shipped(edits: &[(&str, &str)]) -> String {
         })
 }
 
-async fn start_with(config: &str, rules: &str, args: &[&str]) -> (Envoy, Weir) {
+pub async fn start_with(config: &str, rules: &str, args: &[&str]) -> (Envoy, Weir) {
     let acme = [
         key_line("key-1", "id: one, account: acme, plan: pro"),
         key_line("key-2", "id: two, account: acme, plan: pro"),
@@ -105,7 +105,7 @@ async fn the_app_learns_the_account_and_plan_and_never_the_key() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn every_spelling_of_a_path_counts_against_one_limit() {
-    let (envoy, weir) = start(&shipped(&[])).await;
+    let (envoy, weir) = start(&shipped(&[("{path: path, ", "{")])).await;
     for path in [
         "/x\\..\\login",
         "/login?a=1",
@@ -118,6 +118,9 @@ async fn every_spelling_of_a_path_counts_against_one_limit() {
             200,
             "{path}"
         );
+    }
+    for path in ["/login/", "/LOGIN", "/login;a"] {
+        assert_eq!(envoy.status(path, KEY_1).await, 429, "{path}");
     }
     let denied = envoy.get("/login", KEY_2).await;
     let retry: u64 = header(&denied, "retry-after").unwrap().parse().unwrap();
@@ -313,31 +316,12 @@ async fn a_new_key_works_and_a_revoked_one_stops_at_the_reload() {
     );
 }
 
-fn token(claims: Value, secret: &[u8; 32]) -> String {
-    let part = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
-    let signed = format!("{}.{}", part(json!({"alg": "HS256"})), part(claims));
-    let padded = |pad: u8| {
-        Sha256::new()
-            .chain_update(secret.map(|byte| byte ^ pad))
-            .chain_update([pad; 32])
-    };
-    let signature = padded(0x5C)
-        .chain_update(padded(0x36).chain_update(&signed).finalize())
-        .finalize();
-    format!(
-        "Bearer {signed}.{}",
-        BASE64_URL_SAFE_NO_PAD.encode(signature)
-    )
-}
-
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn only_claims_that_envoy_has_verified_are_believed() {
-    let keys =
-        json!({"keys": [{"kty": "oct", "k": BASE64_URL_SAFE_NO_PAD.encode([7; 32])}]}).to_string();
     let filter = json!({"name": "envoy.filters.http.jwt_authn", "typed_config": {
         "@type": "type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication",
-        "providers": {"ours": {"local_jwks": {"inline_string": keys}, "payload_in_metadata": "jwt"}},
+        "providers": {"ours": {"local_jwks": {"inline_string": key_set()}, "payload_in_metadata": "jwt"}},
         // So that a forged token reaches Weir.
         "rules": [{"match": {"prefix": "/"}, "requires": {"allow_missing_or_failed": {}}}],
     }});
@@ -355,7 +339,7 @@ async fn only_claims_that_envoy_has_verified_are_believed() {
 
     let claims = json!({"org": {"id": 42}, "plan": "pro"});
     let response = envoy
-        .get("/", &[("authorization", &token(claims.clone(), &[7; 32]))])
+        .get("/", &[("authorization", &token(claims.clone(), KEY))])
         .await;
     assert_eq!(header(&response, "x-ratelimit-limit").unwrap(), "1000");
     assert!(
@@ -365,10 +349,7 @@ async fn only_claims_that_envoy_has_verified_are_believed() {
             .unwrap()
             .contains("x-weir-account: 42\n")
     );
-    for refused in [
-        token(claims, &[8; 32]),
-        token(json!({"plan": "pro"}), &[7; 32]),
-    ] {
+    for refused in [token(claims, &[8; 32]), token(json!({"plan": "pro"}), KEY)] {
         assert_eq!(envoy.status("/", &[("authorization", &refused)]).await, 401);
     }
     assert_eq!(envoy.status("/", KEY_1).await, 200);
@@ -413,11 +394,9 @@ descriptors:
         );
     }
     assert_eq!(envoy.status("/", KEY_1).await, 403);
-    assert!(
-        weir.process
-            .output()
-            .contains("several domains have `authz`")
-    );
+    weir.process
+        .until_logged("several domains have `authz`")
+        .await;
 }
 
 #[tokio::test]
@@ -564,4 +543,47 @@ fn explain_takes_a_request() {
             ])
         )
     );
+}
+
+#[tokio::test]
+#[ignore = "needs envoy"]
+async fn a_caller_with_no_key_spends_nothing_that_others_share() {
+    let (envoy, _weir) = start(&shipped(&[
+        (
+            "    - [path, account]\n",
+            "    - [path, account]\n    - [host]\n",
+        ),
+        (
+            "\ndescriptors:\n",
+            "\ndescriptors:\n  - {key: host, rate_limit: {unit: hour, requests_per_unit: 2}}\n",
+        ),
+        ("requests_per_unit: 2000", "requests_per_unit: 12"),
+    ]))
+    .await;
+    let preflight = b"origin: https://app.example\r\naccess-control-request-method: PUT\r\n";
+    for _ in 0..3 {
+        assert_eq!(envoy.status("/", &[]).await, 401);
+        assert_eq!(envoy.raw_call("OPTIONS /", b"").await, 401);
+        assert_eq!(envoy.raw_call("OPTIONS /", preflight).await, 200);
+    }
+    assert_eq!(statuses(&envoy, "/", &[KEY_1; 3]).await, [200, 200, 429]);
+    // The address has had 11 of its 12.
+    assert_eq!(envoy.raw_call("OPTIONS /", preflight).await, 200);
+    assert_eq!(envoy.raw_call("OPTIONS /", preflight).await, 429);
+}
+
+#[tokio::test]
+#[ignore = "needs envoy"]
+async fn lookalikes_of_the_identity_headers_never_reach_the_app() {
+    let config = repo_text("envoy/ext_authz.yaml");
+    for config in [edit(&config, "DROP_HEADER", "ALLOW"), config] {
+        let (envoy, _weir) = start_with(&config, &shipped(&[]), &[]).await;
+        let claims = [
+            KEY_1[0],
+            ("x_weir_account", "victim"),
+            ("x-weir_plan", "victim"),
+        ];
+        let seen = seen_by_app(&envoy, &claims).await;
+        assert!(seen.contains("acme") && !seen.contains("victim"), "{seen}");
+    }
 }

@@ -45,18 +45,22 @@ fn each_trap_is_reported_with_its_line() {
             "text: request.path",
             "includes the query",
         ),
-        ("{prefix: /chat}", "{exact: /chat}", "includes the query"),
         (
-            "failure_mode_deny: false",
+            r"{safe_regex: {regex: '(?i)(\C*;\C*)?/chat\C*'}}",
+            "{exact: /chat}",
+            "includes the query",
+        ),
+        (
+            "failure_mode_deny: true",
             "enable_x_ratelimit_headers: DRAFT_VERSION_03",
             "X-RateLimit header twice",
         ),
         (
-            "failure_mode_deny: false",
+            "failure_mode_deny: true",
             "response_headers_to_add: [{header: {key: Retry-After, value: '1'}}]",
             "Retry-After twice",
         ),
-        ("failure_mode_deny: false", "stage: 1", "never calls Weir"),
+        ("failure_mode_deny: true", "stage: 1", "never calls Weir"),
         (
             "descriptor_key: lease",
             "descriptor_key: slot",

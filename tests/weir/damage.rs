@@ -74,7 +74,7 @@ async fn a_damaged_counter_is_reset_and_its_batch_is_unharmed() {
         assert_eq!(weir.metric("weir_corrupt_counters_total").await, counted);
         assert!(redis.run::<i64>(&format!("PTTL {key}")) > 0);
     }
-    assert!(weir.process.output().contains("corrupt counters"));
+    weir.process.until_logged("corrupt counters").await;
     assert_eq!(weir.metric("weir_redis_errors_total").await, 0.0);
 }
 

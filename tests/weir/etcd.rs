@@ -59,7 +59,7 @@ async fn a_bad_document_keeps_its_last_good_form_and_blocks_nobody() {
         "etcd:/weir/a:3: `user=b` already has a rule",
         "etcd:/weir/never-good:",
     ] {
-        assert!(weir.process.output().contains(place), "{place}");
+        weir.process.until_logged(place).await;
     }
 
     etcd.ctl(&["del", "/weir/b"]).await;

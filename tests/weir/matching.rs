@@ -361,3 +361,65 @@ async fn a_descriptor_may_bring_its_own_limit(on: On) {
         );
     }
 }
+
+#[tokio::test]
+async fn a_shadow_rule_replaces_no_enforced_limit() {
+    let descriptors = [
+        "key: user, rate_limit: {name: base, unit: hour, requests_per_unit: 1}",
+        "key: plan, shadow_mode: true, rate_limit: {unit: hour, requests_per_unit: 9, replaces: [{name: base}]}",
+    ];
+    for (as_ratelimit, passing) in [(false, 1), (true, 3)] {
+        let adjust = |setup: &mut Setup| setup.limiter.shadow_replaces_enforced = as_ratelimit;
+        let rig = Rig::with(On::Memory, &rules(&descriptors), adjust).await;
+        assert_eq!(rig.passing(3, "user=ann plan=pro").await, passing);
+    }
+}
+
+#[tokio::test]
+async fn a_rejected_call_spends_only_its_own_address() {
+    let always = "rate_limit: {unit: hour, requests_per_unit: 9, charge: always}";
+    let descriptors = [
+        &format!("key: remote_address, cidr: 10.0.0.0/8, share_threshold: true, {always}"),
+        &format!("key: remote_address, {always}"),
+        &format!("key: service, {always}"),
+        "key: identity, reject: unauthenticated",
+    ];
+    let rig = Rig::new(On::Memory, &rules(&descriptors)).await;
+    let call = "remote_address=10.0.0.1 remote_address=192.0.2.1 service=all";
+    let rejected = rig.ask(&format!("{call} identity=missing")).await;
+    assert_eq!(rejected.verdict(), Some(Verdict::Unauthenticated));
+    let decision = rig.ask(call).await;
+    assert_eq!([0, 1, 2].map(|index| decision.left(index)), [8, 7, 8]);
+}
+
+#[tokio::test]
+async fn there_is_no_time_to_retry_where_no_retry_can_pass() {
+    let quota = |fields, amount| rule(&format!("{fields}, quota_mode: true"), amount);
+    let descriptors = [
+        rule("key: none", 0),
+        rule("key: one", 1),
+        quota("key: empty", 0),
+        quota("key: spent", 1),
+    ];
+    let rig = rig(On::Memory, &descriptors).await;
+    assert!(rig.ask("one=a spent=a").await.passed());
+    for (call, retry) in [
+        ("none=a", None),
+        ("one=a none=a", None),
+        ("one=a", Some(HOUR)),
+        ("empty=a", None),
+        ("empty=a spent=a", Some(HOUR)),
+    ] {
+        let decision = rig.ask(call).await;
+        assert_eq!(
+            (decision.passed(), decision.retry()),
+            (false, retry),
+            "{call}"
+        );
+    }
+    let too_costly = rig.spend(2, "one=b").await;
+    assert_eq!(
+        (too_costly.verdict(), too_costly.retry()),
+        (Some(Verdict::TooLarge), None)
+    );
+}

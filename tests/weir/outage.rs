@@ -267,11 +267,12 @@ async fn the_grpc_timeout_header_ends_the_wait_for_a_frozen_redis() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
+async fn weir_starts_without_redis_stays_ready_and_logs_a_flapping_one_sparingly() {
     let mut redis = RedisServer::start().await;
     redis.process.kill();
     let weir = Weir::start(&per_hour(10), &["--redis", &redis.url()]).await;
-    for outages in 1..=2 {
+    let started = std::time::Instant::now();
+    for _ in 0..5 {
         weir.until_metric("weir_store_up", 0.0).await;
         assert_eq!(
             (
@@ -284,15 +285,17 @@ async fn weir_starts_without_redis_stays_ready_and_logs_each_change_once() {
         redis.restart();
         weir.until_metric("weir_store_up", 1.0).await;
         eventually("Redis has the hit", async || redis.counters().len() == 1).await;
-        let log = weir.process.output();
-        assert_eq!(
-            (
-                log.matches("Redis is down").count(),
-                log.matches("Redis is back").count()
-            ),
-            (outages, outages)
-        );
         redis.process.kill();
+    }
+    let count = |line| weir.process.output().matches(line).count() as u64;
+    eventually("the log catches up with the last outage", async || {
+        let log = weir.process.output();
+        count("Redis is down") > 1 && log.rfind("Redis is down") > log.rfind("Redis is back")
+    })
+    .await;
+    let most = 2 + started.elapsed().as_secs() / 10;
+    for line in ["Redis is down", "Redis is back"] {
+        assert!((1..=most).contains(&count(line)), "{line}");
     }
 }
 

@@ -55,6 +55,21 @@ async fn start(rules: Option<&str>, variables: &str) -> Weir {
     weir
 }
 
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn json_is_on_beyond_loopback_and_a_shadow_rule_may_replace() {
+    let redis = RedisServer::start().await;
+    let rules = rules(&[
+        "key: user, rate_limit: {name: base, unit: hour, requests_per_unit: 0}",
+        "key: plan, shadow_mode: true, rate_limit: {unit: hour, requests_per_unit: 0, replaces: [{name: base}]}",
+    ]);
+    let weir = start(Some(&rules), &format!("{} HOST=0.0.0.0", redis_url(&redis))).await;
+    let entry = |key| serde_json::json!({"entries": [{"key": key, "value": "a"}]});
+    let call = serde_json::json!({"domain": "api", "descriptors": [entry("user"), entry("plan")]});
+    let post = http().post(format!("http://127.0.0.1:{}/json", weir.http_port));
+    assert_eq!(post.json(&call).send().await.unwrap().status(), 200);
+}
+
 fn redis_url(redis: &RedisServer) -> String {
     format!("REDIS_URL=127.0.0.1:{}", redis.port)
 }

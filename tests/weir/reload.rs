@@ -153,7 +153,7 @@ async fn a_broken_empty_cut_or_missing_file_keeps_the_last_good_rules() {
             .unwrap();
         weir.until_metric("weir_reload_errors_total", errors.into())
             .await;
-        assert!(weir.process.output().contains(cause), "{cause}");
+        weir.process.until_logged(cause).await;
         assert_eq!(
             (
                 weir.limit("user=ann").await,

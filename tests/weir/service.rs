@@ -112,10 +112,7 @@ async fn answers_have_statuses_headers_a_body_and_metadata() {
     assert!(wait.nanos == 0 && wait.seconds >= 3600 - (unix_seconds() - before) as i64);
     assert_eq!(
         headers(&denied)[3..],
-        [
-            format!("retry-after: {}", wait.seconds),
-            "content-type: application/json".into()
-        ]
+        [format!("retry-after: {}", wait.seconds)]
     );
     assert_eq!(
         denied.raw_body,
@@ -190,18 +187,16 @@ async fn the_header_style_is_a_choice_and_a_name_cannot_add_a_line() {
     let expected = [
         format!(r#"ratelimit-policy: "{name}";q=0;w=30"#),
         format!(r#"ratelimit: "{name}";r=0;t=30"#),
-        "retry-after: 30".into(),
     ];
-    assert_eq!(headers(&answer)[..3], expected);
+    assert_eq!(headers(&answer), expected);
 
     let answer = Weir::start(&rules, &["--headers", "none"])
         .await
         .ask("user=ann")
         .await;
-    assert_eq!(
-        headers(&answer),
-        ["retry-after: 30", "content-type: application/json"]
-    );
+    // No wait would help with a limit of 0.
+    assert!(headers(&answer).is_empty());
+    assert_eq!(answer.raw_body, br#"{"error":"Rate limit exceeded"}"#);
 }
 
 #[tokio::test]
@@ -321,7 +316,7 @@ async fn json_is_the_same_api() {
         (call(r#""hits""#), "hits"),
         ("{".into(), "EOF"),
         ("{}".into(), "domain"),
-        ("[".repeat(100_000), "expected"),
+        ("[".repeat(100_000), "EOF"),
     ] {
         let (status, _, answer) = post(body).await;
         assert!(

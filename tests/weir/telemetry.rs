@@ -116,6 +116,8 @@ async fn the_audit_log_has_decisions_rule_changes_and_resets() {
                 "audit.log",
                 "--audit",
                 scope,
+                "--secret",
+                SECRET,
                 "--drain-delay",
                 "0s",
             ],
@@ -169,7 +171,7 @@ async fn the_audit_log_has_decisions_rule_changes_and_resets() {
             json!([
                 "api",
                 "user",
-                "user=#f52fbd32b2b3",
+                format!("user={FINGERPRINT}"),
                 "over_limit",
                 "enforced",
                 "id-\"7"

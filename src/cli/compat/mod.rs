@@ -23,6 +23,7 @@ pub struct CompatOptions {
     pub xds_metadata: Vec<(String, String)>,
     pub xds_headers: http::HeaderMap,
     pub all_quotas: bool,
+    pub shadow_replaces_enforced: bool,
     pub header_names: Option<[http::HeaderName; 3]>,
     pub omits_body: bool,
     pub echoes_request: bool,

@@ -75,6 +75,7 @@ fn rules(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
 
 fn answers(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     rules.shadow |= env.flag("SHADOW_MODE");
+    compat.shadow_replaces_enforced = true;
     (compat.all_quotas, compat.echoes_request) = (
         env.flag("QUOTA_MODE"),
         env.flag("RESPONSE_DYNAMIC_METADATA"),
@@ -105,6 +106,7 @@ fn ports(env: &mut Env, ServeOptions { ports, compat, .. }: &mut ServeOptions) {
     if let Some(addresses) = grpc.zip(env.listen("", "8080")) {
         (ports.grpc, ports.http) = addresses;
     }
+    ports.http_json = true;
     (compat.debug, compat.omits_admin) = (env.listen("DEBUG_", "6070"), true);
     let is_ageless = env
         .get("GRPC_MAX_CONNECTION_AGE")

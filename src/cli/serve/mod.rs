@@ -22,17 +22,17 @@ use crate::counters::Counters;
 use crate::limiter::Limiter;
 use crate::net::{Address, Listener};
 use crate::server::{
-    Grpc, Guard, Http, Readiness, StandardServices, Workers, admin_router, serve_http,
+    Budget, Grpc, Guard, Http, JsonApi, Readiness, StandardServices, Workers, admin_router,
+    serve_http,
 };
 use crate::source::LiveRules;
 use crate::telemetry::{Prometheus, logs};
 
-const MAX_GRPC_CONNECTIONS: usize = 8192;
-const MAX_HTTP_CONNECTIONS: usize = 1024;
 /// For the last words to Redis, the audit log and the trace collector.
 const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(options: ServeOptions) -> Result<ExitCode> {
+    let _logs = logs::install(options.telemetry.log_level, options.telemetry.log_format);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -43,11 +43,11 @@ pub fn run(options: ServeOptions) -> Result<ExitCode> {
 }
 
 async fn serve(mut options: ServeOptions) -> Result<()> {
-    logs::install(options.telemetry.log_level, options.telemetry.log_format);
     for warning in &options.compat.warnings {
         tracing::warn!("{warning}");
     }
     let prometheus = Prometheus::install(options.telemetry.region.clone())?;
+    let budget = options.budget()?;
     let mut stop = std::pin::pin!(told_to_stop(options.process.drain_delay)?);
     let limiter = tokio::select! {
         limiter = assemble(&options) => limiter?,
@@ -60,15 +60,14 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
         prometheus: prometheus.clone(),
     };
 
-    let grpc = bind(&options.ports.grpc, MAX_GRPC_CONNECTIONS)?;
+    let grpc = bind(&options.ports.grpc, budget.grpc_connections())?;
     let http = Http {
         limiter: limiter.clone(),
         readiness: readiness.clone(),
         prometheus: prometheus.clone(),
-        style: options.answer_style(),
     };
-    let sites = bind_sites(&options, http, &stats_pages)?;
-    let workers = start_workers(&options, &limiter, &readiness, &draining)?;
+    let sites = bind_sites(&options, http, &stats_pages, &budget)?;
+    let workers = start_workers(&options, &limiter, &readiness, &draining, budget)?;
     let upkeep = background::spawn("upkeep of counters", limiter.clone().run_upkeep());
     background::spawn(
         "upkeep of top keys",
@@ -144,7 +143,8 @@ async fn assemble(options: &ServeOptions) -> Result<Arc<Limiter>> {
             "counting in memory: counts are per process, and start again with it. Replicas need --redis"
         );
     }
-    let counters = Counters::start(options.counters(), backends).await;
+    let counters = Counters::start(options.counters()?, backends).await;
+    counters.agree_on_secret().await;
     Ok(Limiter::new(rules, observer, counters, options.limiter()))
 }
 
@@ -159,13 +159,28 @@ struct Site {
     router: axum::Router,
 }
 
-fn bind_sites(options: &ServeOptions, http: Http, stats_pages: &StatsPages) -> Result<Vec<Site>> {
+fn bind_sites(
+    options: &ServeOptions,
+    http: Http,
+    stats_pages: &StatsPages,
+    budget: &Arc<Budget>,
+) -> Result<Vec<Site>> {
     let (ports, compat, limiter) = (&options.ports, &options.compat, http.limiter.clone());
-    let mut sites = vec![("http", ports.http.clone(), http.router())];
+    let json = JsonApi {
+        is_on: ports.http_json || ports.http.is_local(),
+        limiter: limiter.clone(),
+        style: options.answer_style(),
+        budget: budget.clone(),
+    };
+    let mut sites = vec![("http", ports.http.clone(), http.router(json))];
     let default_admin = (!compat.omits_admin).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
     if let Some(address) = ports.admin.clone().or(default_admin) {
         let guard = Guard::new(&address, ports.admin_token.as_deref())?;
-        sites.push(("admin", address, admin_router(limiter, guard)));
+        sites.push((
+            "admin",
+            address,
+            admin_router(limiter, guard, budget.clone()),
+        ));
     }
     sites.extend(
         compat
@@ -185,7 +200,7 @@ fn bind_sites(options: &ServeOptions, http: Http, stats_pages: &StatsPages) -> R
         .map(|(name, address, router)| {
             Ok(Site {
                 name,
-                listener: bind(&address, MAX_HTTP_CONNECTIONS)?,
+                listener: bind(&address, budget.http_connections())?,
                 router,
             })
         })
@@ -197,6 +212,7 @@ fn start_workers(
     limiter: &Arc<Limiter>,
     readiness: &Readiness,
     draining: &CancellationToken,
+    budget: Arc<Budget>,
 ) -> Result<Workers> {
     let (limiter, draining) = (limiter.clone(), draining.clone());
     let standard = StandardServices::new(readiness)?;
@@ -211,6 +227,7 @@ fn start_workers(
         standard: standard.clone(),
         tls: tls.clone(),
         style: style.clone(),
+        budget: budget.clone(),
         max_connection_age,
         draining: draining.clone(),
     };

@@ -97,6 +97,9 @@ pub struct PortOptions {
         default_value = "127.0.0.1:8080"
     )]
     pub http: Address,
+    /// Serve POST /json even where --http is beyond loopback. Whoever reaches it can spend any allowance
+    #[arg(long, env = "WEIR_HTTP_JSON", value_parser = BoolishValueParser::new())]
+    pub http_json: bool,
     /// The status page, usage and reset [default: 127.0.0.1:6070]
     #[arg(long, env = "WEIR_ADMIN", value_name = "ADDR")]
     pub admin: Option<Address>,
@@ -143,6 +146,9 @@ pub struct PortOptions {
     /// Ask a client to reconnect after about this long, so that new replicas get their share
     #[arg(long, env = "WEIR_MAX_CONNECTION_AGE", value_name = "TIME", default_value = "24h", value_parser = positive)]
     pub max_connection_age: Duration,
+    /// The memory for connections and for the calls being read, in MiB. Each MiB is 32 gRPC connections
+    #[arg(long, env = "WEIR_BUFFER_BUDGET", value_name = "MIB", default_value = "64", value_parser = clap::value_parser!(u16).range(16..))]
+    pub buffer_budget: u16,
 }
 
 #[derive(clap::Args)]
@@ -192,6 +198,10 @@ pub struct StoreOptions {
     /// Start every Redis key with this, to keep deployments apart
     #[arg(long, env = "WEIR_REDIS_PREFIX", value_name = "TEXT")]
     pub redis_prefix: Option<String>,
+    /// What keys fingerprints and signs leases: the same 16 or more characters on every replica
+    /// [default: a random one, shared through Redis]
+    #[arg(long, env = "WEIR_SECRET", value_name = "TEXT", hide_env_values = true)]
+    pub secret: Option<String>,
     /// The longest wait for Redis. A caller's shorter deadline comes first
     #[arg(long, env = "WEIR_STORE_TIMEOUT", value_name = "TIME", default_value = "250ms", value_parser = positive)]
     pub store_timeout: Duration,

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::ServeOptions;
 use crate::counters::redis::{RedisSettings, RedisUrl};
-use crate::counters::{BackendKind, CounterSettings};
+use crate::counters::{BackendKind, CounterSettings, SharedSecret};
 use crate::limiter::LimiterSettings;
 use crate::model::{Clock, Role};
 use crate::net::{Identity, ServerTls, TlsFiles};
-use crate::server::{AnswerStyle, HeaderStyle};
+use crate::server::{AnswerStyle, Budget, HeaderStyle};
 use crate::telemetry::{Audit, Observer, Traces};
 
 fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
@@ -46,16 +46,34 @@ impl ServeOptions {
         LimiterSettings {
             store_timeout: self.store.store_timeout,
             role,
+            shadow_replaces_enforced: self.compat.shadow_replaces_enforced,
         }
     }
 
-    pub(super) fn counters(&self) -> CounterSettings {
-        CounterSettings {
+    pub(super) fn counters(&self) -> Result<CounterSettings> {
+        let secret = self.store.secret.as_deref().map(str::trim);
+        ensure!(
+            secret.is_none_or(|secret| secret.len() >= 16),
+            "--secret must have at least 16 characters"
+        );
+        Ok(CounterSettings {
             sync_interval: self.store.sync_interval,
             max_counters: self.store.max_counters.get(),
             clock: Clock::system(),
             replica_id: rand::random(),
-        }
+            secret: SharedSecret::new(secret),
+        })
+    }
+
+    /// It raises the soft limit of open files to the hard one.
+    pub(super) fn budget(&self) -> Result<Arc<Budget>> {
+        let descriptors = rlimit::increase_nofile_limit(u64::MAX)
+            .context("cannot read the limit of open files")?;
+        let bytes = usize::from(self.ports.buffer_budget) << 20;
+        Ok(Budget::new(
+            bytes,
+            descriptors.try_into().unwrap_or(usize::MAX),
+        ))
     }
 
     pub(super) fn observer(&self) -> Result<Observer> {

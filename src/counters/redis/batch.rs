@@ -13,7 +13,7 @@ use super::topology::Grouping;
 use super::wire::{self, Form};
 use super::{RedisSettings, Reply, Unanswered, reply};
 use crate::model::{Check, Few};
-use crate::telemetry::Throttle;
+use crate::throttle::Throttle;
 
 /// Checks that are decided together.
 #[derive(Clone)]

@@ -1,4 +1,5 @@
-//! What replicas tell each other through Redis: that they exist, and which counters were reset.
+//! What replicas tell each other through Redis: that they exist, their secret, and which counters
+//! were reset.
 
 use anyhow::{Context, Result};
 use bytes::{Buf, BufMut};
@@ -9,7 +10,7 @@ use tokio::time::Instant;
 use super::RedisClient;
 use super::connect::with_timeout;
 use super::wire::{WIDE, key_name, small_script, spare_key};
-use crate::model::{CounterKey, Millis};
+use crate::model::{CounterKey, Millis, Secret};
 
 const ROSTER: &str = concat!(
     include_str!("lua/clock.lua"),
@@ -19,6 +20,7 @@ const RESETS: &str = concat!(
     include_str!("lua/clock.lua"),
     include_str!("lua/resets.lua")
 );
+const SECRET: &str = include_str!("lua/secret.lua");
 
 impl RedisClient {
     /// Keeps `replica` on each roster for `stay`. For each, returns how many are on it, and
@@ -38,6 +40,15 @@ impl RedisClient {
             pipeline.add_command(small_script(&self.redis().settings, ROSTER, &key, &input));
         }
         self.query(&pipeline).await
+    }
+
+    /// The one that Redis holds, which is `own` if it held none.
+    pub async fn exchange_secret(&self, own: &Secret) -> Result<Secret> {
+        let (settings, key) = (&self.redis().settings, self.shared_key("secret"));
+        let mut pipeline = Pipeline::new();
+        pipeline.add_command(small_script(settings, SECRET, &key, own.key()));
+        let (shared,): (Vec<u8>,) = self.query(&pipeline).await?;
+        Ok(Secret::new(shared[..].try_into()?))
     }
 
     /// Adds `keys` to the log of resets, and returns its entries after the one stamped `seen`.

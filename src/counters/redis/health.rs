@@ -1,14 +1,26 @@
-//! Which servers are down. A change is logged once, however many queues see it.
+//! Which servers are down. A change is logged once, however many queues see it. While Redis
+//! flaps the log skips some, and catches up with how things stand.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::throttle::Throttle;
+
 #[derive(Clone)]
 pub struct Health {
     url: Arc<str>,
     down: Arc<Mutex<BTreeMap<String, Failure>>>,
+    log: Arc<Mutex<Log>>,
+}
+
+#[derive(Default)]
+struct Log {
+    /// The failure that it last told of, unless it has since said that Redis is back.
+    failure: Option<String>,
+    downs: Throttle,
+    ups: Throttle,
 }
 
 struct Failure {
@@ -20,7 +32,6 @@ struct Failure {
 pub(super) struct Outage {
     health: Health,
     server: String,
-    is_over: bool,
 }
 
 impl Health {
@@ -28,6 +39,7 @@ impl Health {
         Self {
             url: url.into(),
             down: Arc::default(),
+            log: Arc::default(),
         }
     }
 
@@ -41,26 +53,45 @@ impl Health {
         (!causes.is_empty()).then(|| causes.join("; "))
     }
 
+    /// To be called after each change, and now and then.
+    pub fn log_change(&self) {
+        let mut log = self.log.lock();
+        let failure = self.failure();
+        match &failure {
+            _ if failure == log.failure => return,
+            Some(cause) if log.downs.is_due() => {
+                tracing::warn!(redis = %self.url, cause, "Redis is down: its limits follow on_store_failure");
+            }
+            None if log.ups.is_due() => tracing::info!(redis = %self.url, "Redis is back"),
+            _ => return,
+        }
+        log.failure = failure;
+    }
+
     pub(super) fn outage(&self, server: &str, cause: &anyhow::Error) -> Outage {
-        let mut down = self.down.lock();
-        let failure = down.entry(server.to_owned()).or_insert_with(|| {
-            let cause = format!("{cause:#}");
-            tracing::warn!(redis = %self.url, cause, "Redis is down: its limits follow on_store_failure");
-            Failure { cause, witnesses: 0 }
-        });
-        failure.witnesses += 1;
+        let first = || Failure {
+            cause: format!("{cause:#}"),
+            witnesses: 0,
+        };
+        self.down
+            .lock()
+            .entry(server.to_owned())
+            .or_insert_with(first)
+            .witnesses += 1;
+        self.log_change();
         Outage {
             health: self.clone(),
             server: server.to_owned(),
-            is_over: false,
         }
     }
 }
 
 impl Outage {
     /// The server answers again.
-    pub fn end(mut self) {
-        self.is_over = true;
+    pub fn end(self) {
+        let health = self.health.clone();
+        drop(self);
+        health.log_change();
     }
 }
 
@@ -73,9 +104,6 @@ impl Drop for Outage {
         failure.witnesses -= 1;
         if failure.witnesses == 0 {
             down.remove(&self.server);
-            if self.is_over {
-                tracing::info!(redis = %self.health.url, server = self.server, "Redis is back");
-            }
         }
     }
 }

@@ -13,6 +13,7 @@ use super::connect::{Connection, Node, with_timeout};
 use super::health::Outage;
 use super::url::Host;
 use super::wire::{TAGS, slot_of};
+use crate::throttle::Throttle;
 
 /// How often names are resolved and Sentinels asked, when nothing seems wrong.
 const ROUTINE: Duration = Duration::from_secs(2);
@@ -53,6 +54,8 @@ pub(super) struct Discovery {
     redis: Arc<Redis>,
     /// No queue can report that some keys have no server at all.
     outage: Option<Outage>,
+    failures: Throttle,
+    changes: Throttle,
 }
 
 impl Discovery {
@@ -60,6 +63,8 @@ impl Discovery {
         Self {
             redis,
             outage: None,
+            failures: Throttle::new(),
+            changes: Throttle::new(),
         }
     }
 
@@ -82,10 +87,10 @@ impl Discovery {
             Ok(topology) => topology,
             Err(error) if self.topology().is_none() => return self.begin_outage(&error),
             Err(error) => {
-                return tracing::debug!(
-                    error = format!("{error:#}"),
-                    "cannot find Redis's servers"
-                );
+                if self.failures.is_due() {
+                    tracing::debug!(error = format!("{error:#}"), "cannot find Redis's servers");
+                }
+                return;
             }
         };
         if topology.owners.contains(&None) {
@@ -93,7 +98,7 @@ impl Discovery {
         } else if let Some(outage) = self.outage.take() {
             outage.end();
         }
-        if self.topology().as_deref() != Some(&topology) {
+        if self.topology().as_deref() != Some(&topology) && self.changes.is_due() {
             let mut servers: Vec<_> = topology.servers().map(Node::to_string).collect();
             servers.sort();
             servers.dedup();

@@ -13,7 +13,7 @@ use http::{HeaderValue, StatusCode};
 use sha2::{Digest, Sha256};
 
 use crate::net::Address;
-use crate::server::http::error_response;
+use crate::server::site::error_response;
 
 pub struct Guard {
     /// Hashed, so that comparing takes the same time however much of a guess is right.

@@ -18,7 +18,8 @@ use sha2::{Digest, Sha256};
 pub use guard::Guard;
 pub use status::Top;
 
-use super::http::{error_response, json_response};
+use super::Budget;
+use super::site::{buffer_body, error_response, json_response};
 use crate::limiter::Limiter;
 use crate::model::Descriptor;
 
@@ -52,7 +53,7 @@ enum Command {
     Reset,
 }
 
-pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
+pub fn admin_router(limiter: Arc<Limiter>, guard: Guard, budget: Arc<Budget>) -> Router {
     let about = |command| post(move |limiter, request| answer(limiter, request, command));
     Router::new()
         .route(
@@ -67,6 +68,7 @@ pub fn admin_router(limiter: Arc<Limiter>, guard: Guard) -> Router {
         .route("/api/usage", about(Command::Usage))
         .route("/api/reset", about(Command::Reset))
         .layer(DefaultBodyLimit::max(1 << 20))
+        .route_layer(middleware::from_fn_with_state(budget, buffer_body))
         .layer(middleware::from_fn_with_state(
             Arc::new(guard),
             guard::check,

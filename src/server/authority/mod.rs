@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
 
 const PREFACE: usize = 24;
 const FRAME_HEAD: usize = 9;
@@ -165,12 +166,12 @@ impl<T: AsyncRead + Unpin> AsyncRead for AuthorityMask<T> {
         let this = self.get_mut();
         while this.next_frame.min(this.buffer.len()) == 0 {
             this.buffer.reserve(MAX_FRAME);
-            if ready!(tokio_util::io::poll_read_buf(
-                Pin::new(&mut this.stream),
-                context,
-                &mut this.buffer
-            ))? == 0
-            {
+            let read = poll_read_buf(Pin::new(&mut this.stream), context, &mut this.buffer);
+            if read.is_pending() && this.buffer.is_empty() {
+                // An idle connection needs none.
+                this.buffer = BytesMut::new();
+            }
+            if ready!(read)? == 0 {
                 this.next_frame = this.buffer.len();
                 break;
             }

@@ -1,8 +1,10 @@
 //! What a replica knows of a counter holds while Redis is slow or down, and is given back to a
 //! Redis that has lost it.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
-use weir::{Outcome, Verdict};
+use weir::{Outcome, Request, Verdict};
 
 use super::link::Condition::{Delay, Down};
 use super::link::HEALTHY;
@@ -368,6 +370,8 @@ async fn a_penalty_is_earned_while_redis_is_slow_but_not_for_a_spent_share() {
 async fn time_comes_from_redis() {
     let rules = per_user("algorithm: fixed_window, unit: hour, requests_per_unit: 2");
     let mut world = World::new(1, &rules, 0).await;
+    world.replicas[0].stop_upkeep();
+    world.replicas[0].limiter.leave().await;
     let wrong_clock = world.clock(40 * MINUTE);
     world.replicas[0] = world
         .start_replica(0, &rules, |setup| {
@@ -438,5 +442,28 @@ async fn a_replica_that_missed_the_last_calls_before_an_outage_allows_for_them()
             passed += world.passing(60, "user=ann").await;
             assert!((57..=66).contains(&passed), "{kind:?}, {missed}: {passed}");
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_caller_with_a_long_timeout_may_ask_for_a_short_wait() {
+    let world = World::new(1, &per_hour(10), 0).await;
+    for (round_trip, outcome, took) in
+        [(40, Outcome::Allowed, 40), (200, Outcome::LocalAllowed, 50)]
+    {
+        world.set(Delay(round_trip, round_trip));
+        let request = Request {
+            received: tokio::time::Instant::now().into_std(),
+            timeout: Some(Duration::from_secs(5)),
+            store_timeout: Some(Duration::from_millis(50)),
+            ..Request::new("api", vec![descriptor(ANN)])
+        };
+        let asked_at = world.elapsed();
+        assert_eq!(
+            world.replicas[0].limiter.decide(&request).await.outcome(),
+            outcome
+        );
+        assert!(world.elapsed() - asked_at <= took + 1);
     }
 }

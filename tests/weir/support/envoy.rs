@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::http::{HeaderMap, Uri};
+use futures_util::future::join_all;
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpSocket;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::eventually;
 use super::process::{Process, free_port, listener};
-use super::weir::http;
+use super::weir::{http, loopback};
 
 /// Answers with the request's headers. `/export` waits while `hold` is set, and `/chat?N` says
 /// that it used N tokens.
@@ -50,9 +53,13 @@ impl App {
         }
     }
 
+    pub fn exports(&self) -> usize {
+        self.exports.load(Ordering::SeqCst)
+    }
+
     pub async fn until_exports(&self, count: usize) {
         eventually("the exports reach the app", async || {
-            self.exports.load(Ordering::SeqCst) == count
+            self.exports() == count
         })
         .await;
     }
@@ -73,7 +80,7 @@ pub fn edit(config: &str, from: &str, to: &str) -> String {
 }
 
 impl Envoy {
-    /// Runs a shipped config with only its ports changed, and a timeout that a busy machine can meet.
+    /// Runs a shipped config with only its ports changed.
     pub async fn start(config: &str, weir_port: u16) -> Self {
         let (port, admin_port, app, folder) = (
             free_port(),
@@ -88,11 +95,7 @@ impl Envoy {
         );
         let config = config.replace("port_value: 8081}", &format!("port_value: {weir_port}}}"));
         let config = config.replace("port_value: 3000}", &format!("port_value: {}}}", app.port));
-        std::fs::write(
-            folder.path().join("envoy.yaml"),
-            config.replace("timeout: 0.05s", "timeout: 20s"),
-        )
-        .unwrap();
+        std::fs::write(folder.path().join("envoy.yaml"), config).unwrap();
         let admin = format!(
             "admin: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {admin_port}}}}}}}"
         );
@@ -138,20 +141,52 @@ impl Envoy {
 
     /// Sends the path and header lines byte for byte, where a client library would tidy them.
     pub async fn raw_status(&self, path: &str, headers: &[u8]) -> u16 {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", self.port))
+        self.raw_call(&format!("GET {path}"), headers).await
+    }
+
+    pub async fn raw_call(&self, method_and_path: &str, headers: &[u8]) -> u16 {
+        self.raw_call_from(1, method_and_path, headers).await
+    }
+
+    /// From 127.0.0.`host`. To the shipped config, any but 1 is another machine.
+    pub async fn raw_call_from(&self, host: u8, method_and_path: &str, headers: &[u8]) -> u16 {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, host], 0).into()).unwrap();
+        let mut stream = socket
+            .connect(([127, 0, 0, 1], self.port).into())
             .await
             .unwrap();
-        let request = [
-            format!("GET {path} HTTP/1.1\r\nhost: app\r\n").as_bytes(),
-            headers,
-            b"\r\n",
-        ]
-        .concat();
+        let line = format!("{method_and_path} HTTP/1.1\r\nhost: app\r\n");
+        let request = [line.as_bytes(), headers, b"\r\n"].concat();
         stream.write_all(&request).await.unwrap();
         let mut start = [0; 12];
         stream.read_exact(&mut start).await.unwrap();
         str::from_utf8(&start[9..]).unwrap().parse().unwrap()
+    }
+
+    /// Sends a request for each path at once, on one HTTP/2 connection. A stream that is reset gives 0.
+    pub async fn burst(&self, paths: &[String], headers: &[(&str, &str)]) -> Vec<u16> {
+        let stream = loopback(self.port).connect().await.unwrap();
+        let (mut client, connection) = h2::client::handshake(stream).await.unwrap();
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let mut responses = Vec::new();
+        for path in paths {
+            let mut request = http::Request::get(format!("http://app{path}"));
+            for (name, value) in headers {
+                request = request.header(*name, *value);
+            }
+            client = client.ready().await.unwrap();
+            responses.push(
+                client
+                    .send_request(request.body(()).unwrap(), true)
+                    .unwrap()
+                    .0,
+            );
+        }
+        let status = async |response: h2::client::ResponseFuture| {
+            response.await.map_or(0, |head| head.status().as_u16())
+        };
+        join_all(responses.into_iter().map(status)).await
     }
 
     /// A counter or gauge. Envoy lists some only once they are used.

@@ -6,6 +6,7 @@ pub mod browser;
 pub mod certs;
 pub mod envoy;
 pub mod etcd;
+pub mod jwt;
 pub mod process;
 pub mod proxy;
 pub mod random;

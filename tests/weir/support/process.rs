@@ -80,6 +80,19 @@ impl Process {
         .await;
     }
 
+    /// The log is written a moment after the event.
+    pub async fn until_logged(&self, text: &str) {
+        let what = format!("{} logs {text:?}", self.name);
+        eventually(&what, async || self.output().contains(text)).await;
+    }
+
+    pub fn peak_megabytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let kilobytes: u64 = line.unwrap().trim_end_matches("kB").trim().parse().unwrap();
+        kilobytes / 1000
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }

@@ -101,12 +101,25 @@ async fn pump(
     }
 }
 
-/// Whether this is the script's reply, and its first check was charged.
+/// Whether these hold the script's reply, and its first check was charged.
 fn is_charge(bytes: &[u8]) -> bool {
-    let lines: Vec<_> = bytes.splitn(3, |byte| *byte == b'\n').collect();
-    // An array that starts with the readings of one check.
-    let [[b'*', ..], b"$40\r", readings] = lines[..] else {
-        return false;
-    };
-    f64::from_le_bytes(readings[16..24].try_into().unwrap()) as u64 & 12 != 0
+    (0..bytes.len()).any(|start| {
+        // An array that starts with the readings of one check.
+        let [
+            b'*',
+            _,
+            b'\r',
+            b'\n',
+            b'$',
+            b'4',
+            b'0',
+            b'\r',
+            b'\n',
+            readings @ ..,
+        ] = &bytes[start..]
+        else {
+            return false;
+        };
+        f64::from_le_bytes(readings[16..24].try_into().unwrap()) as u64 & 12 != 0
+    })
 }

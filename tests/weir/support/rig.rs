@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use weir::{
     Algorithm, BackendKind, Bundle, Clock, CounterSettings, Counters, Decision, Descriptor, Hits,
     Limiter, LimiterSettings, LiveRules, Millis, Observer, Outcome, RedisSettings, Request, Role,
-    RuleFile, SourceHandle, Verdict,
+    RuleFile, SharedSecret, SourceHandle, Verdict,
 };
 
 use super::redis::RedisServer;
@@ -75,12 +75,14 @@ impl Setup {
             limiter: LimiterSettings {
                 store_timeout: PATIENT,
                 role: Role::Enforced,
+                shadow_replaces_enforced: false,
             },
             counters: CounterSettings {
                 sync_interval: Duration::from_millis(100),
                 max_counters: 100_000,
                 clock,
                 replica_id: NEXT_REPLICA.fetch_add(1, Ordering::SeqCst),
+                secret: SharedSecret::new(None),
             },
         }
     }
@@ -158,6 +160,7 @@ impl Rig {
         let kinds = [BackendKind::Main, BackendKind::Global];
         let counters =
             Counters::start(setup.counters, kinds.into_iter().zip(setup.redis).collect()).await;
+        counters.agree_on_secret().await;
         let observer = Arc::<Observer>::default();
         let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
         let source = live.add_source();
@@ -251,7 +254,7 @@ impl Rig {
 pub trait Told {
     fn passed(&self) -> bool;
     fn verdict(&self) -> Option<Verdict>;
-    /// `None` if it passed.
+    /// `None` if it passed, or never can.
     fn retry(&self) -> Option<Millis>;
     fn left(&self, descriptor: usize) -> u32;
     fn outcome(&self) -> Outcome;
@@ -267,7 +270,7 @@ impl Told for Decision {
     }
 
     fn retry(&self) -> Option<Millis> {
-        self.denial().map(|refusal| refusal.retry_after)
+        self.denial().and_then(|refusal| refusal.retry_after)
     }
 
     fn left(&self, descriptor: usize) -> u32 {

@@ -18,6 +18,9 @@ use super::eventually;
 use super::process::{Process, free_port};
 
 pub const RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+pub const SECRET: &str = "a secret for the tests";
+/// Of `hunter2`, with that secret.
+pub const FINGERPRINT: &str = "#4757ca4275f8";
 pub const OK: i32 = 1;
 pub const OVER_LIMIT: i32 = 2;
 

@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Keeps a log line that traffic can cause to one every ten seconds.
+/// Keeps a log line that traffic or a fault can cause to one every ten seconds.
 #[derive(Default)]
 pub struct Throttle(Mutex<Option<Instant>>);
 

@@ -1,0 +1,82 @@
+//! One budget in bytes for what callers can make Weir hold. Half is for connections, and sets how
+//! many each port keeps. The other half is for calls that are large, or have not arrived whole.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How long a body may take to arrive.
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Envoy's usual call takes far less, decoded and all. One that arrives whole needs no reservation.
+pub const SMALL_CALL: usize = 32 << 10;
+
+/// Of the whole budget, for each connection that a port keeps.
+const FOR_A_GRPC_CONNECTION: usize = 32 << 10;
+const FOR_AN_HTTP_CONNECTION: usize = 128 << 10;
+
+pub struct Budget {
+    bytes: usize,
+    /// The most that the process may open.
+    descriptors: usize,
+    reserved: AtomicUsize,
+}
+
+/// Given back when dropped.
+pub struct Reservation<'a> {
+    budget: &'a Budget,
+    bytes: usize,
+}
+
+pub struct OverBudget;
+
+impl Budget {
+    pub fn new(bytes: usize, descriptors: usize) -> Arc<Self> {
+        let reserved = AtomicUsize::new(0);
+        Arc::new(Self {
+            bytes,
+            descriptors,
+            reserved,
+        })
+    }
+
+    pub fn grpc_connections(&self) -> usize {
+        (self.bytes / FOR_A_GRPC_CONNECTION).min(self.descriptors / 2)
+    }
+
+    /// For each of up to four ports. That leaves a quarter of the descriptors for Redis and files.
+    pub fn http_connections(&self) -> usize {
+        (self.bytes / FOR_AN_HTTP_CONNECTION).min(self.descriptors / 16)
+    }
+
+    pub(super) fn empty_reservation(&self) -> Reservation<'_> {
+        Reservation {
+            budget: self,
+            bytes: 0,
+        }
+    }
+}
+
+impl Reservation<'_> {
+    /// Large calls leave the last quarter to small ones.
+    pub fn grow(&mut self, more: usize) -> Result<(), OverBudget> {
+        let mut most = self.budget.bytes / 2;
+        if self.bytes + more > SMALL_CALL {
+            most -= most / 4;
+        }
+        let add = |reserved| Some(reserved + more).filter(|total| *total <= most);
+        let reserved = &self.budget.reserved;
+        reserved
+            .fetch_update(Relaxed, Relaxed, add)
+            .map_err(|_| OverBudget)?;
+        self.bytes += more;
+        Ok(())
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            self.budget.reserved.fetch_sub(self.bytes, Relaxed);
+        }
+    }
+}
