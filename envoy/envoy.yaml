@@ -80,6 +80,9 @@ static_resources:
                     - name: app
                       domains: ["*"]
                       routes:
+                        # Servers disagree on where /a/..;/b and /;a/b lead, so no limit could be sure to apply.
+                        - match: {safe_regex: {regex: '\C*/(\.\.?;|;\C*/)\C*'}}
+                          direct_response: {status: 400}
                         - match: {prefix: /}
                           route: {cluster: app}
                       # Each item is one descriptor. Envoy leaves it out if a header is missing.
@@ -124,13 +127,13 @@ static_resources:
                             - actions:
                                 - generic_key: {descriptor_key: service, descriptor_value: all}
 
-                            # /chat needs a user, in any spelling: a `;` before it may hide a segment.
+                            # /chat needs a user.
                             - actions:
                                 - header_value_match:
                                     descriptor_key: identity
                                     descriptor_value: missing
                                     headers:
-                                      - &chat {name: ":path", string_match: {safe_regex: {regex: '(?i)(\C*;\C*)?/chat\C*'}}}
+                                      - &chat {name: ":path", string_match: {prefix: /chat, ignore_case: true}}
                                       - *no_user
                                       - {name: ":method", string_match: {exact: OPTIONS}, invert_match: true}
                             # So does an OPTIONS request that is not a browser's CORS preflight.

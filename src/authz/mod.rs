@@ -12,7 +12,7 @@ use prost_types::Struct;
 
 pub use identity::Caller;
 
-use crate::model::{Descriptor, Entry};
+use crate::model::{Descriptor, Entry, Hits};
 use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Form, Rules, Source, resolved_path};
 
 /// What the upstream is told of the caller.
@@ -20,7 +20,7 @@ pub const ACCOUNT_HEADER: &str = "x-weir-account";
 pub const PLAN_HEADER: &str = "x-weir-plan";
 
 /// What Envoy tells of a request.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct HttpRequest<'a> {
     /// The TCP peer's address.
     pub peer: &'a [u8],
@@ -48,7 +48,7 @@ fn first<'a>(pairs: &[Pair<'a>], name: &[u8]) -> Option<&'a [u8]> {
 pub struct AuthzRequest {
     pub domain: Arc<str>,
     pub caller: Caller,
-    /// For a caller who is refused, and for a preflight, only those of its own address.
+    /// A caller who is refused has only those of its own address. A preflight spends no others.
     pub descriptors: Vec<Descriptor>,
     /// Those that the upstream must not see: an API key, and what could pass for Weir's own.
     pub hidden_headers: Vec<Bytes>,
@@ -64,25 +64,34 @@ impl<'a> HttpRequest<'a> {
         let (domain, authz) = self.domain(rules)?;
         let (caller, mut hidden_headers) = identity::identify(self, authz);
         hidden_headers.extend(self.lookalikes_of_identity());
-        let entry = |attribute: &Attribute| {
-            Some(Entry {
-                key: attribute.key.clone(),
-                value: self.value(attribute, domain.forms.of(&attribute.key), &caller, authz)?,
-            })
-        };
-        let descriptors = authz.settings.descriptors.iter().filter_map(|attributes| {
-            Some(Descriptor {
-                entries: attributes.iter().map(entry).collect::<Option<_>>()?,
-                ..Descriptor::default()
-            })
-        });
-        let mut descriptors: Vec<_> = descriptors.collect();
+        let mut descriptors = self.descriptors(domain, authz, &caller);
+        // Only a servlet container takes `/a/..;/b` for `/b`. To other apps it is still under `/a`.
+        if memchr::memchr(b';', self.path).is_some() && domain.forms.of(b"path") == Form::Path {
+            let escaped = self
+                .path
+                .split(|byte| *byte == b';')
+                .collect::<Vec<_>>()
+                .join(&b"%3B"[..]);
+            if Form::Path.apply(&escaped) != Form::Path.apply(self.path) {
+                let literal = HttpRequest {
+                    path: &escaped,
+                    ..self.clone()
+                };
+                let mut others = literal.descriptors(domain, authz, &caller);
+                others.retain(|other| !descriptors.contains(other));
+                descriptors.append(&mut others);
+            }
+        }
         // Or a stranger could use up a limit that paying callers share.
         if matches!(caller, Caller::Refused | Caller::Preflight) {
-            descriptors.retain(|descriptor| {
-                rules
+            descriptors.retain_mut(|descriptor| {
+                let is_own = rules
                     .find(Some(domain), descriptor)
-                    .is_per_address(domain, descriptor)
+                    .is_per_address(domain, descriptor);
+                if !is_own {
+                    descriptor.hits = Hits::Spend(0);
+                }
+                is_own || caller == Caller::Preflight
             });
         }
         Ok(AuthzRequest {
@@ -91,6 +100,28 @@ impl<'a> HttpRequest<'a> {
             caller,
             hidden_headers,
         })
+    }
+
+    fn descriptors(&self, domain: &Domain, authz: &Authz, caller: &Caller) -> Vec<Descriptor> {
+        let entry = |attribute: &Attribute| {
+            let form = domain.forms.of(&attribute.key);
+            Some(Entry {
+                key: attribute.key.clone(),
+                value: self.value(attribute, form, caller, authz)?,
+            })
+        };
+        let descriptor = |attributes: &Vec<Attribute>| {
+            Some(Descriptor {
+                entries: attributes.iter().map(entry).collect::<Option<_>>()?,
+                ..Descriptor::default()
+            })
+        };
+        authz
+            .settings
+            .descriptors
+            .iter()
+            .filter_map(descriptor)
+            .collect()
     }
 
     /// CGI-style servers take `x_weir_plan` for `x-weir-plan`.

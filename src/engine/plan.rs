@@ -124,7 +124,8 @@ pub fn plan<'r>(
             if is_replaced || is_rejected && !rule_limit.charge_always {
                 continue;
             }
-            let Some(action) = action(descriptor.hits, rule_limit, || *lease_id) else {
+            let Some(action) = action(descriptor.hits, rule_limit, request.is_marked, || *lease_id)
+            else {
                 continue;
             };
             let check = Check {
@@ -254,7 +255,12 @@ fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit>
         .map(|(amount, window)| Limit::new(algorithm, amount, window).into())
 }
 
-fn action(hits: Hits, limit: &RuleLimit, lease_id: impl Fn() -> u64) -> Option<Action> {
+fn action(
+    hits: Hits,
+    limit: &RuleLimit,
+    is_marked: bool,
+    lease_id: impl Fn() -> u64,
+) -> Option<Action> {
     let weigh = |hits: u64| hits.saturating_mul(limit.cost.into()).min(MAX_COST);
     Some(match (hits, limit.limit.algorithm) {
         // Envoy sends a release after a 429 too, so a slot is only given back by its lease.
@@ -269,6 +275,7 @@ fn action(hits: Hits, limit: &RuleLimit, lease_id: impl Fn() -> u64) -> Option<A
             cost: weigh(hits),
             at: None,
         },
+        (Hits::Spend(0), _) if is_marked => Action::Peek,
         (Hits::Spend(0), _) => Action::Watch,
         (Hits::Spend(hits), _) => Action::Spend {
             cost: weigh(hits),

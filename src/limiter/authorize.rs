@@ -46,6 +46,7 @@ impl Limiter {
         let request = Request {
             domain: authz.domain.as_bytes().to_vec().into(),
             descriptors: std::mem::take(&mut authz.descriptors),
+            is_marked: true,
             ..call
         };
         let mut decision = self.decide_by(active, &request).await;

@@ -14,6 +14,8 @@ pub struct Request {
     pub timeout: Option<Duration>,
     /// The longest that it wants Weir to wait for Redis, where its own timeout is far longer.
     pub store_timeout: Option<Duration>,
+    /// It is surely no report of a cost after the response, and no such report will follow it.
+    pub is_marked: bool,
     pub origin: Option<Box<Origin>>,
 }
 
@@ -54,6 +56,7 @@ impl Request {
             received: Instant::now(),
             timeout: None,
             store_timeout: None,
+            is_marked: false,
             origin: None,
         }
     }

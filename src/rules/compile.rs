@@ -267,7 +267,7 @@ impl Compiler {
         };
         if self.forms.implied.as_ref() == Some(&later.key) {
             self.notes.push(problem(format!(
-                "this is another spelling of {other:?} ({place}), so a client can choose between their limits: keep one, or set `normalize: {{path: none}}`"
+                "this is another spelling of {other:?} ({place}), so the two may not apply as written: keep one, or set `normalize: {{path: none}}`"
             )));
         } else {
             self.problems.push(problem(format!(
@@ -304,6 +304,16 @@ impl Compiler {
         });
         let children: Vec<_> = children.collect();
         let any = |flag: fn(&Branch) -> bool| branches.iter().any(|(_, branch)| flag(branch));
+        if let (Form::Path, Selector::Glob(text)) = (self.forms.of(key.as_bytes()), selector)
+            && text.contains([';', '?', '#'])
+        {
+            self.notes.push(Problem {
+                location: branches[0].0.location(branches[0].1.line),
+                message: format!(
+                    "{key:?} has the form `path`, with no query or parameters, so this matches none"
+                ),
+            });
+        }
         let shared = match selector {
             _ if any(|branch| branch.share_threshold) => {
                 Some(Sha256::digest(selector.to_string())[..].into())

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::networks::NetworkSet;
-use super::patterns::{Pattern, PatternSet, parse_regex};
+use super::patterns::{Pattern, PatternSet, in_lower_case, parse_regex};
 use super::{Form, Forms, Node, Selector, resolved_path};
 use crate::model::Entry;
 
@@ -28,7 +28,7 @@ struct Values {
     any: Option<usize>,
 }
 
-/// Two nodes whose exact values have one normal form, the earlier first.
+/// Two nodes whose values have one normal form, the earlier first.
 pub(super) type Clash = (usize, usize);
 
 impl Level {
@@ -46,13 +46,17 @@ impl Level {
                     let glob = form.apply_to_glob(glob);
                     // Its own text is an exact value too, as it is in envoyproxy/ratelimit.
                     if glob.contains(&b'*') {
-                        values.exact.entry(glob[..].into()).or_insert(index);
+                        let earlier = *values.exact.entry(glob[..].into()).or_insert(index);
+                        clashes.extend((earlier != index).then_some((earlier, index)));
                     }
                     patterns.push((Pattern::Glob(glob), index));
                 }
                 Selector::Regex(regexes) => {
                     for regex in regexes.iter() {
-                        let hir = parse_regex(regex, form.ignores_case())?;
+                        let mut hir = parse_regex(regex)?;
+                        if form.ignores_case() {
+                            hir = in_lower_case(&hir);
+                        }
                         patterns.push((Pattern::Regex(hir), index));
                     }
                 }

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use ipnet::IpNet;
 
 use super::networks::network_in;
+use super::normalize::SUBSCRIBER_PREFIX;
 use super::{Authz, Form, Forms, Level, Problem, Rule, Selector};
 use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Secret, short_hash};
 
@@ -166,9 +168,15 @@ impl Match<'_> {
                 }) => digest.push(key, shared),
                 // One address has several spellings.
                 Some(Node {
-                    selector: Selector::Cidr(_),
+                    selector: Selector::Cidr(networks),
                     ..
-                }) if let Some(network) = network_in(value) => {
+                }) if let Some(mut network) = network_in(value) => {
+                    let sent = &descriptor.entries[index].value;
+                    if sent != value
+                        && let Some(own) = within_subscriber(networks, sent)
+                    {
+                        network = own;
+                    }
                     digest.push(key, network.to_string().as_bytes());
                 }
                 _ => digest.push(key, value),
@@ -200,6 +208,14 @@ impl Match<'_> {
             });
         entries.collect::<Vec<_>>().join(",")
     }
+}
+
+/// A network that is smaller than a /64 must not share its counter with the rest of that.
+fn within_subscriber(networks: &[IpNet], address: &[u8]) -> Option<IpNet> {
+    let address = network_in(address)?;
+    let holds =
+        |network: &&IpNet| network.prefix_len() > SUBSCRIBER_PREFIX && network.contains(&address);
+    networks.iter().find(holds).copied()
 }
 
 /// Short, and with nothing that a terminal would act on.

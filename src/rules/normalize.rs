@@ -11,7 +11,7 @@ use super::networks::network_in;
 use crate::model::Entry;
 
 /// One subscriber has a network of this size to choose an address from.
-const SUBSCRIBER_PREFIX: u8 = 64;
+pub(super) const SUBSCRIBER_PREFIX: u8 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Form {
@@ -35,10 +35,15 @@ impl Form {
         }
     }
 
+    /// Nothing is cut from it, since that would make it match more.
     pub(super) fn apply_to_glob(self, glob: &str) -> Vec<u8> {
-        let mut normal = self.apply(glob.as_bytes());
+        if self != Self::Path {
+            return self.apply(glob.as_bytes());
+        }
+        let decoded: Vec<u8> = percent_decode(glob.as_bytes()).collect();
+        let mut normal = lower_case(resolve(segments(&decoded)));
         // The star may stand for the first slash too.
-        if self == Self::Path && glob.starts_with('*') {
+        if glob.starts_with('*') {
             normal.remove(0);
         }
         normal
@@ -89,7 +94,12 @@ fn normal_path(target: &[u8]) -> Vec<u8> {
         decoded.extend(percent_decode(without_parameters(segment)));
         decoded.push(b'/');
     }
-    let mut path = resolve(segments(&decoded).map(without_parameters));
+    // An escaped `;` starts parameters for some servers, but makes a dot segment for none.
+    let bare = |segment| match without_parameters(segment) {
+        b"." | b".." => segment,
+        name => name,
+    };
+    let mut path = resolve(segments(&decoded).map(bare));
     if path.len() > 1 {
         path.pop();
     }
@@ -128,14 +138,15 @@ fn resolve<'a>(segments: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
 }
 
 /// Bytes that are not UTF-8 stay as they are.
-fn lower_case(mut text: Vec<u8>) -> Vec<u8> {
+pub(super) fn lower_case(mut text: Vec<u8>) -> Vec<u8> {
     if text.is_ascii() {
         text.make_ascii_lowercase();
         return text;
     }
     let mut lower = Vec::with_capacity(text.len());
     for chunk in text.utf8_chunks() {
-        lower.extend(chunk.valid().to_lowercase().bytes());
+        // Which sigma is right depends on what follows, and a glob's text does not show that.
+        lower.extend(chunk.valid().to_lowercase().replace('ς', "σ").bytes());
         lower.extend(chunk.invalid());
     }
     lower
@@ -205,6 +216,7 @@ mod tests {
                 ("/a/..", "/"),
                 ("/%C3%89", "/é"),
                 ("/%256c", "/%6c"),
+                ("/a/..%3B/b", "/a/..;/b"),
             ],
         );
     }

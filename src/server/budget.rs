@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use tokio::sync::{Semaphore, SemaphorePermit};
+
 /// How long a body may take to arrive.
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Envoy's usual call takes far less, decoded and all. One that arrives whole needs no reservation.
@@ -19,6 +21,8 @@ pub struct Budget {
     /// The most that the process may open.
     descriptors: usize,
     reserved: AtomicUsize,
+    /// A health watch lasts as long as its connection, and so is part of that half.
+    watches: Semaphore,
 }
 
 /// Given back when dropped.
@@ -36,6 +40,7 @@ impl Budget {
             bytes,
             descriptors,
             reserved,
+            watches: Semaphore::new(bytes / FOR_A_GRPC_CONNECTION),
         })
     }
 
@@ -46,6 +51,10 @@ impl Budget {
     /// For each of up to four ports. That leaves a quarter of the descriptors for Redis and files.
     pub fn http_connections(&self) -> usize {
         (self.bytes / FOR_AN_HTTP_CONNECTION).min(self.descriptors / 16)
+    }
+
+    pub(super) fn watch(&self) -> Option<SemaphorePermit<'_>> {
+        self.watches.try_acquire().ok()
     }
 
     pub(super) fn empty_reservation(&self) -> Reservation<'_> {

@@ -13,10 +13,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
-use super::budget::{Budget, SMALL_CALL};
+use super::budget::Budget;
 use super::standard::StandardServices;
 use super::unary::{self, Unread};
 use super::{ext_authz, rls};
+use crate::engine::Undecided;
 use crate::limiter::Limiter;
 use crate::model::{Origin, Request};
 use crate::net::{Seat, ServerTls, Stream};
@@ -130,6 +131,7 @@ impl Grpc {
             received,
             timeout,
             store_timeout: unary::store_timeout(headers),
+            is_marked: false,
             origin,
         };
         // Boxed, or spawning would copy these large futures several times.
@@ -209,9 +211,12 @@ impl Grpc {
         respond: SendResponse<Bytes>,
     ) {
         let mut served = Box::pin(self.standard.serve(call, respond, &self.draining));
-        let mut reservation = self.budget.empty_reservation();
-        if served.as_mut().now_or_never().is_none() && reservation.grow(SMALL_CALL).is_ok() {
-            served.await;
+        if served.as_mut().now_or_never().is_some() {
+            return;
+        }
+        match self.budget.watch() {
+            Some(_permit) => served.await,
+            None => metrics::counter!(Undecided::Overloaded.metric()).increment(1),
         }
     }
 }

@@ -21,6 +21,13 @@ pub enum Format {
 /// Keep it until the process ends: to drop it writes the last lines.
 pub struct Logs(LineQueue);
 
+impl Logs {
+    /// As any command would print it, but with no wait for a reader.
+    pub fn print_error(&self, error: &anyhow::Error) {
+        self.0.push(format!("{error:#}\n").into());
+    }
+}
+
 impl Drop for Logs {
     fn drop(&mut self) {
         self.0.flush(FLUSH_TIMEOUT);

@@ -587,3 +587,38 @@ async fn lookalikes_of_the_identity_headers_never_reach_the_app() {
         assert!(seen.contains("acme") && !seen.contains("victim"), "{seen}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs envoy"]
+async fn neither_a_preflight_nor_a_doubtful_path_gets_round_a_closed_one() {
+    let closed =
+        "  - {key: path, value: /admin/*, rate_limit: {unit: hour, requests_per_unit: 0}}\n";
+    let rules = shipped(&[
+        (
+            "    - [path, account]\n",
+            "    - [path, account]\n    - [path]\n",
+        ),
+        ("\ndescriptors:\n", &format!("\ndescriptors:\n{closed}")),
+    ]);
+    // With it, Envoy would settle the matter for Weir and the app alike.
+    let config = edit(
+        &repo_text("envoy/ext_authz.yaml"),
+        "normalize_path: true",
+        "",
+    );
+    let (envoy, _weir) = start_with(&config, &rules, &[]).await;
+    let preflight = b"origin: https://app.example\r\naccess-control-request-method: PUT\r\n";
+    assert_eq!(envoy.raw_call("OPTIONS /admin/x", preflight).await, 429);
+    for (path, status) in [
+        ("/admin/..;/x", 429),
+        ("/admin/..%3B/x", 429),
+        ("/x/..;/admin/y", 429),
+        ("/x;a", 200),
+    ] {
+        assert_eq!(
+            envoy.raw_status(path, b"x-api-key: key-1\r\n").await,
+            status,
+            "{path}"
+        );
+    }
+}

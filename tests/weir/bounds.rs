@@ -102,7 +102,13 @@ async fn a_unicode_class_for_each_tenant() {
         &[],
     )
     .await;
-    weir.process.signal(Signal::SIGHUP);
+    let file = weir.path("config/rules.yaml");
+    std::fs::write(
+        &file,
+        std::fs::read_to_string(&file).unwrap() + "# An edit.\n",
+    )
+    .unwrap();
+    weir.until_metric("weir_reloads_total", 1.0).await;
     for (name, limit) in [
         ("é-字".into(), Some(7)),
         ("é".repeat(64), Some(7)),

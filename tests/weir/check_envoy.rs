@@ -46,7 +46,7 @@ fn each_trap_is_reported_with_its_line() {
             "includes the query",
         ),
         (
-            r"{safe_regex: {regex: '(?i)(\C*;\C*)?/chat\C*'}}",
+            "{prefix: /chat, ignore_case: true}",
             "{exact: /chat}",
             "includes the query",
         ),

@@ -175,19 +175,15 @@ async fn a_missing_identity_gets_401() {
         json!({"error": "Authentication required"})
     );
     assert_eq!(envoy.status("/chat", ANN).await, 200);
-    for call in [
-        "GET /CHAT",
-        "GET /%63hat/",
-        "GET /;a/chat",
-        "GET /x/..;/chat",
-        "OPTIONS /chat",
-    ] {
+    for call in ["GET /CHAT", "GET /%63hat/", "OPTIONS /chat"] {
         assert_eq!(envoy.raw_call(call, b"").await, 401, "{call}");
     }
+    assert_eq!(envoy.raw_status("/x/..;/chat", b"").await, 401);
+    assert_eq!(envoy.raw_status("/;a/chat", b"").await, 400);
     let preflight = b"origin: https://app.example\r\naccess-control-request-method: POST\r\n";
     assert_eq!(envoy.raw_call("OPTIONS /chat", preflight).await, 200);
     assert_eq!(envoy.raw_call("GET /chat", preflight).await, 401);
-    assert_eq!(envoy.status("/help?about=/chat", &[]).await, 200);
+    assert_eq!(envoy.status("/help?a=/..;/chat", &[]).await, 200);
 }
 
 #[tokio::test]

@@ -156,3 +156,44 @@ fn a_bad_form_is_named() {
         assert!(code == 1 && output.contains(message), "{output}");
     }
 }
+
+#[tokio::test]
+async fn a_form_makes_no_pattern_match_other_paths_or_miss_its_own() {
+    let descriptors = [
+        "key: path, value: '*;*'",
+        "key: path, value: /static/*/",
+        "key: path, regex: '/u/[^A-Z]+'",
+        "key: user, value: 'ΟΔΟΣ*'",
+        "key: user, regex: İpek",
+    ];
+    let rules = rules(FORMS, &descriptors);
+    let cases = [
+        ("path=/home", 0),
+        ("path=/static/x/", 2),
+        ("path=/u/abc", 3),
+        ("user=ΟΔΟΣΑ", 4),
+        ("user=İpek", 5),
+    ];
+    assert_rules(&rules, &cases).await;
+    assert!(
+        check_rules(&rules)
+            .1
+            .contains(":4: note: \"path\" has the form `path`")
+    );
+    let (code, output) = check_rules(&self::rules(
+        FORMS,
+        &["key: path, value: /A/*", "key: path, value: /a/*"],
+    ));
+    assert!(code == 1 && output.contains("the same value"), "{output}");
+}
+
+#[tokio::test]
+async fn a_host_with_its_own_rule_shares_nothing_with_its_neighbours() {
+    let rig = Rig::new(
+        On::Memory,
+        &rules(FORMS, &["key: ip, cidr: '2001:db8::1'", "key: ip"]),
+    )
+    .await;
+    assert_eq!(rig.passing(3, "ip=2001:db8::2").await, 2);
+    assert_eq!(rig.passing(3, "ip=2001:db8::1").await, 1);
+}

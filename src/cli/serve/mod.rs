@@ -32,14 +32,18 @@ use crate::telemetry::{Prometheus, logs};
 const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(options: ServeOptions) -> Result<ExitCode> {
-    let _logs = logs::install(options.telemetry.log_level, options.telemetry.log_format);
+    let logs = logs::install(options.telemetry.log_level, options.telemetry.log_format);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(serve(options));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
-    outcome.map(|()| ExitCode::SUCCESS)
+    if let Err(error) = outcome {
+        logs.print_error(&error);
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 async fn serve(mut options: ServeOptions) -> Result<()> {

@@ -23,6 +23,7 @@ use super::wire::spare_key;
 use super::{Outlook, Redis, Reply, Unanswered};
 use crate::background;
 use crate::model::{Action, Algorithm, Check, CounterKey, Few, Limit, Unit};
+use crate::throttle::Throttle;
 
 /// With two, Weir and Redis work at the same time. It also bounds the calls left in doubt by a failure.
 const BATCHES_IN_FLIGHT: usize = 2;
@@ -186,7 +187,10 @@ impl Link {
     }
 
     fn note(&self, error: &anyhow::Error) {
-        tracing::debug!(server = %self.server.node, error = format!("{error:#}"), "Redis failed");
+        static FAILURES: Throttle = Throttle::new();
+        if FAILURES.is_due() {
+            tracing::debug!(server = %self.server.node, error = format!("{error:#}"), "Redis failed");
+        }
         metrics::counter!("weir_redis_errors_total").increment(1);
         self.redis.refresh_wanted.notify_one();
     }

@@ -4,8 +4,10 @@
 
 use std::cell::OnceCell;
 
-use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 use regex_syntax::is_word_character;
+
+use super::regex::map_parts;
 
 #[derive(Debug, Default)]
 pub(super) struct Alphabet {
@@ -92,21 +94,13 @@ impl Alphabet {
 
     /// The regex that matches the translations of the values that this one matches.
     pub fn rewrite(&self, hir: &Hir, words: Words) -> Hir {
-        let each = |parts: &[Hir]| parts.iter().map(|part| self.rewrite(part, words)).collect();
         match hir.kind() {
             HirKind::Literal(literal) => {
                 Hir::literal(self.translate(&literal.0, words).into_bytes())
             }
             HirKind::Class(Class::Unicode(class)) => self.rewrite_class(class, words),
             HirKind::Look(look) if words == Words::Marked => Hir::look(in_ascii(*look)),
-            HirKind::Repetition(repetition) => Hir::repetition(Repetition {
-                sub: self.rewrite(&repetition.sub, words).into(),
-                ..*repetition
-            }),
-            HirKind::Capture(capture) => self.rewrite(&capture.sub, words),
-            HirKind::Concat(parts) => Hir::concat(each(parts)),
-            HirKind::Alternation(choices) => Hir::alternation(each(choices)),
-            HirKind::Empty | HirKind::Look(_) | HirKind::Class(Class::Bytes(_)) => hir.clone(),
+            _ => map_parts(hir, |part| self.rewrite(part, words)),
         }
     }
 

@@ -12,7 +12,7 @@ use self::alphabet::{Alphabet, Translations};
 use self::glob::Glob;
 use self::index::LiteralIndex;
 use self::regex::Regex;
-pub(super) use self::regex::{check as check_regex, parse as parse_regex};
+pub(super) use self::regex::{check as check_regex, in_lower_case, parse as parse_regex};
 
 /// The most memory that the patterns of one key may compile to.
 const MAX_COMPILED_BYTES: usize = 256 << 20;
@@ -148,7 +148,7 @@ mod tests {
             return (Pattern::Glob(glob.clone().into()), glob.replace('*', ".*"));
         }
         let regex = join(random, &[TEXTS, SYNTAX, SYNTAX]);
-        (Pattern::Regex(parse_regex(&regex, false).unwrap()), regex)
+        (Pattern::Regex(parse_regex(&regex).unwrap()), regex)
     }
 
     #[test]

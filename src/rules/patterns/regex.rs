@@ -3,22 +3,22 @@ use regex_automata::nfa::thompson::pikevm::PikeVM;
 use regex_automata::nfa::thompson::{NFA, WhichCaptures};
 use regex_automata::util::pool::Pool;
 use regex_automata::{Anchored, Input};
-use regex_syntax::hir::{Class, Hir, HirKind, Look};
+use regex_syntax::hir::{Class, Hir, HirKind, Look, Repetition};
 
 use super::alphabet::{Alphabet, Translations, Words};
+use crate::rules::normalize::lower_case;
 
 /// What a regex may keep, on each thread, of the states that values have led it through.
 const CACHE_BYTES: usize = 64 << 10;
 
 pub fn check(pattern: &str) -> Result<String, String> {
-    parse(pattern, false).map(|_| pattern.to_owned())
+    parse(pattern).map(|_| pattern.to_owned())
 }
 
 /// `.` matches a line break too, or a client could step round a rule by sending one.
-pub fn parse(pattern: &str, ignores_case: bool) -> Result<Hir, String> {
+pub fn parse(pattern: &str) -> Result<Hir, String> {
     regex_syntax::ParserBuilder::new()
         .dot_matches_new_line(true)
-        .case_insensitive(ignores_case)
         .build()
         .parse(pattern)
         .map_err(|error| {
@@ -29,6 +29,33 @@ pub fn parse(pattern: &str, ignores_case: bool) -> Result<Hir, String> {
             };
             format!("{pattern:?} is not a valid regex: {cause}")
         })
+}
+
+/// The regex that matches, in lower case, whatever this one matches.
+pub fn in_lower_case(hir: &Hir) -> Hir {
+    match hir.kind() {
+        HirKind::Literal(literal) => Hir::literal(lower_case(literal.0.to_vec())),
+        HirKind::Class(class) => {
+            let mut class = class.clone();
+            class.case_fold_simple();
+            Hir::class(class)
+        }
+        _ => map_parts(hir, in_lower_case),
+    }
+}
+
+/// The same regex, with each of its direct parts changed, and without a group's name.
+pub(super) fn map_parts(hir: &Hir, change: impl Fn(&Hir) -> Hir) -> Hir {
+    match hir.kind() {
+        HirKind::Repetition(repetition) => Hir::repetition(Repetition {
+            sub: change(&repetition.sub).into(),
+            ..*repetition
+        }),
+        HirKind::Capture(capture) => change(&capture.sub),
+        HirKind::Concat(parts) => Hir::concat(parts.iter().map(change).collect()),
+        HirKind::Alternation(choices) => Hir::alternation(choices.iter().map(change).collect()),
+        HirKind::Empty | HirKind::Look(_) | HirKind::Literal(_) | HirKind::Class(_) => hir.clone(),
+    }
 }
 
 /// A yes or no needs only this one engine, at a third of the memory of a full regex.
