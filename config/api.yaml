@@ -79,12 +79,13 @@ descriptors:
             rate_limit: {name: anonymous_login, unit: minute, requests_per_unit: 5}
           - key: path
 
-  # A budget of model tokens, charged when the response says how many it used.
+  # A budget of model tokens, with 400 held for each call until its response says how many it used.
+  # envoy/llm.yaml needs no such help from the app.
   - key: budget
     value: tokens
     descriptors:
       - key: user
-        rate_limit: {name: tokens, unit: hour, requests_per_unit: 1000}
+        rate_limit: {name: tokens, unit: hour, requests_per_unit: 1000, reserve: 400, refund_on: [5xx]}
 
   # Endpoints that need a user answer 401 without one.
   - key: identity

@@ -43,6 +43,8 @@ static_resources:
                                 && (source.address.startsWith('127.0.0.1:') || xds.node.id == 'compose')
                                 ? request.headers['x-user-id'] : '')%
                         - remove: x-user-id
+                        # PHP takes a dot for a dash, too.
+                        - remove_on_match: {key_matcher: {safe_regex: {regex: 'x[.-](plan|user[.-]id)'}}}
                         - append: {header: {key: x-user-id, value: "%REQ(x-trial-user)%"}}
                         - remove: x-trial-user
 
@@ -64,6 +66,8 @@ static_resources:
                           envoy_grpc: {cluster_name: weir}
                           initial_metadata:
                             - {key: weir-store-timeout, value: 50ms}
+                            # Costs are settled by lease, so no call is a report after the response.
+                            - {key: weir-leases, value: "1"}
                             - {key: x-request-id, value: "%REQ(x-request-id)%"}
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
@@ -71,6 +75,11 @@ static_resources:
                             num_retries: 2
                             # Envoy also takes max_interval as each try's timeout, so keep it long.
                             retry_back_off: {base_interval: 0.001s, max_interval: 60s}
+                  - name: envoy.filters.http.header_to_metadata
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+                      response_rules:
+                        - {header: x-tokens-used, on_header_present: {metadata_namespace: usage, key: tokens}}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -81,7 +90,7 @@ static_resources:
                       domains: ["*"]
                       routes:
                         # Servers disagree on where /a/..;/b and /;a/b lead, so no limit could be sure to apply.
-                        - match: {safe_regex: {regex: '\C*/(\.\.?;|;\C*/)\C*'}}
+                        - match: {safe_regex: {regex: '\C*/(\.\.?(;|%3[bB])|(;|%3[bB])\C*/)\C*'}}
                           direct_response: {status: 400}
                         - match: {prefix: /}
                           route: {cluster: app}
@@ -147,22 +156,23 @@ static_resources:
                                       - {name: ":method", string_match: {exact: OPTIONS}}
                                       - {name: access-control-request-method, present_match: false}
 
-                            # Before /chat, check that tokens are left. After it, charge those used.
-                            - hits_addend: {number: 0}
-                              actions: &tokens
+                            - actions:
                                 - header_value_match: {descriptor_key: budget, descriptor_value: tokens, headers: [*chat]}
                                 - *user
-                            - apply_on_stream_done: true
-                              hits_addend: {format: "%RESP(x-tokens-used)%"}
-                              actions: *tokens
 
-                            # When a request that holds a concurrency slot ends, give the slot back.
+                            # When a request ends, give its slots back and settle what it reserved.
                             - apply_on_stream_done: true
-                              hits_addend: {number: 1, is_negative_hits: true}
                               actions:
                                 - metadata:
                                     descriptor_key: lease
                                     metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
+                                - metadata: {descriptor_key: cost, metadata_key: {key: usage, path: [{key: tokens}]}, default_value: "-"}
+                                - extension:
+                                    name: envoy.rate_limit_descriptors.expr
+                                    typed_config:
+                                      "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                      descriptor_key: status
+                                      text: "has(response.code) ? response.code : 0"
 
                 local_reply_config:
                   mappers:

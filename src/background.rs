@@ -1,7 +1,8 @@
 //! Work that no caller waits for. Without any one of these tasks Weir would go on answering, but
 //! wrongly, so a panic in one ends the process, and its supervisor starts a sound one.
 
-use tokio::task::JoinHandle;
+use tokio::sync::Mutex;
+use tokio::task::{JoinError, JoinHandle};
 
 const EXIT_CODE: i32 = 70;
 
@@ -33,6 +34,15 @@ pub fn spawn(
     task: impl Future<Output = ()> + Send + 'static,
 ) -> JoinHandle<()> {
     tokio::spawn(essential(name, task))
+}
+
+/// For a page that takes a while to make. They take turns, or each request would start a thread.
+pub async fn render<T: Send + 'static>(
+    page: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, JoinError> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    tokio::task::spawn_blocking(move || (page(), turn).0).await
 }
 
 pub fn spawn_thread(name: &'static str, work: impl FnOnce() + Send + 'static) {

@@ -65,7 +65,7 @@ spec:
               transport_api_version: V3
               grpc_service:
                 envoy_grpc: {cluster_name: weir}
-                initial_metadata: [{key: weir-store-timeout, value: 50ms}]
+                initial_metadata: [{key: weir-store-timeout, value: 50ms}, {key: weir-leases, value: "1"}]
                 # Only where the call never reached Weir, so nothing is charged twice.
                 retry_policy:
                   retry_on: connect-failure,refused-stream

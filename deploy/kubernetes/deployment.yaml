@@ -70,7 +70,7 @@ spec:
             periodSeconds: 2
           resources:
             requests: {cpu: 250m, memory: 64Mi}
-            limits: {memory: 256Mi}
+            limits: {memory: 512Mi}
           securityContext: *restricted
           volumeMounts:
             - {name: envoy, mountPath: /etc/envoy, readOnly: true}

@@ -1,4 +1,19 @@
 # The least that an app needs. envoy/envoy.yaml adds limits by path, plan, cost and concurrency.
+
+# A flood gets 503 before it takes Envoy past its memory limit, which is in deployment.yaml.
+overload_manager:
+  refresh_interval: 0.02s
+  resource_monitors:
+    - name: envoy.resource_monitors.fixed_heap
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
+        max_heap_size_bytes: 536870912
+  actions:
+    - name: envoy.overload_actions.shrink_heap
+      triggers: [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.5}}]
+    - name: envoy.overload_actions.stop_accepting_requests
+      triggers: [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.6}}]
+
 static_resources:
   listeners:
     - name: ingress
@@ -22,7 +37,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
                       mutations:
-                        - remove: x-user-id
+                        # PHP takes a dot for a dash.
+                        - remove_on_match: {key_matcher: {safe_regex: {regex: 'x[.-]user[.-]id'}}}
 
                 http_filters:
                   # Your authentication filter goes here, and sets x-user-id.
@@ -40,7 +56,7 @@ static_resources:
                         transport_api_version: V3
                         grpc_service:
                           envoy_grpc: {cluster_name: weir}
-                          initial_metadata: [{key: weir-store-timeout, value: 50ms}]
+                          initial_metadata: [{key: weir-store-timeout, value: 50ms}, {key: weir-leases, value: "1"}]
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
                             retry_on: connect-failure,refused-stream

@@ -5,13 +5,10 @@ use super::bucket::Bucket;
 use super::concurrency::Concurrency;
 use super::fixed_window::FixedWindow;
 use super::sliding_window::SlidingWindow;
-use super::{Hit, Tally};
+use super::{Credit, Hit, Tally};
 use crate::model::{
-    Action, Algorithm, Charge, Check, Limit, Millis, Penalty, Reading, Standing, Unit,
+    Action, Algorithm, Charge, Charging, Check, Limit, Millis, Penalty, Reading, Standing,
 };
-
-/// How long after a check with cost 0 the response's true cost may still be reported.
-pub const WATCH: Millis = Unit::Hour.millis();
 
 #[derive(Clone, Debug)]
 pub struct Counter {
@@ -30,7 +27,8 @@ enum AnyTally {
 
 #[derive(Clone, Debug, Default)]
 struct Flags {
-    watched_until: Millis,
+    /// `None` until a call that may be a report, so that most counters keep no account.
+    credit: Option<Credit>,
     penalty: PenaltyState,
 }
 
@@ -60,6 +58,7 @@ impl Counter {
             ..Reading::default()
         };
         self.tally().advance(&check.limit, now);
+        self.advance_credit(&check.limit, now);
         if let Some(cost) = check.demand() {
             reading.wait = self.wait(&check.limit, cost, now);
             if self.block_left(&check.limit, now) > 0 {
@@ -77,11 +76,14 @@ impl Counter {
         let passed = admitted && reading.fits();
         if let Action::Spend {
             cost,
-            always,
+            charging,
             lease,
         } = check.action
         {
-            if always || self.is_watched(now) {
+            let is_report = charging
+                .report_weight()
+                .is_some_and(|weight| self.offer(limit, cost, weight, passed, now));
+            if charging == Charging::Always || is_report {
                 reading.charge = Charge::Regardless;
             } else if passed {
                 reading.charge = Charge::IfAdmitted;
@@ -97,7 +99,7 @@ impl Counter {
                     now,
                 );
             }
-        } else {
+        } else if check.action != Action::Watch || passed {
             reading.missed = !self.change(limit, check.action, now);
         }
         if let Some(penalty) = limit.penalty
@@ -155,8 +157,12 @@ impl Counter {
         leases.map(|(_, id)| *id)
     }
 
-    pub fn watch_until(&mut self, end: Millis) {
-        self.flags.get_or_insert_default().watched_until = end;
+    pub fn credit(&self) -> Option<Credit> {
+        self.flags.as_ref()?.credit
+    }
+
+    pub fn set_credit(&mut self, credit: Credit) {
+        self.flags.get_or_insert_default().credit = Some(credit);
     }
 
     /// The moment from which this counter is as good as a new one.
@@ -164,7 +170,7 @@ impl Counter {
         let mut expiry = self.tally().expiry(limit);
         if let Some(flags) = &self.flags {
             expiry = expiry
-                .max(flags.watched_until)
+                .max(flags.credit.map_or(0, |credit| credit.until))
                 .max(flags.penalty.blocked_until)
                 .max(flags.penalty.strikes.expiry(limit));
         }
@@ -203,13 +209,20 @@ impl Counter {
         };
         match action {
             Action::Spend { .. } | Action::Peek => {}
-            Action::Watch => self.watch_until(now + WATCH),
+            Action::Watch => self.admit(limit, 0, 1, 0, now),
+            Action::Admit {
+                cost,
+                calls,
+                weight,
+            } => self.admit(limit, cost, calls, weight, now),
             Action::Refund { cost, at } => {
                 self.tally()
                     .remove(limit, past(cost, at.unwrap_or(now)), now)
             }
-            Action::Report { .. } if !self.is_watched(now) => return false,
-            Action::Record { cost, at } | Action::Report { cost, at } => {
+            Action::Report { cost, weight, .. } if !self.offer(limit, cost, weight, false, now) => {
+                return false;
+            }
+            Action::Record { cost, at } | Action::Report { cost, at, .. } => {
                 self.tally().add(limit, past(cost, at), now)
             }
             Action::Restore { cost, at, since } => {
@@ -238,10 +251,44 @@ impl Counter {
         self.leases().any(|id| id == lease)
     }
 
-    fn is_watched(&self, now: Millis) -> bool {
-        self.flags
-            .as_ref()
-            .is_some_and(|flags| flags.watched_until > now)
+    fn advance_credit(&mut self, limit: &Limit, now: Millis) {
+        let Some(mut credit) = self.credit() else {
+            return;
+        };
+        credit.advance(now);
+        let is_as_new = credit.cost > 0 && self.used(limit) == 0;
+        self.flags.get_or_insert_default().credit = (!is_as_new).then_some(credit);
+    }
+
+    /// It starts at a check with cost 0, or at a call of several hits that may be a report.
+    fn account(&mut self, limit: &Limit, cost: u64, weight: u32) -> Option<&mut Credit> {
+        if self.credit().is_none() {
+            if cost == 0 {
+                self.set_credit(Credit::NONE_LEFT);
+            } else if weight > 0 && cost > weight.into() {
+                let used = self.used(limit);
+                self.set_credit(Credit::for_usage(used, weight));
+            }
+        }
+        self.flags.as_mut()?.credit.as_mut()
+    }
+
+    fn admit(&mut self, limit: &Limit, cost: u64, calls: u16, weight: u32, now: Millis) {
+        if let Some(credit) = self.account(limit, cost, weight) {
+            credit.admit(cost, calls, now);
+        }
+    }
+
+    /// Returns whether the call is taken for a report.
+    fn offer(&mut self, limit: &Limit, cost: u64, weight: u32, passed: bool, now: Millis) -> bool {
+        let Some(credit) = self.account(limit, cost, weight) else {
+            return false;
+        };
+        let is_report = weight > 0 && credit.covers(cost);
+        if is_report || passed {
+            credit.admit(cost, 1, now);
+        }
+        is_report
     }
 
     fn wait(&mut self, limit: &Limit, cost: u64, now: Millis) -> Millis {

@@ -3,11 +3,13 @@
 mod bucket;
 mod concurrency;
 mod counter;
+mod credit;
 mod fixed_window;
 mod sliding_window;
 
 pub use bucket::level_as_hit;
-pub use counter::{Counter, WATCH};
+pub use counter::Counter;
+pub use credit::{Credit, WATCH};
 
 use crate::model::{Limit, Millis};
 

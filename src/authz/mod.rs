@@ -124,13 +124,17 @@ impl<'a> HttpRequest<'a> {
             .collect()
     }
 
-    /// CGI-style servers take `x_weir_plan` for `x-weir-plan`.
+    /// CGI-style servers take `x_weir_plan` and `x.weir.plan` for `x-weir-plan`.
     fn lookalikes_of_identity(&self) -> impl Iterator<Item = Bytes> {
         let is_like = |name: &[u8], own: &str| {
-            let dashed = name
-                .iter()
-                .map(|byte| if *byte == b'_' { b'-' } else { *byte });
-            name.len() == own.len() && name.contains(&b'_') && dashed.eq(own.bytes())
+            let dashed = name.iter().map(|byte| {
+                if matches!(byte, b'_' | b'.') {
+                    b'-'
+                } else {
+                    *byte
+                }
+            });
+            name.len() == own.len() && name != own.as_bytes() && dashed.eq(own.bytes())
         };
         let names = self.headers.iter().map(|(name, _)| *name);
         names

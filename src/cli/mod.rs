@@ -43,7 +43,7 @@ enum Command {
     /// Answer Envoy's calls
     #[command(after_help = examples!("serve", "serve --rules /etc/weir --redis redis://redis:6379 --grpc 0.0.0.0:8081"))]
     Serve(Box<ServeOptions>),
-    /// Write a starter rule file and the Envoy config that goes with it
+    /// Write starter rule files, and the Envoy configs that go with them
     #[command(after_help = examples!("init", "init my-gateway"))]
     Init(setup::InitOptions),
     /// Validate rules, and report every problem

@@ -11,14 +11,19 @@ use sha2::{Digest, Sha256};
 
 use super::output::{Format, print};
 
-const STARTERS: [(&str, &str); 4] = [
-    ("config/api.yaml", include_str!("../../config/api.yaml")),
-    ("envoy/envoy.yaml", include_str!("../../envoy/envoy.yaml")),
-    ("config/edge.yaml", include_str!("../../config/edge.yaml")),
-    (
-        "envoy/ext_authz.yaml",
-        include_str!("../../envoy/ext_authz.yaml"),
-    ),
+macro_rules! shipped {
+    ($($path:literal),+ $(,)?) => { [$(($path, include_str!(concat!("../../", $path)))),+] };
+}
+
+const STARTERS: [(&str, &str); 8] = shipped![
+    "config/api.yaml",
+    "envoy/envoy.yaml",
+    "config/edge.yaml",
+    "envoy/ext_authz.yaml",
+    "config/llm.yaml",
+    "envoy/llm.yaml",
+    "config/login.yaml",
+    "envoy/login.yaml",
 ];
 
 #[derive(clap::Args)]

@@ -10,6 +10,7 @@ mod memory;
 mod on_redis;
 mod overflow;
 pub mod redis;
+mod returns;
 mod secret;
 mod shard;
 mod table;
@@ -19,7 +20,7 @@ mod write_back;
 mod twin_tests;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -33,9 +34,7 @@ use self::redis::RedisSettings;
 pub use self::secret::SharedSecret;
 use self::table::{Budget, Evict};
 pub use self::write_back::Backlog;
-use crate::model::{
-    Action, Algorithm, Check, Clock, Count, FailurePolicy, Few, Lease, Reading, admits,
-};
+use crate::model::{Action, Check, Clock, Count, FailurePolicy, Few, Millis, Reading, admits};
 
 /// What `max_counters` allows for each, on average. A counter with one hit takes half of it.
 const BYTES_PER_COUNTER: usize = 256;
@@ -144,9 +143,8 @@ impl Counters {
         }
     }
 
-    pub fn new_lease_id(&self) -> u64 {
-        let serial = self.next_lease.fetch_add(1, Relaxed);
-        Lease::new_id(self.settings.replica_id, self.settings.clock.now(), serial)
+    pub(crate) fn now(&self) -> Millis {
+        self.settings.clock.now()
     }
 
     pub(crate) fn secret(&self) -> &SharedSecret {
@@ -158,24 +156,6 @@ impl Counters {
         if let Store::Redis(redis) = &self.store {
             redis.agree_on_secret().await;
         }
-    }
-
-    /// Leaves in a returned lease only the counters that are surely concurrency limits, with those
-    /// windows. A replica that has not reached Redis signs with a secret of its own, so for a
-    /// signature that is not ours, this replica's own knowledge of the key must do.
-    pub(crate) fn vet(&self, lease: &mut Lease) {
-        if lease.is_signed_with(&self.secret().load()) {
-            return;
-        }
-        lease.counters.retain(|(key, window)| {
-            let Store::Redis(redis) = &self.store else {
-                return false;
-            };
-            let known = redis.view(*key, |entry| {
-                (entry.limit().algorithm, entry.limit().window)
-            });
-            known == Some((Algorithm::Concurrency, *window))
-        });
     }
 
     /// For operators: peeks at counters or resets them. `None` if Redis does not answer.

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use super::memory::CounterTable;
 use super::table::{Budget, Evict};
-use crate::model::{Action, Algorithm, Check, Clock, CounterKey, Millis, Reading, Role};
+use crate::model::{Action, Algorithm, Charging, Check, Clock, CounterKey, Millis, Reading, Role};
 use crate::throttle::Throttle;
 
 /// So many different limits can each fill all their counters.
@@ -55,9 +55,14 @@ impl Overflow {
             role: Role::Enforced,
             ..*check
         };
-        // One key's penalty or watch must not fall on the others.
+        // One key's penalty or credit must not fall on the others.
         shared.limit.penalty = None;
         let limit = &mut shared.limit;
+        if let Action::Spend { charging, .. } = &mut shared.action
+            && *charging != Charging::Always
+        {
+            *charging = Charging::IfAdmitted;
+        }
         let mut capacity = limit.capacity();
         match &mut shared.action {
             action @ Action::Watch => *action = Action::Peek,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 use tokio::time::{sleep, timeout};
 
 use super::on_redis::RedisCounters;
-use crate::model::Secret;
+use crate::model::{Lease, Secret};
 
 /// Redis may have been emptied, and then have been given another replica's.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -19,6 +19,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(500);
 
 pub struct SharedSecret {
     current: ArcSwap<Secret>,
+    /// It may have signed leases that are still out.
+    previous: ArcSwapOption<Secret>,
     is_given: bool,
 }
 
@@ -28,12 +30,18 @@ impl SharedSecret {
         let secret = given.map_or_else(|| Secret::new(rand::random()), Secret::from_text);
         Arc::new(Self {
             current: ArcSwap::from_pointee(secret),
+            previous: ArcSwapOption::empty(),
             is_given: given.is_some(),
         })
     }
 
     pub(crate) fn load(&self) -> Guard<Arc<Secret>> {
         self.current.load()
+    }
+
+    pub(super) fn has_signed(&self, lease: &Lease) -> bool {
+        let has_signed = |secret: &Secret| lease.is_signed_with(secret);
+        has_signed(&self.load()) || self.previous.load().as_deref().is_some_and(has_signed)
     }
 }
 
@@ -67,6 +75,7 @@ impl RedisCounters {
         let own = shared.current.load_full();
         let agreed = self.clients[0].exchange_secret(&own).await?;
         if agreed.key() != own.key() {
+            shared.previous.store(Some(own));
             shared.current.store(Arc::new(agreed));
         }
         Ok(())

@@ -17,8 +17,8 @@ use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapsho
 use super::table::{Budget, Evict};
 use crate::algorithm::Counter;
 use crate::model::{
-    Action, Algorithm, Check, Clock, CounterKey, Limit, MAX_COST, Millis, Penalty, Reading, Role,
-    Unit, Window,
+    Action, Algorithm, Charging, Check, Clock, CounterKey, Limit, MAX_COST, Millis, Penalty,
+    Reading, Role, Unit, Window,
 };
 
 /// The year 2100, so that Redis's own clock expires nothing.
@@ -64,6 +64,7 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
     if random.random_bool(0.01) {
         cost = MAX_COST;
     }
+    let weight = pick(random, &[1, 1, 2]);
     match (
         random.random_range(0..200),
         limit.algorithm == Algorithm::Concurrency,
@@ -74,16 +75,21 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
         (70..90, true) => Action::Occupy { lease },
         (_, true) => Action::Spend {
             cost: 1,
-            always: false,
+            charging: Charging::IfAdmitted,
             lease,
         },
-        (10, _) => Action::Watch,
+        (10 | 68..75, _) => Action::Watch,
+        (75..80, _) => Action::Admit {
+            cost: pick(random, &[0, cost]),
+            calls: pick(random, &[0, 1, 3]),
+            weight: pick(random, &[0, weight]),
+        },
         (11..25, _) => Action::Refund {
             cost,
             at: pick(random, &[None, Some(at)]),
         },
         (25..50, _) => Action::Record { cost, at },
-        (50..55, _) => Action::Report { cost, at },
+        (50..55, _) => Action::Report { cost, at, weight },
         (55..65, _) => Action::Restore {
             cost,
             at,
@@ -95,7 +101,18 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
         },
         _ => Action::Spend {
             cost,
-            always,
+            charging: if always {
+                Charging::Always
+            } else {
+                pick(
+                    random,
+                    &[
+                        Charging::IfAdmitted,
+                        Charging::Unmarked,
+                        Charging::MayBeReport { weight },
+                    ],
+                )
+            },
             lease: 0,
         },
     }
@@ -108,7 +125,7 @@ fn remaining_in(snapshot: &Snapshot, limit: &Limit, now: Millis) -> u32 {
         let action = match limit.algorithm {
             Algorithm::Concurrency => Action::Spend {
                 cost: 1,
-                always: true,
+                charging: Charging::Always,
                 lease: hit.lease,
             },
             _ => Action::Record {

@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::plan::{Part, Plan};
 use crate::model::{
-    Action, Algorithm, Charge, Check, Count, Decision, Few, Lease, Millis, Outcome, Refusal, Role,
-    Standing, Status, Usage, Verdict, admits,
+    Charge, Check, Count, Decision, Few, Millis, Outcome, Refusal, Role, Standing, Status, Usage,
+    Verdict, admits,
 };
 use crate::rules::Rules;
 
@@ -69,7 +69,6 @@ pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
         decision.headline = passed()
             .min_by_key(|finding| finding.tightness())
             .and_then(Finding::usage);
-        decision.lease = lease(plan, counts);
         decision.refusal = refusal(
             plan,
             findings
@@ -206,26 +205,6 @@ fn refusal<'a>(
         Some(refusal),
         longest.usage().filter(|_| verdict != Verdict::Unavailable),
     )
-}
-
-fn lease(plan: &Plan, counts: &[Count]) -> Option<Lease> {
-    let mut lease = None;
-    for (check, count) in plan.checks.iter().zip(counts) {
-        if let (Algorithm::Concurrency, Action::Spend { lease: id, .. }) =
-            (check.limit.algorithm, check.action)
-            && count.fits()
-        {
-            lease
-                .get_or_insert(Lease {
-                    id,
-                    counters: Vec::new(),
-                    signature: None,
-                })
-                .counters
-                .push((check.key, check.limit.window));
-        }
-    }
-    lease
 }
 
 /// The first rule to set a field wins, and maps are merged.

@@ -1,7 +1,9 @@
 //! From a request to its checks, and from their counts to the decision. Nothing here waits, does
 //! I/O or reads a clock.
 
+mod action;
 mod judge;
+pub mod leases;
 mod plan;
 
 pub use judge::{Undecided, judge, refuse};

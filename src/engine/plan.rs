@@ -1,14 +1,14 @@
 //! From a request to the checks that a store must decide.
 
-use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::action::{Reporting, action};
 use crate::model::{
-    Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Hits, Lease, Limit, MAX_COST, Millis,
-    Request, Role,
+    Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Lease, Limit, MAX_COST, Millis,
+    Request, Role, SettlementTerms, StreamEnd,
 };
 use crate::rules::{Match, Replacement, RuleLimit, Rules};
 
@@ -24,6 +24,10 @@ pub struct Plan<'r> {
     pub checks: Few<Check>,
     /// One for each check.
     pub policies: Few<FailurePolicy>,
+    /// Only if the call may hold something until its stream ends.
+    pub lease_id: Option<u64>,
+    /// The leases that it gives back. They have no part in the decision.
+    pub returned: Vec<(Lease, StreamEnd)>,
 }
 
 pub struct Item<'r> {
@@ -41,6 +45,7 @@ pub struct Part<'r> {
     pub limit: Limit,
     pub role: Role,
     pub cost: u64,
+    pub terms: Option<&'r SettlementTerms>,
 }
 
 /// What a plan depends on, beside the rules.
@@ -54,14 +59,12 @@ pub struct PlanSettings {
     pub shadow_replaces_enforced: bool,
 }
 
-/// `None` if the request is past the limits of size. `new_lease` is called at most once, and
-/// `vet_lease` takes out of a returned lease whatever may be forged.
+/// `None` if the request is past the limits of size. `new_lease` is called at most once.
 pub fn plan<'r>(
     rules: &'r Rules,
     request: &Request,
     settings: PlanSettings,
     new_lease: impl Fn() -> u64,
-    vet_lease: impl Fn(&mut Lease),
 ) -> Option<Plan<'r>> {
     if request.descriptors.len() > Request::MAX_DESCRIPTORS {
         return None;
@@ -76,12 +79,17 @@ pub fn plan<'r>(
         parts: Few::new(),
         checks: Few::new(),
         policies: Few::new(),
+        lease_id: None,
+        returned: Vec::new(),
     };
 
     // For each name, whether an enforced limit of that name is replaced too.
     let mut replaced: HashMap<_, bool> = HashMap::default();
     for descriptor in &request.descriptors {
         let found = rules.find(domain, descriptor);
+        if found.is_too_costly {
+            return None;
+        }
         let lease = Lease::returned_by(descriptor);
         for Replacement { name, is_by_shadow } in &found.rule.effect.replaces {
             *replaced.entry(name).or_default() |=
@@ -96,13 +104,9 @@ pub fn plan<'r>(
             returns_lease: lease.is_some(),
             found,
         });
-        if let Some(mut lease) = lease {
-            vet_lease(&mut lease);
-            plan.release(lease);
-        }
+        plan.returned.extend(lease);
     }
-    let is_rejected = plan.is_rejected();
-    let lease_id = LazyCell::new(new_lease);
+    let (is_rejected, reporting) = (plan.is_rejected(), Reporting::of(request));
 
     for (item, descriptor) in request.descriptors.iter().enumerate() {
         let found = &plan.items[item].found;
@@ -117,15 +121,18 @@ pub fn plan<'r>(
         }
         let digest = found.digest(&request.domain, descriptor);
         let named = written.iter().map(|limit| (limit, limit.name.as_ref()));
-        for (rule_limit, name) in named.chain(own.iter().map(|limit| (limit, None))) {
+        for (position, (rule_limit, name)) in named
+            .chain(own.iter().map(|limit| (limit, None)))
+            .enumerate()
+        {
             let is_replaced = name
                 .and_then(|name| replaced.get(name))
                 .is_some_and(|if_enforced| *if_enforced || rule_limit.role == Role::Shadow);
             if is_replaced || is_rejected && !rule_limit.charge_always {
                 continue;
             }
-            let Some(action) = action(descriptor.hits, rule_limit, request.is_marked, || *lease_id)
-            else {
+            let lease_id = || *plan.lease_id.get_or_insert_with(&new_lease);
+            let Some(action) = action(descriptor.hits, rule_limit, reporting, lease_id) else {
                 continue;
             };
             let check = Check {
@@ -134,15 +141,21 @@ pub fn plan<'r>(
                 action,
                 role: rule_limit.role.max(settings.strictest_role),
             };
+            let terms = written
+                .get(position)
+                .and_then(|limit| limit.settlement.as_deref());
             plan.add(
                 item,
                 name,
+                terms,
                 check,
                 rule_limit.on_store_failure.unwrap_or(policy),
             );
         }
     }
-    (plan.checks.len() <= MAX_CHECKS).then(|| plan.merge_repeats())
+    let held = |(lease, _): &(Lease, _)| lease.slots.len() + lease.reservations.len();
+    let checks = plan.checks.len() + plan.returned.iter().map(held).sum::<usize>();
+    (checks <= MAX_CHECKS).then(|| plan.merge_repeats())
 }
 
 impl<'r> Plan<'r> {
@@ -150,6 +163,7 @@ impl<'r> Plan<'r> {
         &mut self,
         item: usize,
         name: Option<&'r Arc<str>>,
+        terms: Option<&'r SettlementTerms>,
         mut check: Check,
         policy: FailurePolicy,
     ) {
@@ -164,6 +178,7 @@ impl<'r> Plan<'r> {
             limit: check.limit,
             role: check.role,
             cost,
+            terms,
         });
         if check.demand().is_none() {
             // A refund has no say in whether the call passes.
@@ -177,22 +192,6 @@ impl<'r> Plan<'r> {
         self.items
             .iter()
             .any(|item| item.reject.is_some_and(|role| role != Role::Shadow))
-    }
-
-    fn release(&mut self, lease: Lease) {
-        for (key, window) in lease
-            .counters
-            .into_iter()
-            .take((MAX_CHECKS + 1).saturating_sub(self.checks.len()))
-        {
-            let limit = Limit::new(Algorithm::Concurrency, 0, window);
-            self.checks.push(Check::upkeep(
-                key,
-                limit,
-                Action::Release { lease: lease.id },
-            ));
-            self.policies.push(FailurePolicy::Local);
-        }
     }
 
     /// Two descriptors may spend from one counter, and must fit in it together.
@@ -253,36 +252,6 @@ fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit>
     descriptor
         .limit
         .map(|(amount, window)| Limit::new(algorithm, amount, window).into())
-}
-
-fn action(
-    hits: Hits,
-    limit: &RuleLimit,
-    is_marked: bool,
-    lease_id: impl Fn() -> u64,
-) -> Option<Action> {
-    let weigh = |hits: u64| hits.saturating_mul(limit.cost.into()).min(MAX_COST);
-    Some(match (hits, limit.limit.algorithm) {
-        // Envoy sends a release after a 429 too, so a slot is only given back by its lease.
-        (Hits::Refund(_), Algorithm::Concurrency) => return None,
-        (Hits::Spend(0), Algorithm::Concurrency) => Action::Peek,
-        (Hits::Spend(_), Algorithm::Concurrency) => Action::Spend {
-            cost: 1,
-            always: false,
-            lease: lease_id(),
-        },
-        (Hits::Refund(hits), _) => Action::Refund {
-            cost: weigh(hits),
-            at: None,
-        },
-        (Hits::Spend(0), _) if is_marked => Action::Peek,
-        (Hits::Spend(0), _) => Action::Watch,
-        (Hits::Spend(hits), _) => Action::Spend {
-            cost: weigh(hits),
-            always: limit.charge_always,
-            lease: 0,
-        },
-    })
 }
 
 /// The checks differ only where one comes from a descriptor's own limit. The stricter holds.

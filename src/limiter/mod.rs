@@ -2,6 +2,7 @@
 
 mod authorize;
 mod inspect;
+mod leases;
 mod lifecycle;
 
 use std::sync::Arc;
@@ -38,10 +39,7 @@ impl Limiter {
 
     async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
         let new_lease = || self.counters.new_lease_id();
-        let vet_lease = |lease: &mut _| self.counters.vet(lease);
-        let Some(mut plan) =
-            engine::plan(&active.rules, request, self.planning, new_lease, vet_lease)
-        else {
+        let Some(mut plan) = engine::plan(&active.rules, request, self.planning, new_lease) else {
             return self.refuse(Undecided::TooLarge, request.descriptors.len());
         };
         let received = Instant::from_std(request.received);
@@ -56,21 +54,20 @@ impl Limiter {
             Duration::ZERO
         });
 
+        let wait = request.store_timeout.unwrap_or(budget).min(budget);
+        let deadline = received + wait.min(self.store_timeout);
+        for (lease, end) in std::mem::take(&mut plan.returned) {
+            Box::pin(self.take_back(&request.domain, lease, end, deadline)).await;
+        }
         let call = Call {
             domain: &request.domain,
             checks: &plan.checks,
             policies: &plan.policies,
         };
-        let wait = self
-            .store_timeout
-            .min(request.store_timeout.unwrap_or(budget));
-        let counts = self
-            .counters
-            .decide(call, received + wait.min(budget))
-            .await;
+        let counts = self.counters.decide(call, deadline).await;
         let (mut decision, hold) = engine::judge(&plan, &counts);
-        if let Some(lease) = &mut decision.lease {
-            lease.sign(&self.counters.secret().load());
+        if decision.denial().is_none() {
+            decision.lease = self.grant(&plan, &counts);
         }
         self.record(active, request, &plan, &decision);
 

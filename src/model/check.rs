@@ -16,14 +16,20 @@ pub struct Check {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
-    /// Charge `cost` if the call is admitted, or `always`. Only concurrency limits use `lease`.
+    /// Only concurrency limits use `lease`.
     Spend {
         cost: u64,
-        always: bool,
+        charging: Charging,
         lease: u64,
     },
-    /// Is anything left? The true cost follows in a later call, which is charged even if it is too large.
+    /// Is anything left? The true cost follows in a later call, for which this one earns a credit.
     Watch,
+    /// Keep the account of credits for calls that were admitted without this store.
+    Admit {
+        cost: u64,
+        calls: u16,
+        weight: u32,
+    },
     /// Take back hits charged at the store's time `at`, or else the latest.
     Refund {
         cost: u64,
@@ -34,10 +40,11 @@ pub enum Action {
         cost: u64,
         at: Millis,
     },
-    /// As `Record`, but only if the counter is watched.
+    /// As `Record`, but only if it can take a credit.
     Report {
         cost: u64,
         at: Millis,
+        weight: u32,
     },
     /// See that at least `cost` hits count after `since`, adding any that are missing at `at`.
     /// It is safe to repeat, from every replica.
@@ -61,6 +68,30 @@ pub enum Action {
     /// Is anything left? Changes nothing.
     Peek,
     Reset,
+}
+
+/// When a `Spend` is charged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Charging {
+    IfAdmitted,
+    Always,
+    /// If admitted. It is no report after the response, but one may follow it.
+    Unmarked,
+    /// If admitted, or if it can take a [credit](crate::algorithm::Credit). One hit weighs `weight`.
+    MayBeReport {
+        weight: u32,
+    },
+}
+
+impl Charging {
+    /// `None` where credits play no part, and 0 for a call that is no report.
+    pub fn report_weight(self) -> Option<u32> {
+        match self {
+            Self::IfAdmitted | Self::Always => None,
+            Self::Unmarked => Some(0),
+            Self::MayBeReport { weight } => Some(weight),
+        }
+    }
 }
 
 /// Strictest first.
@@ -164,7 +195,7 @@ pub struct Reading {
     pub charge: Charge,
     /// This check brought the counter into being.
     pub created: bool,
-    /// A `Release` found no such slot, or a `Report` no watch.
+    /// A `Release` found no such slot, or a `Report` no credit.
     pub missed: bool,
     pub remaining: u32,
     /// Until `remaining` next grows.

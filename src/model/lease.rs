@@ -1,25 +1,19 @@
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use bytes::{Buf, BufMut};
-
 use super::secret::Signature;
-use super::{CounterKey, Descriptor, Entry, Millis, Secret, Window};
+use super::{CounterKey, Descriptor, Entry, Millis, Reservation, Secret, StreamEnd, Window, token};
 
-/// The slots that one call holds in concurrency limits. Its token names the counters, so any
-/// replica can release it, whatever has become of the rules.
-#[derive(Clone, Debug, PartialEq)]
+/// What one admitted call holds until its stream ends: slots in concurrency limits, and charges
+/// that are yet to be settled. Its token has all of it, so any replica can take it back.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Lease {
     pub id: u64,
-    pub counters: Vec<(CounterKey, Window)>,
+    pub slots: Vec<(CounterKey, Window)>,
+    pub reservations: Vec<Reservation>,
+    /// On the granting replica's clock. Only a token with reservations has it.
+    pub granted_at: Millis,
     /// A store cannot tell a counter's kind or window, so a made-up lease could damage any.
     pub signature: Option<Signature>,
 }
 
-const PREFIX: &str = "weir1.";
-const NUMBER_BYTES: usize = 6;
-const COUNTER_BYTES: usize = 16 + NUMBER_BYTES;
-/// A signature has the shape of one more counter, with this window, so every release reads the token.
-const SIGNATURE_MARK: Millis = 1;
 const REPLICAS: u64 = 1 << 12;
 /// Over an hour.
 const TIMES: u64 = 1 << 22;
@@ -46,35 +40,19 @@ impl Lease {
     }
 
     pub fn sign(&mut self, secret: &Secret) {
-        self.signature = Some(secret.sign(&self.contents()));
+        self.signature = Some(secret.sign(&token::contents(self)));
     }
 
     pub fn is_signed_with(&self, secret: &Secret) -> bool {
         let signature = self.signature.as_ref();
-        signature.is_some_and(|signature| secret.has_signed(&self.contents(), signature))
+        signature.is_some_and(|signature| secret.has_signed(&token::contents(self), signature))
     }
 
     pub fn token(&self) -> String {
-        let mut bytes = self.contents();
-        if let Some(signature) = &self.signature {
-            bytes.put_slice(signature);
-            bytes.put_uint(SIGNATURE_MARK, NUMBER_BYTES);
-        }
-        format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+        token::write(self)
     }
 
-    fn contents(&self) -> Vec<u8> {
-        let mut bytes =
-            Vec::with_capacity(NUMBER_BYTES + (self.counters.len() + 1) * COUNTER_BYTES);
-        bytes.put_uint(self.id, NUMBER_BYTES);
-        for (key, window) in &self.counters {
-            bytes.put_slice(&key.0);
-            bytes.put_uint(window.millis(), NUMBER_BYTES);
-        }
-        bytes
-    }
-
-    /// The one that gives it back.
+    /// The one that gives it back, with no word of how the stream ended.
     pub fn descriptor(&self) -> Descriptor {
         let entry = Entry {
             key: Self::NAME.into(),
@@ -86,31 +64,24 @@ impl Lease {
         }
     }
 
-    /// The lease that a descriptor gives back, if it is `lease=<token>`.
-    pub fn returned_by(descriptor: &Descriptor) -> Option<Self> {
-        let [entry] = &descriptor.entries[..] else {
-            return None;
-        };
-        if entry.key != Self::NAME {
+    /// The lease that a descriptor gives back, if it is `lease=TOKEN[,cost=N][,status=CODE]`.
+    pub fn returned_by(descriptor: &Descriptor) -> Option<(Self, StreamEnd)> {
+        let (first, others) = descriptor.entries.split_first()?;
+        if first.key != Self::NAME {
             return None;
         }
-        let bytes = BASE64_URL_SAFE_NO_PAD
-            .decode(entry.value.strip_prefix(PREFIX.as_bytes())?)
-            .ok()?;
-        let (mut id, counters) = bytes.split_at_checked(NUMBER_BYTES)?;
-        let counters = counters.chunks(COUNTER_BYTES).map(|counter| {
-            let (key, mut window) = counter.split_first_chunk()?;
-            Some((
-                CounterKey(*key),
-                Window::from_millis(window.try_get_uint(NUMBER_BYTES).ok()?)?,
-            ))
-        });
-        let mut counters: Vec<_> = counters.collect::<Option<_>>()?;
-        let signature = counters.pop_if(|(_, window)| window.millis() == SIGNATURE_MARK);
-        Some(Self {
-            id: id.get_uint(NUMBER_BYTES),
-            counters,
-            signature: signature.map(|(bytes, _)| bytes.0),
-        })
+        let mut end = StreamEnd::default();
+        for Entry { key, value } in others {
+            let number = str::from_utf8(value)
+                .ok()
+                .and_then(|text| text.trim().parse::<f64>().ok());
+            let number = number.filter(|number| number.is_finite() && *number >= 0.0);
+            match &key[..] {
+                b"cost" => end.cost = number.map(|cost| cost.ceil() as u64),
+                b"status" => end.status = number.map(|status| status as u16),
+                _ => return None,
+            }
+        }
+        Some((token::read(&first.value)?, end))
     }
 }

@@ -7,16 +7,21 @@ mod key;
 mod lease;
 mod limit;
 mod request;
+mod reservation;
 mod secret;
+mod token;
 mod window;
 
-pub use check::{Action, Charge, Check, Count, MAX_COST, Reading, Role, Standing, admits};
+pub use check::{
+    Action, Charge, Charging, Check, Count, MAX_COST, Reading, Role, Standing, admits,
+};
 pub use clock::{Clock, Millis, whole_seconds};
 pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};
 pub use key::{CounterKey, DescriptorDigest, short_hash};
 pub use lease::Lease;
 pub use limit::{Algorithm, FailurePolicy, Limit, Penalty};
 pub use request::{Descriptor, Entry, Hits, Origin, Request};
+pub use reservation::{Reservation, SettlementTerms, StatusPattern, StreamEnd};
 pub use secret::Secret;
 pub use window::{Unit, Window};
 

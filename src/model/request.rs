@@ -89,17 +89,16 @@ pub struct Entry {
     pub value: Bytes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Hits {
+    /// One, or what the limit reserves.
+    #[default]
+    Unstated,
+    /// The whole call's, and not the descriptor's own.
+    Inherited(u64),
     /// `Spend(0)` only checks.
     Spend(u64),
     Refund(u64),
-}
-
-impl Default for Hits {
-    fn default() -> Self {
-        Self::Spend(1)
-    }
 }
 
 /// Reads `key=value,key=value`. A backslash makes the next character an ordinary one.

@@ -59,6 +59,10 @@ impl Window {
             .then_some(Self { millis, months: 0 })
     }
 
+    pub(super) fn from_parts(millis: Millis, months: u8) -> Option<Self> {
+        Self::from_millis(millis).map(|window| Self { months, ..window })
+    }
+
     pub fn millis(self) -> Millis {
         self.millis
     }

@@ -76,7 +76,11 @@ impl Seat {
             .store(self.seats.clock.load(Relaxed), Relaxed);
     }
 
-    /// The connection must then close at once, since another is waiting.
+    pub fn evict(&self) {
+        self.occupant.eviction.cancel();
+    }
+
+    /// The connection must then close at once.
     pub async fn evicted(&self) {
         self.occupant.eviction.cancelled().await;
     }

@@ -117,7 +117,7 @@ impl AuthzSettings {
     pub(super) fn check(&self, domain: &Domain) -> Vec<Problem> {
         let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
         let message = format!(
-            "`concurrency` cannot work with `authz` (at {}), which has no call to release a slot",
+            "`concurrency`, `reserve`, `refund_on` and `reset_on` cannot work with `authz` (at {}), which has no call to release a slot or settle a charge",
             self.location
         );
         let problem = |rule: &Rule| Problem {
@@ -125,7 +125,7 @@ impl AuthzSettings {
             message: message.clone(),
         };
         let mut problems: Vec<_> = reached
-            .filter(|rule| rule.holds_slots())
+            .filter(|rule| rule.needs_lease())
             .map(problem)
             .collect();
         let mut for_anonymous = self

@@ -6,7 +6,7 @@ use super::schema::POLICIES;
 use super::{
     Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable,
 };
-use crate::model::{Action, Check, Descriptor, Entry, Role, Secret};
+use crate::model::{Action, Check, Descriptor, Entry, Role, Secret, StatusPattern};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
@@ -66,6 +66,10 @@ impl Rules {
         let (summary, rule) = match domain {
             None => (self.why_no_domain(domain_name), None),
             Some(_) if found.matched => (found.rule.describe(), Some(found.rule)),
+            Some(_) if found.is_too_costly => (
+                "the value is too costly to match, so the call is refused".into(),
+                None,
+            ),
             Some(domain) => why_no_rule(domain, &found, found.entries(descriptor)),
         };
         let explanation = Explanation {
@@ -139,8 +143,16 @@ impl Rule {
 
 impl RuleLimit {
     fn describe(&self) -> String {
+        let on = |what: &str, statuses: &[StatusPattern]| {
+            let statuses: Vec<_> = statuses.iter().map(StatusPattern::to_string).collect();
+            (!statuses.is_empty()).then(|| format!(", {what} on {}", statuses.join(" ")))
+        };
+        let terms = self.settlement.as_deref();
         let extras = [
             (self.cost > 1).then(|| format!(", cost {}", self.cost)),
+            self.reserve.map(|hits| format!(", reserves {hits}")),
+            terms.and_then(|terms| on("refunded", &terms.refund_on)),
+            terms.and_then(|terms| on("reset", &terms.reset_on)),
             self.charge_always.then(|| ", charged always".into()),
             (self.role != Role::Enforced).then(|| format!(" ({})", self.role.name())),
         ];

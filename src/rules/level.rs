@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::networks::NetworkSet;
-use super::patterns::{Pattern, PatternSet, in_lower_case, parse_regex};
+use super::patterns::{Pattern, PatternSet, TooCostly, in_lower_case, parse_regex};
 use super::{Form, Forms, Node, Selector, resolved_path};
 use crate::model::Entry;
 
@@ -86,24 +86,32 @@ impl Level {
 
     /// For an entry that is in its normal form.
     pub fn find(&self, entry: &Entry) -> Option<&Node> {
-        self.find_sent(entry, &entry.value)
+        self.find_sent(entry, &entry.value).ok()?
     }
 
     /// The exact value, then the first pattern or network as written, then the bare key. `sent` is
     /// the value before it was normalised.
-    pub(super) fn find_sent(&self, Entry { key, value }: &Entry, sent: &[u8]) -> Option<&Node> {
+    pub(super) fn find_sent(
+        &self,
+        Entry { key, value }: &Entry,
+        sent: &[u8],
+    ) -> Result<Option<&Node>, TooCostly> {
         let values = self.keys.get(&key[..]);
-        let exact = values.and_then(|values| values.find_exact(value, sent));
-        let patterned = || {
-            let pattern = values.and_then(|values| values.find_pattern(value));
-            let network = values.and_then(|values| values.networks.find(sent));
-            let key_glob = self
-                .key_globs
-                .as_ref()
-                .and_then(|globs| globs.find(&[key, &b"_"[..], value].concat()));
-            [pattern, network, key_glob].into_iter().flatten().min()
-        };
-        Some(&self.nodes[exact.or_else(patterned).or_else(|| values?.any)?])
+        if let Some(exact) = values.and_then(|values| values.find_exact(value, sent)) {
+            return Ok(Some(&self.nodes[exact]));
+        }
+        let (mut pattern, mut network, mut key_glob) = (None, None, None);
+        if let Some(values) = values {
+            pattern = values.find_pattern(value)?;
+            network = values.networks.find(sent);
+        }
+        if let Some(globs) = &self.key_globs {
+            key_glob = globs.find(&[key, &b"_"[..], value].concat())?;
+        }
+        let first = [pattern, network, key_glob].into_iter().flatten().min();
+        Ok(first
+            .or_else(|| values?.any)
+            .map(|index| &self.nodes[index]))
     }
 }
 
@@ -140,14 +148,16 @@ impl Values {
         self.exact.get(value).copied()
     }
 
-    fn find_pattern(&self, value: &[u8]) -> Option<usize> {
-        let patterns = self.patterns.as_ref()?;
-        let found = patterns.find(value);
+    fn find_pattern(&self, value: &[u8]) -> Result<Option<usize>, TooCostly> {
+        let Some(patterns) = &self.patterns else {
+            return Ok(None);
+        };
+        let found = patterns.find(value)?;
         if self.form != Form::Path {
-            return found;
+            return Ok(found);
         }
         // `/api/*` matches `/api/`, which is a spelling of `/api`.
-        let as_folder = patterns.find(&[value, b"/"].concat());
-        found.into_iter().chain(as_folder).min()
+        let as_folder = patterns.find(&[value, b"/"].concat())?;
+        Ok(found.into_iter().chain(as_folder).min())
     }
 }

@@ -7,7 +7,7 @@ use super::schema::{
     ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED,
 };
 use super::{Effect, Replacement, RuleLimit};
-use crate::model::{Algorithm, Limit, Penalty, Role, Unit, Window};
+use crate::model::{Algorithm, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window};
 
 const MAX_LIMITS: usize = 16;
 /// Each lease is 12 bytes of one Redis value, which is rewritten whole.
@@ -20,6 +20,8 @@ const OWN_FIELDS: [(&str, &str); 4] = [
     ("max_in_flight", "concurrency"),
     ("lease", "concurrency"),
 ];
+
+const SETTLING: [&str; 3] = ["reserve", "refund_on", "reset_on"];
 
 /// `None` if the descriptor has neither a limit nor `reject`.
 pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
@@ -141,6 +143,7 @@ fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
         "consistency",
     ]
     .into_iter()
+    .chain(SETTLING)
     .chain(OWN_FIELDS.map(|(name, _)| name));
     for name in counting
         .filter(|name| limit.has(name))
@@ -203,11 +206,14 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
             "`penalty` needs Redis to see each denial, so it cannot be `eventual`",
         );
     }
-    if cost > 1 && cost > limit.capacity() {
+    let reserve = fields.positive("reserve");
+    let settlement = read_settlement(fields, reserve.map(|_| cost));
+    let usual_cost = u64::from(cost) * u64::from(reserve.unwrap_or(1));
+    if usual_cost > 1 && usual_cost > limit.capacity().into() {
         fields.note(
-            "cost",
+            if reserve.is_some() { "reserve" } else { "cost" },
             format!(
-                "a cost of {cost} never fits in {}, so every call is denied",
+                "a cost of {usual_cost} never fits in {}, so every call is denied",
                 limit.capacity()
             ),
         );
@@ -222,11 +228,35 @@ fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
         },
         name,
         cost,
+        reserve,
+        takes_no_reports: settlement.is_some() || fields.text("charge").is_some(),
+        settlement,
         charge_always,
         role,
         on_store_failure,
         ordinal: 0,
     })
+}
+
+fn read_settlement(fields: &Fields, weight: Option<u32>) -> Option<Box<SettlementTerms>> {
+    /// Every call carries them in its lease.
+    const MAX_STATUSES: usize = 32;
+    let [refund_on, reset_on] = ["refund_on", "reset_on"].map(|name| {
+        let statuses = fields.each(name, str::parse::<StatusPattern>);
+        if statuses.len() > MAX_STATUSES {
+            fields.refuse(
+                name,
+                format!("`{name}` may have at most {MAX_STATUSES} items: use a class, such as 5xx"),
+            );
+        }
+        statuses
+    });
+    let terms = SettlementTerms {
+        weight,
+        refund_on,
+        reset_on,
+    };
+    (terms != SettlementTerms::default()).then(|| terms.into())
 }
 
 fn read_algorithm(fields: &Fields) -> Option<Algorithm> {
@@ -283,7 +313,10 @@ fn read_concurrency(fields: &Fields) -> Option<Limit> {
         "cost",
         "charge",
         "penalty",
-    ] {
+    ]
+    .into_iter()
+    .chain(SETTLING)
+    {
         if fields.has(name) {
             fields.refuse(
                 name,

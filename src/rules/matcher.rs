@@ -54,6 +54,8 @@ pub struct Match<'r> {
     /// A stand-in, where `matched` is false.
     pub rule: &'r Rule,
     pub matched: bool,
+    /// Matching gave up, so the call must be refused.
+    pub is_too_costly: bool,
     /// The node that each entry matched, for as long as they did.
     pub path: Few<&'r Node>,
     /// The entries in their normal forms, if any has one.
@@ -86,6 +88,7 @@ impl Rules {
             return Match {
                 rule: &self.unknown_domain,
                 matched: false,
+                is_too_costly: false,
                 path,
                 normal: None,
             };
@@ -95,14 +98,17 @@ impl Rules {
             return Match {
                 rule: &domain.overridden,
                 matched: true,
+                is_too_costly: false,
                 path,
                 normal,
             };
         }
-        let mut level = Some(&domain.root);
+        let (mut level, mut is_too_costly) = (Some(&domain.root), false);
         let entries = normal.as_deref().unwrap_or(&descriptor.entries);
         for (entry, sent) in entries.iter().zip(&descriptor.entries) {
-            let Some(node) = level.and_then(|level| level.find_sent(entry, &sent.value)) else {
+            let found = level.map_or(Ok(None), |level| level.find_sent(entry, &sent.value));
+            let Ok(Some(node)) = found else {
+                is_too_costly = found.is_err();
                 break;
             };
             path.push(node);
@@ -115,6 +121,7 @@ impl Rules {
         Match {
             rule: rule.unwrap_or(&domain.unmatched),
             matched: rule.is_some(),
+            is_too_costly,
             path,
             normal,
         }

@@ -36,6 +36,7 @@ impl EntryShape {
             .filter(|node| self.value.is_none() && *node.key == self.key);
         level
             .find_sent(&entry, sent)
+            .unwrap_or_default()
             .into_iter()
             .chain(others)
             .collect()

@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value};
 
 use super::Location;
-use crate::model::{Algorithm, FailurePolicy, Limit, Role};
+use crate::model::{Algorithm, FailurePolicy, Limit, Role, SettlementTerms};
 
 /// Where matching ends.
 #[derive(Debug)]
@@ -27,11 +27,8 @@ impl Rule {
         self.location.line > 0
     }
 
-    pub fn holds_slots(&self) -> bool {
-        self.effect
-            .limits
-            .iter()
-            .any(|written| written.limit.algorithm == Algorithm::Concurrency)
+    pub fn needs_lease(&self) -> bool {
+        self.effect.limits.iter().any(RuleLimit::needs_lease)
     }
 }
 
@@ -62,12 +59,24 @@ pub struct RuleLimit {
     pub name: Option<Arc<str>>,
     pub has_own_algorithm: bool,
     pub cost: u32,
+    /// The hits of a call that states none.
+    pub reserve: Option<u32>,
+    pub settlement: Option<Box<SettlementTerms>>,
     pub charge_always: bool,
+    /// It says when it is charged, or settles by lease, so no call on it is a report after the response.
+    pub takes_no_reports: bool,
     pub role: Role,
     /// With none, the domain's.
     pub on_store_failure: Option<FailurePolicy>,
     /// How many limits of the rule come before this one with the same algorithm and window.
     pub ordinal: u8,
+}
+
+impl RuleLimit {
+    /// It works only where Envoy says when a stream has ended.
+    pub fn needs_lease(&self) -> bool {
+        self.limit.algorithm == Algorithm::Concurrency || self.settlement.is_some()
+    }
 }
 
 impl From<Limit> for RuleLimit {
@@ -77,7 +86,10 @@ impl From<Limit> for RuleLimit {
             name: None,
             has_own_algorithm: false,
             cost: 1,
+            reserve: None,
+            settlement: None,
             charge_always: false,
+            takes_no_reports: false,
             role: Role::Enforced,
             on_store_failure: None,
             ordinal: 0,

@@ -1,7 +1,10 @@
 //! The gRPC port. Envoy's calls are unary and tiny, and a general gRPC stack would spend more on
 //! each than deciding it takes, so they are answered straight from the `h2` crate's streams.
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -41,11 +44,13 @@ pub struct Grpc {
     pub budget: Arc<Budget>,
     pub max_connection_age: Duration,
     pub draining: CancellationToken,
+    /// Those whose tasks are yet to have their first turn.
+    pub unstarted_calls: AtomicU32,
 }
 
 impl Grpc {
     pub async fn serve_connection(self: Arc<Self>, stream: Stream, seat: Seat) {
-        if let Err(error) = self.carry(stream, &seat).await {
+        if let Err(error) = self.carry(stream, &Arc::new(seat)).await {
             static ERRORS: Throttle = Throttle::new();
             if ERRORS.is_due() {
                 tracing::info!(
@@ -56,7 +61,7 @@ impl Grpc {
         }
     }
 
-    async fn carry(self: &Arc<Self>, stream: Stream, seat: &Seat) -> anyhow::Result<()> {
+    async fn carry(self: &Arc<Self>, stream: Stream, seat: &Arc<Seat>) -> anyhow::Result<()> {
         let mut connection = tokio::select! {
             connection = Box::pin(self.shake_hands(stream)) => connection?,
             () = seat.evicted() => return Ok(()),
@@ -93,7 +98,7 @@ impl Grpc {
     async fn serve_calls(
         self: &Arc<Self>,
         connection: &mut Connection,
-        seat: &Seat,
+        seat: &Arc<Seat>,
     ) -> anyhow::Result<()> {
         tokio::select! {
             biased;
@@ -110,16 +115,29 @@ impl Grpc {
     async fn accept_calls(
         self: &Arc<Self>,
         connection: &mut Connection,
-        seat: &Seat,
+        seat: &Arc<Seat>,
     ) -> anyhow::Result<()> {
-        while let Some((call, respond)) = connection.accept().await.transpose()? {
-            seat.note_use();
-            self.spawn_call(call, respond);
-        }
-        Ok(())
+        poll_fn(|context| {
+            // Headers have no flow control, so nothing else bounds the calls that are read ahead.
+            if self.unstarted_calls.load(Relaxed) > MAX_STREAMS {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            while let Some((call, respond)) = ready!(connection.poll_accept(context)).transpose()? {
+                seat.note_use();
+                self.spawn_call(call, respond, seat.clone());
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
     }
 
-    fn spawn_call(self: &Arc<Self>, call: http::Request<RecvStream>, respond: SendResponse<Bytes>) {
+    fn spawn_call(
+        self: &Arc<Self>,
+        call: http::Request<RecvStream>,
+        respond: SendResponse<Bytes>,
+        seat: Arc<Seat>,
+    ) {
         let (this, headers) = (self.clone(), call.headers());
         let (received, timeout) = (Instant::now(), unary::timeout(headers));
         let wants_origin = self.limiter.observer.wants_origin();
@@ -131,19 +149,24 @@ impl Grpc {
             received,
             timeout,
             store_timeout: unary::store_timeout(headers),
-            is_marked: false,
+            is_marked: unary::has_mark(headers),
             origin,
         };
+        self.unstarted_calls.fetch_add(1, Relaxed);
         // Boxed, or spawning would copy these large futures several times.
         match call.uri().path() {
             rls::PATH => tokio::spawn(Box::pin(this.rate_limit(
                 call.into_body(),
                 request,
                 respond,
+                seat,
             ))),
-            ext_authz::PATH => {
-                tokio::spawn(Box::pin(this.authorize(call.into_body(), request, respond)))
-            }
+            ext_authz::PATH => tokio::spawn(Box::pin(this.authorize(
+                call.into_body(),
+                request,
+                respond,
+                seat,
+            ))),
             _ => tokio::spawn(this.serve_standard(call, respond)),
         };
     }
@@ -153,7 +176,9 @@ impl Grpc {
         body: RecvStream,
         mut request: Request,
         respond: SendResponse<Bytes>,
+        seat: Arc<Seat>,
     ) {
+        self.unstarted_calls.fetch_sub(1, Relaxed);
         let mut reservation = self.budget.empty_reservation();
         let read = unary::read(body, rls::REQUEST, &mut reservation)
             .await
@@ -161,14 +186,20 @@ impl Grpc {
                 rls::read(message, &mut request).map_err(Unread::invalid)?;
                 Ok(rls::reserve_for(&request, &mut reservation)?)
             });
-        let (asked, decision) = match read {
-            Ok(()) => (Some(&request), self.limiter.decide(&request).await),
-            Err(Unread::Refused(reason)) => (None, self.limiter.refuse(reason, 0)),
+        let decision = match read {
+            Ok(()) => self.limiter.decide(&request).await,
+            Err(Unread::Refused(reason)) => {
+                let refusal = self.limiter.refuse(reason, 0);
+                return refuse(&seat, respond, &rls::response(None, &refusal, &self.style));
+            }
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
-        let has_gone =
-            unary::reply(respond, &rls::response(asked, &decision, &self.style)).is_err();
+        let has_gone = unary::reply(
+            respond,
+            &rls::response(Some(&request), &decision, &self.style),
+        )
+        .is_err();
         // Envoy cannot return a lease that it never got.
         if has_gone && let Some(lease) = &decision.lease {
             let release = Request::new(request.domain, vec![lease.descriptor()]);
@@ -181,7 +212,9 @@ impl Grpc {
         body: RecvStream,
         mut request: Request,
         respond: SendResponse<Bytes>,
+        seat: Arc<Seat>,
     ) {
+        self.unstarted_calls.fetch_sub(1, Relaxed);
         let mut reservation = self.budget.empty_reservation();
         let read = unary::read(body, ext_authz::REQUEST, &mut reservation)
             .await
@@ -197,7 +230,14 @@ impl Grpc {
             });
         let (decision, authz) = match read {
             Ok(authorized) => authorized.await,
-            Err(Unread::Refused(reason)) => (self.limiter.refuse(reason, 0), None),
+            Err(Unread::Refused(reason)) => {
+                let refusal = self.limiter.refuse(reason, 0);
+                return refuse(
+                    &seat,
+                    respond,
+                    &ext_authz::response(&refusal, None, &self.style),
+                );
+            }
             Err(Unread::Malformed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
@@ -210,6 +250,7 @@ impl Grpc {
         call: http::Request<RecvStream>,
         respond: SendResponse<Bytes>,
     ) {
+        self.unstarted_calls.fetch_sub(1, Relaxed);
         let mut served = Box::pin(self.standard.serve(call, respond, &self.draining));
         if served.as_mut().now_or_never().is_some() {
             return;
@@ -218,5 +259,12 @@ impl Grpc {
             Some(_permit) => served.await,
             None => metrics::counter!(Undecided::Overloaded.metric()).increment(1),
         }
+    }
+}
+
+/// A refusal has no share of the budget, so it cannot wait for a caller who is not reading.
+fn refuse(seat: &Seat, respond: SendResponse<Bytes>, answer: &impl prost::Message) {
+    if !unary::reply_at_once(respond, answer) {
+        seat.evict();
     }
 }

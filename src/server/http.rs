@@ -10,6 +10,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
 use super::{JsonApi, Readiness};
+use crate::background;
 use crate::limiter::Limiter;
 use crate::telemetry::Prometheus;
 
@@ -39,9 +40,7 @@ async fn ready(State(http): State<Arc<Http>>) -> (StatusCode, &'static str) {
 }
 
 async fn metrics(State(http): State<Arc<Http>>) -> impl IntoResponse {
-    let page =
-        tokio::task::spawn_blocking(move || http.prometheus.render(|| publish(&http.limiter)))
-            .await;
+    let page = background::render(move || http.prometheus.render(|| publish(&http.limiter))).await;
     (
         [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
         page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR),

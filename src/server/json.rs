@@ -14,7 +14,7 @@ use serde::de::IgnoredAny;
 
 use super::budget::Budget;
 use super::site::{buffer_body, error_response, json_response};
-use super::unary::MAX_PARTS;
+use super::unary::{MAX_PARTS, has_mark};
 use super::{AnswerStyle, rls};
 use crate::engine::Undecided;
 use crate::limiter::Limiter;
@@ -61,6 +61,7 @@ async fn answer(State(api): State<Arc<JsonApi>>, headers: HeaderMap, body: Bytes
     let request = match parse(&body) {
         Ok(Some(request)) => Request {
             origin: Some(origin),
+            is_marked: has_mark(&headers),
             ..request
         },
         Ok(None) => return api.respond(None, &api.limiter.refuse(Undecided::TooLarge, 0)),

@@ -36,7 +36,7 @@ pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'st
         return Err("the list of descriptors must not be empty");
     }
     // Envoy sends 0 for an ordinary request.
-    let hits = message.hits_addend.max(1).into();
+    let hits = Some(message.hits_addend.into()).filter(|hits| *hits > 0);
     request.domain = message.domain;
     request.descriptors = message
         .descriptors
@@ -61,8 +61,13 @@ pub fn reserve_for(request: &Request, reservation: &mut Reservation) -> Result<(
     Ok(())
 }
 
-fn descriptor(wire: RateLimitDescriptor, request_hits: u64) -> Descriptor {
-    let hits = wire.hits_addend.unwrap_or(request_hits);
+fn descriptor(wire: RateLimitDescriptor, request_hits: Option<u64>) -> Descriptor {
+    let hits = match (wire.hits_addend, request_hits) {
+        (own, _) if wire.is_negative_hits => Hits::Refund(own.or(request_hits).unwrap_or(1)),
+        (Some(own), _) => Hits::Spend(own),
+        (None, Some(hits)) => Hits::Inherited(hits),
+        (None, None) => Hits::Unstated,
+    };
     Descriptor {
         entries: wire
             .entries
@@ -72,11 +77,7 @@ fn descriptor(wire: RateLimitDescriptor, request_hits: u64) -> Descriptor {
                 value: entry.value,
             })
             .collect(),
-        hits: if wire.is_negative_hits {
-            Hits::Refund(hits)
-        } else {
-            Hits::Spend(hits)
-        },
+        hits,
         limit: wire.limit.and_then(own_limit),
     }
 }
@@ -126,8 +127,8 @@ fn echo(request: &Request) -> prost_types::Struct {
             .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)))
             .collect();
         match descriptor.hits {
-            Hits::Spend(1) => json!({"entries": entries}),
-            Hits::Spend(hits) | Hits::Refund(hits) => {
+            Hits::Unstated | Hits::Inherited(1) | Hits::Spend(1) => json!({"entries": entries}),
+            Hits::Inherited(hits) | Hits::Spend(hits) | Hits::Refund(hits) => {
                 json!({"entries": entries, "hitsAddend": hits})
             }
         }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::FutureExt;
-use h2::RecvStream;
 use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use prost::Message;
@@ -28,6 +28,7 @@ const OPEN_CALL_BYTES: usize = 3 << 10;
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static STORE_TIMEOUT: HeaderName = HeaderName::from_static("weir-store-timeout");
+static MARK: HeaderName = HeaderName::from_static("weir-leases");
 
 pub enum Unread {
     Refused(Undecided),
@@ -113,17 +114,36 @@ async fn gather(
     Ok(bytes.into())
 }
 
-pub fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
-    let length = message.encoded_len();
-    let mut framed = Vec::with_capacity(5 + length);
-    framed.put_u8(0);
-    framed.put_u32(length as u32);
-    message.encode_raw(&mut framed);
+pub fn reply(respond: SendResponse<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
+    send_message(&mut send_head(respond)?, message)
+}
 
+/// Returns false, and sends nothing, if the caller has left its earlier answers unread.
+pub fn reply_at_once(respond: SendResponse<Bytes>, message: &impl Message) -> bool {
+    let Ok(mut stream) = send_head(respond) else {
+        return true;
+    };
+    stream.reserve_capacity(1);
+    let is_reading = stream.capacity() > 0;
+    if is_reading {
+        let _ = send_message(&mut stream, message);
+    }
+    is_reading
+}
+
+fn send_head(mut respond: SendResponse<Bytes>) -> Result<SendStream<Bytes>, h2::Error> {
     let mut head = Response::new(());
     head.headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    let mut stream = respond.send_response(head, false)?;
+    respond.send_response(head, false)
+}
+
+fn send_message(stream: &mut SendStream<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
+    let length = message.encoded_len();
+    let mut framed = Vec::with_capacity(PREFIX + length);
+    framed.put_u8(0);
+    framed.put_u32(length as u32);
+    message.encode_raw(&mut framed);
     stream.send_data(framed.into(), false)?;
     stream.send_trailers(HeaderMap::from_iter([(
         GRPC_STATUS.clone(),
@@ -134,6 +154,11 @@ pub fn reply(mut respond: SendResponse<Bytes>, message: &impl Message) -> Result
 pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
     metrics::counter!("weir_malformed_calls_total").increment(1);
     let _ = respond.send_response(status.into_http(), true);
+}
+
+/// The config that sent this call settles costs by lease, and never reports one by itself.
+pub fn has_mark(headers: &HeaderMap) -> bool {
+    headers.get(&MARK).is_some_and(|mark| mark == "1")
 }
 
 /// One that cannot be read is ignored, since an error could let the request through.

@@ -102,9 +102,12 @@ impl Counts {
             status.outcome
         };
         self.descriptors[outcome as usize].fetch_add(1, Relaxed);
-        if let Hits::Spend(hits) = hits {
-            self.hits[outcome as usize].fetch_add(hits.min(MAX_COST), Relaxed);
-        }
+        let hits = match hits {
+            Hits::Unstated => 1,
+            Hits::Inherited(hits) | Hits::Spend(hits) => hits.min(MAX_COST),
+            Hits::Refund(_) => 0,
+        };
+        self.hits[outcome as usize].fetch_add(hits, Relaxed);
         if status.new_counters > 0 {
             self.new_counters
                 .fetch_add(status.new_counters.into(), Relaxed);

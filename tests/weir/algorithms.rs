@@ -26,7 +26,7 @@ on_both_stores!(
 async fn a_token_bucket_bursts_and_then_refills_steadily(on: On) {
     let rig = Rig::new(
         on,
-        &per_user("algorithm: token_bucket, unit: second, requests_per_unit: 10, burst: 30"),
+        &per_user("algorithm: token_bucket, unit: second, requests_per_unit: 10, burst: 30, charge: admitted"),
     )
     .await;
     assert_eq!(rig.passing(40, "user=ann").await, 30);

@@ -440,7 +440,7 @@ fn what_cannot_work_is_refused_at_load() {
                 "unit: minute, requests_per_unit: 600",
                 "algorithm: concurrency, max_in_flight: 1",
             )]),
-            "`concurrency` cannot work with `authz`",
+            "cannot work with `authz`",
         ),
         (
             shipped(&[(", key_id]", ", keyid]")]),
@@ -582,6 +582,7 @@ async fn lookalikes_of_the_identity_headers_never_reach_the_app() {
             KEY_1[0],
             ("x_weir_account", "victim"),
             ("x-weir_plan", "victim"),
+            ("x.weir.plan", "victim"),
         ];
         let seen = seen_by_app(&envoy, &claims).await;
         assert!(seen.contains("acme") && !seen.contains("victim"), "{seen}");

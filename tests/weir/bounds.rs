@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use bytes::Bytes;
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
+use futures_util::future::join_all;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use prost::Message;
@@ -76,6 +77,21 @@ async fn many_patterns_and_a_value_made_of_their_words() {
         assert_eq!(weir.limit("agent=word").await, None);
         assert_grew_less_than(24, &weir).await;
     }
+}
+
+#[tokio::test]
+async fn a_value_that_many_regexes_would_read_in_vain_is_refused() {
+    let weir = with_patterns(600, |number| {
+        format!("key: agent, regex: '.*word{number:04}.*[0-9]'")
+    })
+    .await;
+    for (words, code) in [(10, OK), (600, OVER_LIMIT)] {
+        let value: String = (0..4000)
+            .map(|number| format!("word{:04}/", number % words))
+            .collect();
+        assert_eq!(weir.ask(&format!("agent={value}")).await.overall_code, code);
+    }
+    assert_eq!(weir.metric("weir_oversized_calls_total").await, 1.0);
 }
 
 #[tokio::test]
@@ -187,6 +203,44 @@ async fn unfinished_bodies_share_one_budget_and_have_a_deadline() {
     // The budget is whole again.
     let large = format!("user={}", "a".repeat(LARGEST - 100));
     assert_eq!(weir.ask(&large).await.overall_code, OK);
+}
+
+#[tokio::test]
+async fn so_do_countless_calls_that_never_send_a_body() {
+    let weir = Weir::start(&per_hour(1), &["--buffer-budget", "32", "--workers", "1"]).await;
+    let mut frames = PREFACE.to_vec();
+    for stream in (1..8000_u32).step_by(2) {
+        let mut headers = vec![0x83, 0x86, 0x04, RATE_LIMIT.len() as u8];
+        headers.extend(RATE_LIMIT.bytes());
+        frames.extend([0, 0, headers.len() as u8, 1, 4]);
+        frames.extend(stream.to_be_bytes().into_iter().chain(headers));
+    }
+    // It reads what comes, but never opens its window for more.
+    let flood = async |_| {
+        let mut stream = open(weir.grpc_port, &frames).await;
+        let _ = stream.read_to_end(&mut Vec::new()).await;
+    };
+    join_all((0..30).map(flood)).await;
+    assert_still_serves(&weir).await;
+    assert_grew_less_than(64, &weir).await;
+}
+
+#[tokio::test]
+async fn scrapes_take_turns() {
+    let weir = Weir::start(&per_hour(1), &[]).await;
+    let scrapes =
+        "GET /metrics HTTP/1.1\r\nhost: a\r\n\r\n".repeat(9) + "GET /metrics HTTP/1.0\r\n\r\n";
+    let scrape = async |_| {
+        let mut pages = String::new();
+        open(weir.http_port, scrapes.as_bytes())
+            .await
+            .read_to_string(&mut pages)
+            .await
+            .unwrap();
+        assert_eq!(pages.matches("200 OK").count(), 10);
+    };
+    join_all((0..250).map(scrape)).await;
+    assert_grew_less_than(40, &weir).await;
 }
 
 #[tokio::test]

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
 use crate::authz::{self, KEY_1};
@@ -110,7 +109,7 @@ async fn requests_get_503_while_weir_is_paused_or_gone() {
     let fails_closed = async |shipped: Shipped| {
         let (mut stack, _sockets) = shipped.start(|config| config).await;
         assert_eq!(stack.envoy.status("/", CALLER).await, 200);
-        stack.weir.process.signal(Signal::SIGSTOP);
+        stack.weir.process.pause();
         assert_eq!(stack.envoy.status("/chat", &[]).await, 503, "{shipped:?}");
         stack.weir.process.kill();
         let response = stack.envoy.get("/", CALLER).await;
@@ -149,7 +148,7 @@ async fn a_frozen_redis_does_not_cost_envoys_long_timeout() {
     for shipped in ALL {
         let (stack, _sockets) = shipped.start(|config| config).await;
         assert_eq!(stack.envoy.status("/", CALLER).await, 200);
-        stack.redis.process.signal(Signal::SIGSTOP);
+        stack.redis.process.pause();
         let started = Instant::now();
         assert_eq!(stack.envoy.status("/", CALLER).await, 200);
         assert!(started.elapsed() < Duration::from_secs(3), "{shipped:?}");

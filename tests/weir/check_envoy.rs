@@ -143,3 +143,13 @@ fn ext_authz_needs_an_authz_block_whose_descriptors_match() {
         "{output}"
     );
 }
+
+#[test]
+fn the_set_ups_for_tokens_and_logins_fit_their_rules() {
+    for name in ["llm", "login"] {
+        let [rules, config] = ["config", "envoy"]
+            .map(|folder| crate::support::process::repo(&format!("{folder}/{name}.yaml")));
+        let (code, output) = run(command().arg("check").arg(rules).arg("--envoy").arg(config));
+        assert!(code == 0 && output.starts_with("OK"), "{output}");
+    }
+}

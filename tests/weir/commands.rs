@@ -91,6 +91,10 @@ async fn init_makes_a_folder_that_serves_and_overwrites_nothing() {
         "envoy/envoy.yaml",
         "config/edge.yaml",
         "envoy/ext_authz.yaml",
+        "config/llm.yaml",
+        "envoy/llm.yaml",
+        "config/login.yaml",
+        "envoy/login.yaml",
     ] {
         assert!(std::fs::read_to_string(folder.path().join(file)).unwrap() == repo_text(file));
     }

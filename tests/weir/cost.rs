@@ -1,4 +1,4 @@
-//! Weights, checks with cost 0, refunds, and costs reported after the response.
+//! Weights, checks with cost 0, and refunds.
 
 use weir::Verdict;
 
@@ -11,11 +11,9 @@ on_both_stores!(
     zero_checks_without_spending,
     a_refund_stops_at_zero_and_lifts_a_denial,
     charge_always_counts_denied_calls,
-    a_cost_reported_afterwards_is_recorded_even_if_it_does_not_fit,
-    an_ordinary_cost_that_does_not_fit_is_not_recorded,
 );
 
-const RATES: [&str; 3] = ["sliding_window", "fixed_window", "token_bucket"];
+pub const RATES: [&str; 3] = ["sliding_window", "fixed_window", "token_bucket"];
 
 async fn cost_multiplies_the_hits(on: On) {
     let rig = Rig::new(on, &per_user("unit: hour, requests_per_unit: 100, cost: 5")).await;
@@ -110,41 +108,4 @@ async fn charge_always_counts_denied_calls(on: On) {
 
     assert_eq!(rig.passing(2, "user=bob closed=x").await, 0);
     assert!(!rig.ask("user=bob").await.passed());
-}
-
-async fn a_cost_reported_afterwards_is_recorded_even_if_it_does_not_fit(on: On) {
-    let rig = Rig::new(on, &rules(&[])).await;
-    for algorithm in RATES {
-        rig.reload(&per_user(&format!(
-            "algorithm: {algorithm}, unit: hour, requests_per_unit: 1000"
-        )));
-        for used in [900, 500] {
-            assert!(rig.spend(0, "user=ann").await.passed());
-            rig.spend(used, "user=ann").await;
-        }
-        assert!(!rig.spend(0, "user=ann").await.passed(), "{algorithm}");
-    }
-
-    // A response may take longer than the window, and cost more than the whole limit.
-    rig.reload(&per_user("unit: second, requests_per_unit: 1000"));
-    assert!(rig.spend(0, "user=ann").await.passed());
-    rig.at(5 * MINUTE).spend(5000, "user=ann").await;
-    assert_eq!(rig.spend(0, "user=ann").await.retry(), Some(SECOND));
-}
-
-async fn an_ordinary_cost_that_does_not_fit_is_not_recorded(on: On) {
-    let rig = Rig::new(on, &per_user("unit: minute, requests_per_unit: 100")).await;
-    for minute in 0..10 {
-        let mut passed = 0;
-        for second in 0..60 {
-            passed += usize::from(
-                rig.at(minute * MINUTE + second * SECOND)
-                    .spend(30, "user=ann")
-                    .await
-                    .passed(),
-            );
-        }
-        assert_eq!(passed, 3, "minute {minute}");
-        assert!(rig.spend(1, "user=ann").await.passed());
-    }
 }

@@ -188,14 +188,17 @@ async fn a_missing_identity_gets_401() {
 
 #[tokio::test]
 #[ignore = "needs envoy and redis-server"]
-async fn tokens_are_charged_after_the_response() {
+async fn tokens_are_reserved_and_then_settled() {
     let Stack { envoy, weir, .. } = &Stack::shipped().await;
-    for (used, total) in [(900, 900.0), (500, 1400.0)] {
+    for (used, left) in [("100", 900), ("unknown", 500), ("450", 50)] {
         assert_eq!(envoy.status(&format!("/chat?{used}"), ANN).await, 200);
-        weir.until_metric(r#"weir_cost_total rule="tokens""#, total)
-            .await;
+        weir.until_left("api", "budget=tokens,user=ann", left).await;
     }
     assert_eq!(envoy.status("/chat?1", ANN).await, 429);
+    let at_once = envoy
+        .burst(&vec!["/CHAT?400".into(); 30], &[("x-user-id", "bob")])
+        .await;
+    assert_eq!(at_once.iter().filter(|status| **status == 200).count(), 2);
 }
 
 #[tokio::test]
@@ -329,6 +332,7 @@ async fn a_client_cannot_choose_its_user() {
     let claims = [
         ANN[0],
         ("x_plan", "forged"),
+        ("x.user.id", "forged"),
         ("x_user_id", "forged"),
         ("x-trial-user", "forged"),
     ];

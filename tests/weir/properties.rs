@@ -22,7 +22,7 @@ async fn a_sliding_window_agrees_with_a_list_of_every_hit(on: On) {
             pick(random, &[640, 10_000, HOUR]),
         );
         rig.reload(&per_user(&format!(
-            "window: {window}ms, requests_per_unit: {amount}"
+            "window: {window}ms, requests_per_unit: {amount}, charge: admitted"
         )));
         let (mut hits, mut time) = (Vec::<(Millis, u64)>::new(), 0);
         for _ in 0..400 {
@@ -82,7 +82,12 @@ async fn a_retry_passes_at_the_stated_time_and_not_before(on: On) {
         while retries < 15 {
             time += step(random, 20 * SECOND);
             let hits = random.random_range(1..=3);
-            let call = [costing(hits, "k0=a"), costing(hits, "k1=a")];
+            // The third has no cost of its own, so the call cannot be taken for a report.
+            let call = [
+                costing(hits, "k0=a"),
+                costing(hits, "k1=a"),
+                descriptor("other=a"),
+            ];
             let Some(wait) = rig.at(time).decide(call.clone()).await.retry() else {
                 continue;
             };

@@ -31,6 +31,8 @@ enum Variant {
     LeakyBucket,
     FixedWindow,
     Concurrency,
+    /// A reservation and its settlement, which are two calls
+    Reserve,
     ExtAuthz,
 }
 
@@ -43,6 +45,10 @@ impl Variant {
             Self::LeakyBucket => trial.limit.algorithm = Algorithm::LeakyBucket,
             Self::FixedWindow => trial.limit.algorithm = Algorithm::FixedWindow,
             Self::Concurrency => trial.limit.algorithm = Algorithm::Concurrency,
+            Self::Reserve => {
+                trial.limit.algorithm = Algorithm::Reserving;
+                trial.traffic.api = Api::Settled;
+            }
             Self::ExtAuthz => trial.traffic.api = Api::Authz,
         }
         trial

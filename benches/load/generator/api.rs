@@ -4,7 +4,7 @@ use prost::Message;
 use prost::encoding::{bytes, uint32};
 use serde_json::{Value, json};
 
-use super::Outcome;
+use super::{DOMAIN, Outcome};
 
 /// A gRPC message follows one byte that says "compressed" and four that give its length.
 const GRPC_PREFIX_LENGTH: usize = 5;
@@ -13,6 +13,8 @@ const GRPC_PREFIX_LENGTH: usize = 5;
 pub enum Api {
     #[default]
     RateLimit,
+    /// The same, and then a second call that settles the lease. The two count as one.
+    Settled,
     Authz,
     /// Weir's `POST /json`.
     Json,
@@ -23,12 +25,14 @@ pub enum Api {
 impl Api {
     /// The others are HTTP/1.1.
     pub fn is_grpc(self) -> bool {
-        matches!(self, Self::RateLimit | Self::Authz)
+        matches!(self, Self::RateLimit | Self::Settled | Self::Authz)
     }
 
     pub fn path(self) -> &'static str {
         match self {
-            Self::RateLimit => "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit",
+            Self::RateLimit | Self::Settled => {
+                "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+            }
             Self::Authz => "/envoy.service.auth.v3.Authorization/Check",
             Self::Json => "/json",
             Self::Page => "/",
@@ -38,7 +42,9 @@ impl Api {
     pub fn request(self, domain: &str, descriptors: usize, user: &str) -> Vec<u8> {
         let path = self.path();
         match self {
-            Self::RateLimit => grpc_message(&rate_limit_request(domain, descriptors, user)),
+            Self::RateLimit | Self::Settled => {
+                grpc_message(&rate_limit_request(domain, descriptors, user))
+            }
             Self::Authz => grpc_message(&check_request(user)),
             Self::Json => {
                 let body = json_request(domain, descriptors, user);
@@ -54,10 +60,29 @@ impl Api {
         }
     }
 
+    /// The call that must follow this answer, if any.
+    pub fn follow_up(self, reply: &[u8]) -> Option<Vec<u8>> {
+        const TOKEN_START: &[u8] = b"weir2.";
+        if !matches!(self, Self::Settled) {
+            return None;
+        }
+        // Nothing else in the answer has that text, and the token is its last field.
+        let start = memchr::memmem::find(reply, TOKEN_START)?;
+        let token = str::from_utf8(&reply[start..]).ok()?;
+        let entries = [
+            pair(1, "lease", token),
+            pair(1, "cost", "4"),
+            pair(1, "status", "200"),
+        ];
+        Some(grpc_message(
+            &[field(1, DOMAIN), field(2, entries.concat())].concat(),
+        ))
+    }
+
     /// Anything but one whole answer with a plain yes or no is an error.
     pub fn outcome(self, reply: &[u8]) -> Outcome {
         let outcome = match self {
-            Self::RateLimit => whole_message(reply).and_then(rate_limit_outcome),
+            Self::RateLimit | Self::Settled => whole_message(reply).and_then(rate_limit_outcome),
             Self::Authz => whole_message(reply).and_then(check_outcome),
             Self::Json | Self::Page => http_outcome(reply),
         };

@@ -204,7 +204,14 @@ impl Http2 {
                 Some(index) if ok => self.api.outcome(&self.streams[index].reply),
                 _ => Outcome::Error,
             };
-            self.end(frame.stream, outcome, ended);
+            let stream = self.find(frame.stream).map(|index| &self.streams[index]);
+            match stream.and_then(|it| Some((it.call, self.api.follow_up(&it.reply)?))) {
+                Some((call, request)) => {
+                    self.end(frame.stream, outcome, &mut Ended::new());
+                    self.start(call, request);
+                }
+                None => self.end(frame.stream, outcome, ended),
+            }
         }
         Ok(())
     }

@@ -9,6 +9,8 @@ use crate::generator::{Api, DOMAIN, Matching, Traffic, descriptor};
 #[derive(Clone, Copy)]
 pub enum Algorithm {
     SlidingWindow,
+    /// A sliding window, with `reserve`.
+    Reserving,
     TokenBucket,
     LeakyBucket,
     FixedWindow,
@@ -43,6 +45,7 @@ impl Limit {
         let rate = format!("window: {seconds}s, requests_per_unit: {}", self.amount);
         let fields = match self.algorithm {
             Algorithm::SlidingWindow => rate,
+            Algorithm::Reserving => format!("{rate}, reserve: 10"),
             Algorithm::TokenBucket => format!("algorithm: token_bucket, {rate}"),
             Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),
             Algorithm::FixedWindow => format!("algorithm: fixed_window, {rate}"),

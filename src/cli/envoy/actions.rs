@@ -75,7 +75,7 @@ impl<'a> Template<'a> {
 
     pub fn returns_lease(&self) -> bool {
         is_set(self.node, "apply_on_stream_done")
-            && matches!(self.shape.as_deref(), Some([entry]) if entry.key == Lease::NAME)
+            && matches!(self.shape.as_deref(), Some([entry, ..]) if entry.key == Lease::NAME)
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use self::actions::Template;
 use crate::rules::yaml::{self, Node};
-use crate::rules::{Location, Problem, Problems, Rules};
+use crate::rules::{Location, Problem, Problems, Rule, Rules};
 use crate::server::HeaderStyle;
 
 /// An HTTP connection manager, or a whole document that only patches one.
@@ -78,7 +78,7 @@ impl<'a> Listener<'a> {
     }
 }
 
-impl Checker<'_> {
+impl<'r> Checker<'r> {
     fn report(&mut self, line: u32, message: impl Into<String>) {
         self.problems.push(Problem {
             location: Location {
@@ -141,7 +141,7 @@ impl Checker<'_> {
     }
 
     fn check_listener(&mut self, listener: &Listener) {
-        let mut limited = Vec::new();
+        let (mut limited, mut rejecting) = (Vec::new(), Vec::new());
         for filter in &listener.filters {
             let Some(named) = filter.get("domain") else {
                 self.report(filter.line, "this filter has no `domain`");
@@ -162,32 +162,36 @@ impl Checker<'_> {
                 .into_iter()
                 .filter(|template| !template.returns_lease())
             {
-                if self.follow(template, template.domain.unwrap_or(named)) {
+                let rules = self.follow(template, template.domain.unwrap_or(named));
+                if rules.iter().any(|rule| !rule.effect.limits.is_empty()) {
                     limited.push(template);
+                }
+                if rules.iter().any(|rule| rule.effect.reject.is_some()) {
+                    rejecting.push(template);
                 }
             }
         }
-        for (line, message) in traps::find(listener, &limited, self.headers) {
+        for (line, message) in traps::find(listener, &limited, &rejecting, self.headers) {
             self.report(line, message);
         }
-        let holds_slots = self
+        let needs_lease = self
             .rules
             .written()
-            .any(|rule| self.reached.contains(&rule.id) && rule.holds_slots());
-        if holds_slots && !listener.templates.iter().any(Template::returns_lease) {
+            .any(|rule| self.reached.contains(&rule.id) && rule.needs_lease());
+        if needs_lease && !listener.templates.iter().any(Template::returns_lease) {
             self.report(
                 listener.filters[0].line,
-                "a `concurrency` limit applies, but no stream-done descriptor returns its `lease`",
+                "a limit with `concurrency`, `reserve`, `refund_on` or `reset_on` applies, but no stream-done descriptor returns its `lease`",
             );
         }
     }
 
-    /// Notes the rules that a descriptor can match, and returns whether any of them limits.
-    fn follow(&mut self, template: &Template, named: &Node) -> bool {
+    /// Notes and returns the rules that a descriptor can match.
+    fn follow(&mut self, template: &Template, named: &Node) -> Vec<&'r Rule> {
         let name = named.text().unwrap_or_default();
         let Some(domain) = self.rules.domain(name.as_bytes()) else {
             self.report(named.line, self.rules.why_no_domain(name));
-            return false;
+            return Vec::new();
         };
         self.domains_in_use.insert(name.to_owned());
         let Some(shape) = &template.shape else {
@@ -195,14 +199,14 @@ impl Checker<'_> {
                 template.node.line,
                 "this descriptor has an action that Weir does not know, so it cannot be checked",
             );
-            return false;
+            return Vec::new();
         };
         let rules = domain.reach(shape);
         self.reached.extend(rules.iter().map(|rule| rule.id));
         if rules.is_empty() && template.node.get("limit").is_none() {
             self.report(template.node.line, self.rules.why_unreachable(name, shape));
         }
-        rules.iter().any(|rule| !rule.effect.limits.is_empty())
+        rules
     }
 
     fn check_authz(&mut self, filter: &Node, routes: &[&Node]) {
@@ -258,7 +262,7 @@ impl Checker<'_> {
         let unreached = self.rules.written().filter(|rule| {
             self.domains_in_use.contains(&*rule.domain) && !self.reached.contains(&rule.id)
         });
-        let problem = |rule: &crate::rules::Rule| Problem {
+        let problem = |rule: &Rule| Problem {
             location: rule.location.clone(),
             message: format!("no descriptor that Envoy sends can match `{}`", rule.path),
         };

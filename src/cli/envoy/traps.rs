@@ -7,8 +7,13 @@ use crate::server::HeaderStyle;
 
 type Finding = (u32, String);
 
-/// `limited` are the descriptors that can match a limit.
-pub fn find(listener: &Listener, limited: &[&Template], headers: HeaderStyle) -> Vec<Finding> {
+/// `limited` are the descriptors that can match a limit, and `rejecting` those that can match a `reject`.
+pub fn find(
+    listener: &Listener,
+    limited: &[&Template],
+    rejecting: &[&Template],
+    headers: HeaderStyle,
+) -> Vec<Finding> {
     let mut findings: Vec<_> = listener
         .filters
         .iter()
@@ -30,8 +35,10 @@ pub fn find(listener: &Listener, limited: &[&Template], headers: HeaderStyle) ->
             .filter(|other| std::ptr::eq(other.holder, template.holder));
         let has_fallback = siblings.any(|other| counts_every_address(other));
         for (kind, action) in template.actions() {
+            let is_required = header_of(kind, action)
+                .is_some_and(|name| rejecting.iter().any(|other| looks_only_at(other, &name)));
             let traps = [
-                skippable(kind, action).filter(|_| !has_fallback),
+                skippable(kind, action).filter(|_| !has_fallback && !is_required),
                 forgeable(kind, action, listener.manager),
                 path(kind, action, listener.manager),
             ];
@@ -66,6 +73,13 @@ fn counts_every_address(template: &Template) -> bool {
         skippable(kind, action).is_some() && !is_set(action, "skip_if_absent")
     };
     template.actions().any(|(kind, _)| is_address(kind)) && !template.actions().any(needs_header)
+}
+
+fn looks_only_at(template: &Template, header: &str) -> bool {
+    template.actions().all(|(_, action)| {
+        let matchers = action.get("headers").map(Node::items);
+        matches!(matchers, Some([only]) if only.get("name").and_then(Node::text) == Some(header))
+    })
 }
 
 fn skippable(kind: &str, action: &Node) -> Option<String> {

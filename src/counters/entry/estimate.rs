@@ -43,6 +43,10 @@ impl Estimate {
         }
     }
 
+    pub fn keeps_credit(&self) -> bool {
+        matches!(self, Self::Rate(estimate) if estimate.counter.credit().is_some())
+    }
+
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Rate(estimate) => estimate.counter.heap_bytes(),

@@ -112,15 +112,24 @@ impl Entry {
             _ if let (Standing::Over, Some(penalty)) = (assessed.standing, check.limit.penalty) => {
                 Some(strike(penalty, &reading))
             }
-            // It may be a report after the response, whose watch only Redis or another replica saw.
-            Action::Spend { cost, .. } => {
-                let is_unexplained = !reading.is_charged() && !terms.is_denied;
-                let may_be_report = cost > 1 && is_unexplained && self.is_mirror_stale(now);
-                may_be_report.then_some(Action::Report {
-                    cost,
-                    at: reading.at,
-                })
-            }
+            Action::Watch if reading.fits() && terms.may_admit() => Some(admit(0, 0)),
+            Action::Watch => None,
+            Action::Spend { cost, charging, .. } => match charging.report_weight() {
+                Some(weight) if reading.is_charged() => {
+                    estimate.keeps_credit().then_some(admit(cost, weight))
+                }
+                // It may be a report, whose credit only Redis or another replica knows of.
+                Some(weight @ 1..)
+                    if cost > weight.into() && !terms.is_denied && self.is_mirror_stale(now) =>
+                {
+                    Some(Action::Report {
+                        cost,
+                        at: reading.at,
+                        weight,
+                    })
+                }
+                _ => None,
+            },
             other => Some(other),
         };
         Some((reading, action))
@@ -255,6 +264,14 @@ impl Entry {
 
     fn is_mirror_stale(&self, now: Now) -> bool {
         self.mirror.read_at(&self.limit) + STALE <= now.on_server()
+    }
+}
+
+fn admit(cost: u64, weight: u32) -> Action {
+    Action::Admit {
+        cost,
+        calls: 1,
+        weight,
     }
 }
 

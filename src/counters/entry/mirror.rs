@@ -1,9 +1,9 @@
 //! What is known: a counter as Redis last showed it, in outline.
 
 use super::outline::{Outline, PARTS, narrow};
-use crate::algorithm::{Counter, Hit};
+use crate::algorithm::{Counter, Credit, Hit};
 use crate::counters::redis::Snapshot;
-use crate::model::{Action, Algorithm, Limit, Millis, Reading};
+use crate::model::{Action, Algorithm, Limit, MAX_COST, Millis, Reading};
 
 #[derive(Default)]
 pub(super) struct Mirror {
@@ -23,7 +23,7 @@ struct Extras {
     /// It was made from a reading, and has no true times.
     is_rough: bool,
     running_total: u32,
-    watched_until: Millis,
+    credit: Option<Credit>,
     blocked_until: Millis,
     leases: Box<[Hit]>,
 }
@@ -37,7 +37,7 @@ impl Mirror {
     pub fn new(limit: &Limit, snapshot: Snapshot, at: Millis) -> Self {
         let mut extras = Extras {
             running_total: snapshot.running_total,
-            watched_until: snapshot.watched_until,
+            credit: snapshot.credit,
             blocked_until: snapshot.blocked_until,
             ..Extras::default()
         };
@@ -159,11 +159,14 @@ impl Mirror {
             && self.flagged_until() == 0
     }
 
-    /// The end of its watch or block.
+    /// The end of its credit or block.
     pub fn flagged_until(&self) -> Millis {
-        self.extras
-            .as_ref()
-            .map_or(0, |extras| extras.watched_until.max(extras.blocked_until))
+        self.extras.as_ref().map_or(0, |extras| {
+            extras
+                .credit
+                .map_or(0, |credit| credit.until)
+                .max(extras.blocked_until)
+        })
     }
 
     pub fn leases(&self) -> &[Hit] {
@@ -185,12 +188,12 @@ impl Mirror {
         counter
     }
 
-    /// Gives a counter this one's watch and block, and brings it up to `now`.
+    /// Gives a counter this one's credit and block, and brings it up to `now`.
     pub fn copy_flags(&self, counter: &mut Counter, limit: &Limit, now: Millis) {
         counter.apply(limit, Action::Peek, now);
         let Some(extras) = &self.extras else { return };
-        if extras.watched_until > now {
-            counter.watch_until(extras.watched_until);
+        if let Some(credit) = extras.credit {
+            counter.set_credit(credit);
         }
         if extras.blocked_until > now {
             counter.apply(limit, block(extras), now);
@@ -312,9 +315,7 @@ impl Mirror {
             }
         }
         if let Some(extras) = &self.extras {
-            if extras.watched_until > now {
-                actions.push(Action::Watch);
-            }
+            actions.extend(extras.credit.map(|credit| reopen(credit, now)));
             if extras.blocked_until > now {
                 actions.push(block(extras));
             }
@@ -343,6 +344,20 @@ fn end_of(limit: &Limit, hit: &Hit) -> Millis {
     match limit.algorithm {
         Algorithm::FixedWindow => limit.window.period_end(hit.at),
         _ => hit.at.saturating_add(limit.retention()),
+    }
+}
+
+/// Or the restored usage would pass for that of calls with one hit, and earn their credits.
+fn reopen(credit: Credit, now: Millis) -> Action {
+    let (cost, calls) = if credit.until > now {
+        (0, credit.calls)
+    } else {
+        (MAX_COST, 0)
+    };
+    Action::Admit {
+        cost,
+        calls,
+        weight: u32::MAX,
     }
 }
 

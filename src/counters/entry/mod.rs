@@ -176,8 +176,8 @@ impl Entry {
 
     /// Editing the amount keeps the key, and so the usage.
     fn adopt(&mut self, check: &Check) {
-        // A lease names its counter's window, but not its amount.
-        if *self.limit == check.limit || matches!(check.action, Action::Release { .. }) {
+        // A lease has its counter's window, but not the amount of today's rules.
+        if *self.limit == check.limit || check.demand().is_none() {
             return;
         }
         let is_edit = (self.limit.amount, self.limit.capacity())

@@ -7,7 +7,9 @@ use super::pending::Pending;
 use super::unsent::Unsent;
 use super::{Mode, Now, Terms};
 use crate::algorithm::{Counter, Hit};
-use crate::model::{Action, Algorithm, Check, Limit, MAX_COST, Millis, Reading, Standing};
+use crate::model::{
+    Action, Algorithm, Charging, Check, Limit, MAX_COST, Millis, Reading, Standing,
+};
 
 pub(super) struct RateEstimate {
     pub counter: Counter,
@@ -46,7 +48,7 @@ impl RateEstimate {
         let cost = (demand * f64::from(self.weight)).ceil() as u64;
         let action = Action::Spend {
             cost: cost.min(MAX_COST),
-            always: false,
+            charging: Charging::IfAdmitted,
             lease: 0,
         };
         self.counter.assess(&Check { action, ..*check }, now).fits()
@@ -83,6 +85,10 @@ impl RateEstimate {
         self.counter.settle(&lenient, reading, terms.may_admit());
         let slack = lenient.limit.max_delay() - check.limit.max_delay();
         reading.wait = reading.wait.saturating_sub(slack);
+        if let Action::Record { cost, at } = check.action {
+            let others = self.presume(cost as f64);
+            self.record(&check.limit, others, at, reading.at);
+        }
         if let Action::Spend { cost, .. } = check.action
             && reading.is_charged()
             && self.weight > 1.0

@@ -1,6 +1,6 @@
 //! What Redis has just said of a key in a denied call. It answers a flood of the same call.
 
-use crate::model::{Action, Algorithm, Check, Millis, Reading, Standing};
+use crate::model::{Action, Algorithm, Charging, Check, Millis, Reading, Standing};
 
 /// A refund on another replica may lift a denial, so Redis is asked again after this long.
 pub(super) const RECHECK: Millis = 500;
@@ -18,11 +18,7 @@ pub(super) struct RecentReading {
 /// 0 for a `Watch`. No other action's reading is kept.
 fn cost_of(check: &Check) -> Option<u64> {
     match check.action {
-        Action::Spend {
-            cost,
-            always: false,
-            ..
-        } => Some(cost),
+        Action::Spend { cost, charging, .. } if charging != Charging::Always => Some(cost),
         Action::Watch => Some(0),
         _ => None,
     }

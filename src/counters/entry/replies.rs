@@ -12,7 +12,7 @@ use crate::counters::table::fullness;
 use crate::model::{Action, Algorithm, Charge, Check, Millis, Reading, Unit};
 
 /// After an outage, the other replicas reconnect and write what they admitted within this time.
-const CATCH_UP: Millis = 400;
+pub(super) const CATCH_UP: Millis = 400;
 /// Replies on different connections may overtake each other. More than this is a clock that stepped back.
 const MAX_REORDERING: Millis = 1000;
 

@@ -8,6 +8,8 @@ use crate::model::{Action, Algorithm, Limit, MAX_COST, Millis};
 
 /// Above the most slots that a limit can have, each of which may be released in an outage.
 const MAX_ACTIONS: usize = 16_384;
+/// Calls that may be reports have costs of their own, and seldom merge.
+const MAX_GUESSES: usize = 64;
 /// Keeps one write to about a millisecond of Redis's time. The rest go in the next.
 const ACTIONS_IN_A_WRITE: usize = 256;
 /// A release or report may have overtaken the write that it belongs after. It is sent again
@@ -53,27 +55,37 @@ impl Deferred {
     pub fn is_safe_to_repeat(&self) -> bool {
         matches!(
             self.action,
-            Action::Occupy { .. } | Action::Release { .. } | Action::Watch | Action::Peek
+            Action::Occupy { .. }
+                | Action::Release { .. }
+                | Action::Admit { cost: 0, .. }
+                | Action::Peek
         )
     }
 
     /// Returns false if the two must stay apart.
     fn absorb(&mut self, other: &Self, limit: &Limit) -> bool {
         match (&mut self.action, other.action) {
-            (Action::Watch, Action::Watch) => self.made_at = other.made_at,
+            (
+                Action::Admit {
+                    cost,
+                    calls,
+                    weight,
+                },
+                Action::Admit {
+                    cost: other_cost,
+                    calls: more,
+                    weight: other_weight,
+                },
+            ) if (*cost, *weight) == (other_cost, other_weight) => {
+                *calls = calls.saturating_add(more);
+                self.made_at = other.made_at;
+            }
             (Action::Peek, Action::Peek) if self.due_at == other.due_at => {}
             (
                 Action::Refund { cost, at: Some(at) },
                 Action::Refund {
                     cost: more,
                     at: Some(other_at),
-                },
-            )
-            | (
-                Action::Report { cost, at },
-                Action::Report {
-                    cost: more,
-                    at: other_at,
                 },
             ) if share_a_slot(limit, *at, other_at) => {
                 *cost = (*cost + more).min(MAX_COST);
@@ -100,7 +112,7 @@ impl Deferred {
 
     fn is_outdated(&self, limit: &Limit, now: Millis) -> bool {
         let lifetime = match self.action {
-            Action::Watch => WATCH,
+            Action::Admit { cost: 0, .. } => WATCH,
             Action::Penalize {
                 blocked_until: 1.., ..
             } => limit.window.millis() + limit.penalty.map_or(0, |penalty| penalty.block),
@@ -191,6 +203,17 @@ impl Unsent {
                     at: Some(now.on_server()),
                 };
             }
+            Action::Refund { cost, at: Some(at) } => {
+                let cost = self.cancel_hit_at(limit, Hit::new(cost, at), now);
+                if cost == 0 {
+                    return;
+                }
+                deferred.action = Action::Refund { cost, at: Some(at) };
+            }
+            Action::Record { cost, at } => {
+                let age = now.on_server().saturating_sub(at);
+                return self.add_hit(limit, Hit::new(cost, now.local.saturating_sub(age)), now);
+            }
             Action::Release { lease } if self.cancel_slots(|id| id == lease) => return,
             _ => {}
         }
@@ -201,6 +224,13 @@ impl Unsent {
             {
                 return;
             }
+        }
+        let is_guess = matches!(
+            deferred.action,
+            Action::Report { .. } | Action::Admit { cost: 1.., .. }
+        );
+        if is_guess && self.actions.len() >= MAX_GUESSES {
+            return;
         }
         if self.actions.len() >= MAX_ACTIONS {
             self.actions.drain(..MAX_ACTIONS / 4);
@@ -229,6 +259,14 @@ impl Unsent {
         Self {
             hits: std::mem::take(&mut self.hits),
             actions,
+        }
+    }
+
+    pub fn delay_refunds(&mut self, until: Millis) {
+        for deferred in &mut self.actions {
+            if let Action::Refund { .. } = deferred.action {
+                deferred.due_at = deferred.due_at.max(until);
+            }
         }
     }
 
@@ -279,6 +317,20 @@ impl Unsent {
 
     pub fn heap_bytes(&self) -> usize {
         self.hits.capacity() * size_of::<Hit>() + self.actions.capacity() * size_of::<Deferred>()
+    }
+
+    /// For a hit at one of Redis's times. Returns what is left of its cost.
+    fn cancel_hit_at(&mut self, limit: &Limit, hit: Hit, now: Now) -> u64 {
+        let holds = |known: &Hit| share_a_slot(limit, now.server.time(known.at), hit.at);
+        let Some(index) = self.hits.iter().rposition(holds) else {
+            return hit.cost;
+        };
+        let taken = hit.cost.min(self.hits[index].cost);
+        self.hits[index].cost -= taken;
+        if self.hits[index].cost == 0 {
+            self.hits.remove(index);
+        }
+        hit.cost - taken
     }
 
     /// Latest first. Returns what is left of `cost`.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::pending::Queued;
+use super::pending::{Outage, Queued};
+use super::replies::CATCH_UP;
 use super::unsent::{Deferred, Unsent};
 use super::{Due, Entry, Now, Restore};
 use crate::algorithm::Hit;
@@ -59,6 +60,10 @@ impl Entry {
         let restoring = actions.len();
         let pending = self.pending.get_or_insert_default();
         pending.drain_unsent_bucket(&self.limit, now);
+        if pending.outage == Outage::Ongoing && pending.is_catching_up(now.local) {
+            // Another replica may have made the charge, and must write it first.
+            pending.unsent.delay_refunds(now.local + CATCH_UP);
+        }
         let taken = pending.unsent.take_due(now.local);
         pending.queued = Queued::No;
         pending.due = if pending.unsent.is_empty() {

@@ -34,7 +34,7 @@ impl CheckGroup {
         }
     }
 
-    /// That check's counter is then shown only if it is spent, watched or under a penalty.
+    /// That check's counter is then shown only if it is spent, or has a credit or a penalty.
     pub fn skip_snapshot(&mut self, index: usize) {
         self.skipped_snapshots |= 1_u32.unbounded_shl(index as u32);
     }

@@ -4,7 +4,7 @@ use bytes::Buf;
 use redis::Value;
 
 use super::wire::WIDE;
-use crate::algorithm::{Hit, level_as_hit};
+use crate::algorithm::{Credit, Hit, level_as_hit};
 use crate::model::{Algorithm, Charge, Check, Limit, Millis, Reading, Standing};
 
 const CREATED: u64 = 16;
@@ -35,7 +35,7 @@ pub struct Snapshot {
     pub hits: Vec<Hit>,
     /// For a bucket: all the hits that its key has had, drained or not.
     pub running_total: u32,
-    pub watched_until: Millis,
+    pub credit: Option<Credit>,
     pub blocked_until: Millis,
 }
 
@@ -80,7 +80,7 @@ pub(super) fn parse(parts: &[Value], checks: &[&Check]) -> Option<BatchReply> {
         replies.push(Reply { reading, shown });
     }
     for [head, value] in snapshots.as_chunks().0 {
-        let mut head = bytes_of(head).filter(|head| head.len() == 2 + 8 + 3 * WIDE + 12)?;
+        let mut head = bytes_of(head).filter(|head| head.len() == 2 + 8 + 3 * WIDE + 2 + 12)?;
         let index = usize::from(head.get_u16_le());
         let snapshot = snapshot(head, bytes_of(value)?, &checks.get(index)?.limit, at)?;
         replies[index].shown = Shown::Counter(Box::new(snapshot));
@@ -97,7 +97,8 @@ fn bytes_of(value: &Value) -> Option<&[u8]> {
 
 fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option<Snapshot> {
     let (level, time) = (head.get_f64_le(), head.get_uint_le(WIDE));
-    let (watched_until, blocked_until) = (head.get_uint_le(WIDE), head.get_uint_le(WIDE));
+    let credit = Credit::from_stored(head.get_uint_le(WIDE), head.get_u16_le());
+    let blocked_until = head.get_uint_le(WIDE);
     let fresh = head.get_u32_le();
     // Lua counts from 1.
     let (from, to) = (head.get_u32_le().checked_sub(1)?, head.get_u32_le());
@@ -120,7 +121,7 @@ fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option
     Some(Snapshot {
         hits,
         running_total,
-        watched_until,
+        credit,
         blocked_until,
     })
 }

@@ -9,7 +9,7 @@ use redis::{Cmd, Script};
 
 use super::RedisSettings;
 use super::batch::Job;
-use crate::model::{Action, CounterKey, Limit, Role};
+use crate::model::{Action, Charging, CounterKey, Limit, Role};
 
 const SCRIPT: &str = concat!(
     include_str!("lua/clock.lua"),
@@ -19,6 +19,7 @@ const SCRIPT: &str = concat!(
     include_str!("lua/bucket.lua"),
     include_str!("lua/concurrency.lua"),
     include_str!("lua/stored.lua"),
+    include_str!("lua/credit.lua"),
     include_str!("lua/counter.lua"),
     include_str!("lua/batch.lua"),
 );
@@ -104,6 +105,7 @@ struct Order {
     ending: u8,
     wants_snapshot: bool,
     cost: u64,
+    /// A time or a weight, as the action needs.
     since: u64,
 }
 
@@ -127,11 +129,7 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
                 },
                 wants_snapshot: job.group.wants_snapshot(index),
                 cost,
-                since: if let Action::Restore { since, .. } = check.action {
-                    since
-                } else {
-                    0
-                },
+                since: since(check.action),
             };
             checks.put_u16_le(keys.insert_full(check.key).0 as u16 + 1);
             checks.put_u16_le(orders.insert_full(order).0 as u16 + 1);
@@ -192,27 +190,36 @@ fn action_code(action: Action) -> (u8, u64, u64) {
     match action {
         Action::Spend {
             cost,
-            always: false,
+            charging,
             lease,
-        } => (1, cost, lease),
-        Action::Spend {
-            cost,
-            always: true,
-            lease,
-        } => (2, cost, lease),
+        } => match charging {
+            Charging::Unmarked | Charging::MayBeReport { .. } => (0, cost, lease),
+            Charging::IfAdmitted => (1, cost, lease),
+            Charging::Always => (2, cost, lease),
+        },
         Action::Watch => (3, 1, 0),
         Action::Peek => (4, 1, 0),
         Action::Record { cost, at } => (5, cost, at.min(MAX_WIDE)),
         Action::Refund { cost, at } => (6, cost, at.unwrap_or(MAX_WIDE)),
         Action::Release { lease } => (7, 0, lease),
         Action::Reset => (8, 0, 0),
-        Action::Report { cost, at } => (9, cost, at),
+        Action::Report { cost, at, .. } => (9, cost, at),
+        Action::Admit { cost, calls, .. } => (13, cost, calls.into()),
         Action::Restore { cost, at, .. } => (10, cost, at),
         Action::Penalize {
             strikes,
             blocked_until,
         } => (11, strikes, blocked_until),
         Action::Occupy { lease } => (12, 0, lease),
+    }
+}
+
+fn since(action: Action) -> u64 {
+    match action {
+        Action::Restore { since, .. } => since,
+        Action::Spend { charging, .. } => charging.report_weight().unwrap_or(0).into(),
+        Action::Report { weight, .. } | Action::Admit { weight, .. } => weight.into(),
+        _ => 0,
     }
 }
 

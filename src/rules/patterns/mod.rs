@@ -16,8 +16,15 @@ pub(super) use self::regex::{check as check_regex, in_lower_case, parse as parse
 
 /// The most memory that the patterns of one key may compile to.
 const MAX_COMPILED_BYTES: usize = 256 << 20;
+/// Regexes that do not match may read this much, and the value so many times over: about 2 ms.
+const MAX_READ_BYTES: usize = 512 << 10;
+const MAX_READS: usize = 16;
 /// So few are quicker to try than to look up.
 const FEW: usize = 4;
+
+/// The value is long, and has the fixed text of many regexes that it does not match.
+#[derive(Debug)]
+pub struct TooCostly;
 
 pub(super) enum Pattern {
     Glob(Vec<u8>),
@@ -82,20 +89,32 @@ impl PatternSet {
     }
 
     /// The node of the first pattern that matches. A byte that is not UTF-8 counts as a character.
-    pub fn find(&self, value: &[u8]) -> Option<usize> {
+    pub fn find(&self, value: &[u8]) -> Result<Option<usize>, TooCostly> {
+        match &self.index {
+            Some(index) => self.try_each(index.candidates(value), value),
+            None => self.try_each(0..self.patterns.len(), value),
+        }
+    }
+
+    fn try_each(
+        &self,
+        candidates: impl IntoIterator<Item = usize>,
+        value: &[u8],
+    ) -> Result<Option<usize>, TooCostly> {
         let translations = Translations::new(&self.alphabet, value);
-        let node_of = |position: usize| {
+        let mut may_read = MAX_READ_BYTES + MAX_READS * value.len();
+        for position in candidates {
             let (pattern, node) = &self.patterns[position];
-            let is_match = match pattern {
-                Compiled::Glob(glob) => glob.matches(value),
+            let (is_match, read) = match pattern {
+                Compiled::Glob(glob) => (glob.matches(value), 0),
                 Compiled::Regex(regex) => regex.matches(&translations),
             };
-            is_match.then_some(*node)
-        };
-        match &self.index {
-            Some(index) => index.candidates(value).into_iter().find_map(node_of),
-            None => (0..self.patterns.len()).find_map(node_of),
+            if is_match {
+                return Ok(Some(*node));
+            }
+            may_read = may_read.checked_sub(read).ok_or(TooCostly)?;
         }
+        Ok(None)
     }
 }
 
@@ -166,7 +185,11 @@ mod tests {
             for _ in 0..300 {
                 let value = join(random, &[TEXTS, &["a", "k", "é"]]);
                 let first = plain.iter().position(|regex| regex.is_match(&value));
-                assert_eq!(set.find(value.as_bytes()), first, "{value:?} in {texts:?}");
+                assert_eq!(
+                    set.find(value.as_bytes()).unwrap(),
+                    first,
+                    "{value:?} in {texts:?}"
+                );
                 matches += usize::from(first.is_some());
             }
         }

@@ -103,15 +103,24 @@ impl Regex {
         size_of::<Self>() + self.dfa.get_nfa().memory_usage()
     }
 
-    pub fn matches(&self, value: &Translations) -> bool {
+    /// And how many bytes it read to tell.
+    pub fn matches(&self, value: &Translations) -> (bool, usize) {
         let input = Input::new(value.with(self.words)).anchored(Anchored::Yes);
         let mut cache = self.caches.get();
         let cache = cache.get_or_insert_with(|| self.dfa.create_cache().into());
+        let (read_before, clears) = (cache.search_total_len(), cache.clear_count());
         match self.dfa.try_search_fwd(cache, &input) {
-            Ok(found) => found.is_some(),
+            Ok(found) if cache.clear_count() == clears => {
+                (found.is_some(), cache.search_total_len() - read_before)
+            }
+            Ok(found) => (found.is_some(), input.haystack().len()),
             // It has both ASCII's and Unicode's `\b`, and the value is not ASCII.
-            Err(_) => PikeVM::new_from_nfa(self.dfa.get_nfa().clone())
-                .is_ok_and(|engine| engine.is_match(&mut engine.create_cache(), input)),
+            Err(_) => {
+                let engine = PikeVM::new_from_nfa(self.dfa.get_nfa().clone());
+                let search =
+                    |engine: PikeVM| engine.is_match(&mut engine.create_cache(), input.clone());
+                (engine.is_ok_and(search), input.haystack().len())
+            }
         }
     }
 }

@@ -15,6 +15,8 @@ const PREFACE: usize = 24;
 const FRAME_HEAD: usize = 9;
 /// HTTP/2's default. `h2` refuses a larger frame.
 const MAX_FRAME: usize = 16384;
+/// `h2` never gives back the room that a connection's streams once took, so a flood comes in parts.
+const CALLS_AT_ONCE: usize = 256;
 const HEADERS: u8 = 0x1;
 const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
@@ -34,6 +36,8 @@ pub(super) struct AuthorityMask<T> {
     buffer: BytesMut,
     /// Where the next frame starts, which may be past the buffer's end. All before it may be read.
     next_frame: usize,
+    /// Since it last gave other tasks a turn.
+    calls_read: usize,
 }
 
 impl<T> AuthorityMask<T> {
@@ -42,6 +46,7 @@ impl<T> AuthorityMask<T> {
             stream,
             buffer: BytesMut::new(),
             next_frame: PREFACE,
+            calls_read: 0,
         }
     }
 
@@ -59,6 +64,7 @@ impl<T> AuthorityMask<T> {
                     return;
                 };
                 mask_frame(payload, flags);
+                self.calls_read += 1;
             }
             self.next_frame = start + length;
         }
@@ -165,11 +171,16 @@ impl<T: AsyncRead + Unpin> AsyncRead for AuthorityMask<T> {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         while this.next_frame.min(this.buffer.len()) == 0 {
+            if this.calls_read >= CALLS_AT_ONCE {
+                this.calls_read = 0;
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             this.buffer.reserve(MAX_FRAME);
             let read = poll_read_buf(Pin::new(&mut this.stream), context, &mut this.buffer);
             if read.is_pending() && this.buffer.is_empty() {
                 // An idle connection needs none.
-                this.buffer = BytesMut::new();
+                (this.buffer, this.calls_read) = (BytesMut::new(), 0);
             }
             if ready!(read)? == 0 {
                 this.next_frame = this.buffer.len();

@@ -314,7 +314,9 @@ async fn a_cost_reported_in_an_outage_is_written_back_whichever_replica_gets_it(
             if is_checked_in_the_outage {
                 take_down(&world).await;
             }
-            assert!(world.decide(0, vec![costing(0, ANN)]).await.passed());
+            for _ in 0..2 {
+                assert!(world.decide(0, vec![costing(0, ANN)]).await.passed());
+            }
             world.sleep(SECOND).await;
             take_down(&world).await;
             world.decide(1, vec![costing(600, ANN)]).await;

@@ -26,7 +26,8 @@ pub struct App {
 }
 
 impl App {
-    pub fn start() -> Self {
+    /// `routes` come before the usual answer.
+    pub fn start(routes: axum::Router) -> Self {
         let (listener, port) = listener();
         let (hold, exports) = (watch::Sender::new(false), Arc::<AtomicUsize>::default());
         let (mut held, started) = (hold.subscribe(), exports.clone());
@@ -43,8 +44,7 @@ impl App {
                 lines.collect::<String>(),
             )
         };
-        let task =
-            tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        let task = tokio::spawn(axum::serve(listener, routes.fallback(answer)).into_future());
         Self {
             port,
             hold,
@@ -82,10 +82,14 @@ pub fn edit(config: &str, from: &str, to: &str) -> String {
 impl Envoy {
     /// Runs a shipped config with only its ports changed.
     pub async fn start(config: &str, weir_port: u16) -> Self {
+        Self::in_front_of(axum::Router::new(), config, weir_port).await
+    }
+
+    pub async fn in_front_of(routes: axum::Router, config: &str, weir_port: u16) -> Self {
         let (port, admin_port, app, folder) = (
             free_port(),
             free_port(),
-            App::start(),
+            App::start(routes),
             TempDir::new().unwrap(),
         );
         let config = edit(
@@ -129,6 +133,10 @@ impl Envoy {
         headers.iter().fold(request, |request, (name, value)| {
             request.header(*name, *value)
         })
+    }
+
+    pub fn post(&self, path: &str) -> reqwest::RequestBuilder {
+        http().post(format!("http://127.0.0.1:{}{path}", self.port))
     }
 
     pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> reqwest::Response {

@@ -8,6 +8,7 @@ pub mod envoy;
 pub mod etcd;
 pub mod jwt;
 pub mod process;
+pub mod provider;
 pub mod proxy;
 pub mod random;
 pub mod redis;

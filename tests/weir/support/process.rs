@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
@@ -95,6 +96,16 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    /// Returns once every thread has stopped.
+    pub fn pause(&self) {
+        self.signal(Signal::SIGSTOP);
+        waitpid(
+            Pid::from_raw(self.child.id() as i32),
+            Some(WaitPidFlag::WUNTRACED),
+        )
+        .unwrap();
     }
 
     pub fn kill(&mut self) {

@@ -259,6 +259,29 @@ impl Weir {
             .args(args))
     }
 
+    /// What is left of a descriptor's first limit.
+    pub async fn left(&self, domain: &str, descriptor: &str) -> u64 {
+        let usage = http().post(format!("http://127.0.0.1:{}/api/usage", self.admin_port));
+        let asked = serde_json::json!({"domain": domain, "descriptor": descriptor});
+        let answer: serde_json::Value = usage
+            .json(&asked)
+            .send()
+            .await
+            .unwrap()
+            .json()
+            .await
+            .unwrap();
+        answer["limits"][0]["remaining"].as_u64().unwrap()
+    }
+
+    pub async fn until_left(&self, domain: &str, descriptor: &str, left: u64) {
+        let what = format!(
+            "{descriptor} has {left} left, and not {}",
+            self.left(domain, descriptor).await
+        );
+        eventually(&what, async || self.left(domain, descriptor).await == left).await;
+    }
+
     /// The sum of the series whose lines hold every word of `selector`, the first being the name.
     pub async fn metric(&self, selector: &str) -> f64 {
         let (page, name) = (

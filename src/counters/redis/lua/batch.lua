@@ -3,7 +3,7 @@
 
 local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, max_delay, after, block
 local ORDER = '<HBBBBI6I6' -- limit, action, role, ending, wants a snapshot, cost, since: what many checks share
-local SHOWN = '<HdI6I6I6I4I4I4' -- check, level, time, watched until, blocked until, fresh, the log's first and last byte
+local SHOWN = '<HdI6I6HI6I4I4I4' -- check, level, time, credit, calls, blocked until, fresh, the log's first and last byte
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
 local TOKEN_BUCKET, LEAKY_BUCKET, CONCURRENCY = 3, 4, 5
@@ -105,7 +105,7 @@ for key, check in pairs(shown_after) do
   local counter = counters[key]
   local marks = counter.marks
   reply[#reply + 1] = pack(
-    SHOWN, (check - 1) / 3, counter.level, counter.time, marks and marks.watched_until or 0,
+    SHOWN, (check - 1) / 3, counter.level, counter.time, marks and marks.credit or 0, marks and marks.calls or 0,
     marks and marks.blocked_until or 0, counter.fresh, counter.from, counter.to
   )
   -- Whole, since to cut or join strings here would cost more than to send them.

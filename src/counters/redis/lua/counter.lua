@@ -1,13 +1,7 @@
-local SPEND_ALWAYS, WATCH, PEEK, RECORD, REFUND, RELEASE, RESET = 2, 3, 4, 5, 6, 7, 8
-local REPORT, RESTORE, PENALIZE, OCCUPY = 9, 10, 11, 12
+local SPEND_UNMARKED, SPEND_ALWAYS, WATCH, PEEK, RECORD, REFUND, RELEASE, RESET = 0, 2, 3, 4, 5, 6, 7, 8
+local REPORT, RESTORE, PENALIZE, OCCUPY, ADMIT = 9, 10, 11, 12, 13
 local FITS, OVER, BLOCKED = 0, 1, 2
 local IF_ADMITTED, REGARDLESS, MISSED = 4, 8, 32
-local WATCH_TIME = 3600000
-
-local function marks_of(counter)
-  counter.marks = counter.marks or new_marks(0, 0, 0, 0, '')
-  return counter.marks
-end
 
 local function block_left(counter, limit)
   local marks = counter.marks
@@ -36,12 +30,17 @@ local function strike(counter, limit, count)
   sliding_window.add(marks.strikes, tolerance, count, now)
   changed[counter] = true
   if marks.strikes.level < limit.after then return OVER end
-  counter.marks = new_marks(marks.watched_until, now + limit.block, 0, 0, '')
+  counter.marks = new_marks(marks.credit, marks.calls, now + limit.block, 0, 0, '')
   return BLOCKED
 end
 
 -- The standing and the wait.
 local function assess(counter, order)
+  local marks = counter.marks
+  if marks and marks.credit > 0 then
+    advance_credit(marks)
+    if marks.credit < EARLIEST_TIME and counter.level == 0 then marks.credit, marks.calls = 0, 0 end
+  end
   if order.action > PEEK then return FITS, 0 end
   local limit, cost = order.limit, order.cost
   local wait = ((counter.marks or cost > limit.capacity) and wait_for or limit.algorithm.wait)(counter, limit, cost)
@@ -54,7 +53,10 @@ local function settle(counter, order, operand, standing, wait, admitted)
   local limit, action, cost = order.limit, order.action, order.cost
   local algorithm, passed, charge = limit.algorithm, admitted and standing == FITS, 0
   if action <= SPEND_ALWAYS then
-    if action == SPEND_ALWAYS or counter.marks and counter.marks.watched_until > now then
+    -- `since` is the weight of a hit, for a call that may be a report.
+    local is_report = action == SPEND_UNMARKED and (counter.marks or order.since > 0)
+      and admit(counter, limit, cost, passed and 1 or 0, order.since, order.since > 0)
+    if is_report or action == SPEND_ALWAYS then
       charge = REGARDLESS
     elseif passed then
       charge = IF_ADMITTED
@@ -63,14 +65,16 @@ local function settle(counter, order, operand, standing, wait, admitted)
       algorithm.add(counter, limit, cost, now, operand)
       changed[counter] = true
     end
-  elseif action ~= PEEK then
+  elseif action > PEEK or action == WATCH and passed then
     local missed = false
     if action == WATCH then
-      marks_of(counter).watched_until = now + WATCH_TIME
+      admit(counter, limit, 0, 1, 0)
+    elseif action == ADMIT then
+      admit(counter, limit, cost, operand, order.since)
     elseif action == REFUND then
       algorithm.remove(counter, limit, cost, min(operand, now), 0)
     elseif action == RECORD or action == REPORT then
-      missed = action == REPORT and not (counter.marks and counter.marks.watched_until > now)
+      missed = action == REPORT and not admit(counter, limit, cost, 0, order.since, true)
       if not missed then algorithm.add(counter, limit, cost, min(operand, now), 0) end
     elseif action == RESTORE then
       local missing = cost - algorithm.used(counter, limit, order.since)

@@ -114,8 +114,27 @@ function sliding_window.add(tally, limit, cost, at)
   tally.fresh, tally.level, tally.time = fresh + cost, tally.level + cost, now
 end
 
+-- A settlement usually takes part of one entry near the end. Returns false if this is not so simple.
+local function remove_part(tally, limit, cost, at)
+  local size, holder, held_at, count = limit.entry_size, nil, now, tally.fresh
+  for offset = tally.to + 1 - size, tally.from, -size do
+    local time, hits = entry_at(tally, limit, offset)
+    if time < at then break end
+    holder, held_at, count = offset, time, hits
+  end
+  if count <= cost then return false end
+  tally.level = max(tally.level - cost, 0)
+  if holder then
+    local entry = pack(limit.entry, held_at % limit.cycle, count - cost)
+    set_log(tally, sub(tally.raw, tally.from, holder - 1) .. entry .. sub(tally.raw, holder + size, tally.to))
+  else
+    tally.fresh = count - cost
+  end
+  return true
+end
+
 function sliding_window.remove(tally, limit, cost, at)
-  if at + limit.window <= now then return end
+  if at + limit.window <= now or remove_part(tally, limit, cost, at) then return end
   local entries, holder = read_entries(tally, limit), 1
   while holder < #entries and entries[holder][1] < at do holder = holder + 1 end
   for index = min(holder, #entries), 1, -1 do

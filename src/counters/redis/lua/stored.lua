@@ -1,16 +1,18 @@
 -- A counter as Redis holds it, format 1: marks if it has any, its log, and a trailer. With the
 -- trailer last, most writes only patch the end of the value, and leave its expiry alone.
 
-local MARKS = '<I6I6I6I6Hc0' -- watched until, blocked until, and the strikes' level, time and log
+local MARKS = '<I6I6I6I6Hc0' -- credit, blocked until, and the strikes' level, time and log
 local TRAILER, TRAILER_SIZE = '<BBBHdI6', 19 -- kind, bytes before it, log's start, expiry step, level, time
 -- The second and fourth are only the low bytes, which keeps one hit in Redis's 48-byte size class.
 local PLAIN, MARKED = 0xF1, 0xF2
+-- With marks, the trailer has no use for a start or a step. This start says that the step is the credit's calls.
+local HAS_CALLS, MAX_CALLS = 2, 65535
 local MAX_LEVEL = 1e22
 -- Expired entries stay in front of the log until there are this many bytes of them.
 local MAX_WASTE = 255
 
-local function new_marks(watched_until, blocked_until, level, time, log)
-  return {watched_until = watched_until, blocked_until = blocked_until, strikes = new_tally(level, time, log, 1, #log)}
+local function new_marks(credit, calls, blocked_until, level, time, log)
+  return {credit = credit, calls = calls, blocked_until = blocked_until, strikes = new_tally(level, time, log, 1, #log)}
 end
 
 -- Nil if the value is not a whole counter.
@@ -21,9 +23,10 @@ local function decode(raw, limit)
   if size ~= to % 256 or not (level >= 0 and level < MAX_LEVEL and level % 1 == 0) then return end
   local counter = new_tally(level, time, raw, from, to, expiry_step)
   if kind == MARKED then
-    local whole, watched_until, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
+    local whole, credit, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
     if not whole or #log % limit.entry_size ~= 0 then return end
-    counter.marks, counter.expiry_step = new_marks(watched_until, blocked_until, strikes, struck_at, log), false
+    local calls = from == HAS_CALLS and expiry_step or MAX_CALLS
+    counter.marks, counter.expiry_step = new_marks(credit, calls, blocked_until, strikes, struck_at, log), false
     counter.from, from = after, after
   elseif kind ~= PLAIN then
     return
@@ -38,10 +41,10 @@ end
 -- The bytes of the marks, and when they may be dropped.
 local function encode_marks(marks, limit)
   local strikes = marks.strikes
-  local expiry = max(marks.watched_until, marks.blocked_until, sliding_window.expiry(strikes, limit))
-  if expiry <= now then return '', 0 end
+  local expiry = max(marks.credit, marks.blocked_until, sliding_window.expiry(strikes, limit))
+  if expiry <= now and marks.credit == 0 then return '', 0 end
   local log = sub(strikes.raw, strikes.from, strikes.to) .. fresh_entry(strikes, limit)
-  return pack(MARKS, marks.watched_until, marks.blocked_until, strikes.level, strikes.time, #log, log), expiry
+  return pack(MARKS, marks.credit, marks.blocked_until, strikes.level, strikes.time, #log, log), expiry
 end
 
 -- Redis is slow to turn a number into an argument, and a batch has few different ones.
@@ -70,7 +73,8 @@ local function save(key, counter, limit)
     return redis.call('SETRANGE', key, digits[to], patch)
   end
   local size = (#marks + to + 1 - from + fresh_size) % 256
-  local trailer = pack(TRAILER, marks == '' and PLAIN or MARKED, size, 1, step, counter.level, counter.time)
+  local trailer = marks == '' and pack(TRAILER, PLAIN, size, 1, step, counter.level, counter.time)
+    or pack(TRAILER, MARKED, size, HAS_CALLS, counter.marks.calls, counter.level, counter.time)
   local value = marks .. sub(counter.raw, from, to) .. fresh_entry(counter, limit) .. trailer
   return redis.call('SET', key, value, 'PXAT', digits[expiry])
 end

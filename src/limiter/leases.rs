@@ -1,0 +1,34 @@
+//! Granting a lease, and taking one back. Neither is a decision.
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::Limiter;
+use crate::engine::{Plan, leases};
+use crate::model::{Count, Few, Lease, StreamEnd};
+
+impl Limiter {
+    pub(super) fn grant(&self, plan: &Plan, counts: &[Count]) -> Option<Lease> {
+        let mut lease = leases::grant(plan, counts, || self.counters.now())?;
+        lease.sign(&self.counters.secret().load());
+        Some(lease)
+    }
+
+    pub(super) async fn take_back(
+        &self,
+        domain: &Bytes,
+        mut lease: Lease,
+        end: StreamEnd,
+        deadline: Instant,
+    ) {
+        let counters = &self.counters;
+        counters.vet(&mut lease);
+        let mut checks: Few<_> = leases::releases(&lease).collect();
+        let settlements = leases::settlements(&lease, end, counters.now());
+        match counters.time_until_written(&lease) {
+            Some(delay) => counters.apply_later(domain.clone(), settlements, delay),
+            None => checks.extend(settlements),
+        }
+        counters.apply(domain, &checks, deadline).await;
+    }
+}
