@@ -3,7 +3,7 @@
 #
 #   envoy -c envoy/llm.yaml      clients on :10000, Weir on :8081, the provider on :3000
 #
-# A call reserves the most that it can cost, and is settled at its true cost. An output token weighs 4.
+# A call reserves the most that it can cost, and is settled at its true cost.
 # x-tenant-id comes from your authentication filter, except that curl on this machine may name one.
 
 static_resources:
@@ -60,32 +60,30 @@ static_resources:
                         allow_content_types_regex: {regex: '(?i)application/json *(;.*)?'}
                         rules:
                           - {selectors: [{key: model}], on_present: {metadata_namespace: request, key: model, type: STRING}}
-                          - {selectors: [{key: max_tokens}], on_present: {metadata_namespace: request, key: max_tokens, type: NUMBER}}
-                          - {selectors: [{key: max_completion_tokens}], on_present: {metadata_namespace: request, key: max_completion_tokens, type: NUMBER}}
-                          - {selectors: [{key: max_output_tokens}], on_present: {metadata_namespace: request, key: max_output_tokens, type: NUMBER}}
-                          - {selectors: [{key: "n"}], on_present: {metadata_namespace: request, key: choices, type: NUMBER}}
-                      response_rules:
-                        allow_content_types_regex: {regex: '(?i)application/json *(;.*)?'}
-                        rules:
-                          - &prompt {selectors: [{key: usage}, {key: prompt_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
-                          - &completion {selectors: [{key: usage}, {key: completion_tokens}], on_present: {metadata_namespace: usage, key: output, type: NUMBER}}
-                          - &input {selectors: [{key: usage}, {key: input_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
-                          - &output {selectors: [{key: usage}, {key: output_tokens}], on_present: {metadata_namespace: usage, key: output, type: NUMBER}}
-                          - &cache_read {selectors: [{key: usage}, {key: cache_read_input_tokens}], on_present: {metadata_namespace: usage, key: cache_read, type: NUMBER}}
-                          - &cache_write {selectors: [{key: usage}, {key: cache_creation_input_tokens}], on_present: {metadata_namespace: usage, key: cache_write, type: NUMBER}}
+                          - {selectors: [{key: max_tokens}], on_present: {metadata_namespace: request, key: max_tokens, type: STRING}}
+                          - {selectors: [{key: max_completion_tokens}], on_present: {metadata_namespace: request, key: max_completion_tokens, type: STRING}}
+                          - {selectors: [{key: max_output_tokens}], on_present: {metadata_namespace: request, key: max_output_tokens, type: STRING}}
+                          - {selectors: [{key: "n"}], on_present: {metadata_namespace: request, key: choices, type: STRING}}
                   - name: envoy.filters.http.lua
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
                       default_source_code:
                         inline_string: |
-                          -- The most output that any of your models gives, for a request with no cap.
-                          local LONGEST_OUTPUT = 128000
+                          local OUTPUT_WEIGHT = 4
+                          -- The most output, and the most choices, that any of your models gives.
+                          local LONGEST_OUTPUT, MOST_CHOICES = 128000, 128
                           -- Each API obeys only its own fields.
                           local CAPS = {
                             ["/v1/chat/completions"] = {"max_completion_tokens", "max_tokens"},
                             ["/v1/responses"] = {"max_output_tokens"},
                             ["/v1/messages"] = {"max_tokens"},
                           }
+
+                          -- The provider may make anything of a number that is not plainly one.
+                          local function at_most(most, text)
+                            local number = tonumber(text)
+                            return number and number >= 1 and math.min(number, most) or most
+                          end
 
                           function envoy_on_request(handle)
                             local caps = CAPS[handle:headers():get(":path"):match("^[^?]*")]
@@ -94,22 +92,42 @@ static_resources:
                             local metadata = handle:streamInfo():dynamicMetadata()
                             local request = metadata:get("request") or {}
                             if not body or (request.model or "") == "" then
-                              local message = "The body must be plain JSON, with a model."
+                              local message = "The body cannot be read as JSON, or has no model."
                               return handle:respond(
                                 {[":status"] = "400", ["content-type"] = "application/json"},
                                 '{"type":"error","error":{"type":"invalid_request_error","message":"' .. message .. '"}}')
                             end
                             local cap = nil
                             for _, field in ipairs(caps) do
-                              local value = request[field]
-                              if value then cap = math.max(cap or 0, value >= 1 and value or LONGEST_OUTPUT) end
+                              if request[field] then cap = math.max(cap or 0, at_most(LONGEST_OUTPUT, request[field])) end
                             end
-                            local output = math.min(cap or LONGEST_OUTPUT, LONGEST_OUTPUT) * math.max(1, request.choices or 1)
-                            -- No token is shorter than a byte. Past a billion, Envoy would drop the descriptor.
-                            local most = math.min(1e9, math.ceil(body:length() + 4 * output))
-                            metadata:set("request", "reserve", most)
+                            local output = (cap or LONGEST_OUTPUT) * at_most(MOST_CHOICES, request.choices or 1)
+                            -- No token is shorter than a byte.
+                            metadata:set("request", "reserve", math.ceil(body:length() + OUTPUT_WEIGHT * output))
                             -- The usage could not be read from a compressed reply.
                             handle:headers():replace("accept-encoding", "identity")
+                          end
+
+                          -- The client may hang up at any moment, so until the counts are final, the cost is no less than the reservation.
+                          local function note_cost(handle, has_ended)
+                            local metadata = handle:streamInfo():dynamicMetadata()
+                            local usage, request = metadata:get("usage"), metadata:get("request")
+                            if not usage or not request then return end
+                            local input = (usage.input or 0) + (usage.cache_read or 0) + (usage.cache_write or 0)
+                            local cost = input + OUTPUT_WEIGHT * (usage.output or 0)
+                            local is_final = usage.input and usage.output and (has_ended or usage.is_final)
+                            metadata:set("usage", "cost", tostring(is_final and cost or math.max(cost, request.reserve)))
+                          end
+
+                          function envoy_on_response(handle)
+                            local tail = ""
+                            for chunk in handle:bodyChunks() do
+                              -- OpenAI's client hangs up at this line, before the reply has ended.
+                              local size = math.min(chunk:length(), 32)
+                              tail = (tail .. chunk:getBytes(chunk:length() - size, size)):sub(-32)
+                              note_cost(handle, tail:find("\ndata: ?%[DONE%]"))
+                            end
+                            note_cost(handle, true)
                           end
                   - name: envoy.filters.http.ratelimit
                     typed_config:
@@ -136,7 +154,20 @@ static_resources:
                             num_retries: 2
                             # Envoy also takes max_interval as each try's timeout, so keep it long.
                             retry_back_off: {base_interval: 0.001s, max_interval: 60s}
-                  - name: envoy.filters.http.sse_to_metadata
+                  # A reply meets these two before the script.
+                  - name: usage_of_a_whole_reply
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.json_to_metadata.v3.JsonToMetadata
+                      response_rules:
+                        allow_content_types_regex: {regex: '(?i)application/json *(;.*)?'}
+                        rules:
+                          - &prompt {selectors: [{key: usage}, {key: prompt_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
+                          - &completion {selectors: [{key: usage}, {key: completion_tokens}], on_present: {metadata_namespace: usage, key: output, type: NUMBER}}
+                          - &input {selectors: [{key: usage}, {key: input_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
+                          - &output {selectors: [{key: usage}, {key: output_tokens}], on_present: {metadata_namespace: usage, key: output, type: NUMBER}}
+                          - &cache_read {selectors: [{key: usage}, {key: cache_read_input_tokens}], on_present: {metadata_namespace: usage, key: cache_read, type: NUMBER}}
+                          - &cache_write {selectors: [{key: usage}, {key: cache_creation_input_tokens}], on_present: {metadata_namespace: usage, key: cache_write, type: NUMBER}}
+                  - name: usage_of_a_stream
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.sse_to_metadata.v3.SseToMetadata
                       response_rules:
@@ -156,6 +187,8 @@ static_resources:
                               - rule: *cache_write
                               - rule: {selectors: [{key: response}, {key: usage}, {key: input_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
                               - rule: {selectors: [{key: response}, {key: usage}, {key: output_tokens}], on_present: {metadata_namespace: usage, key: output, type: NUMBER}}
+                              - rule: {selectors: [{key: response}, {key: usage}, {key: output_tokens}], on_present: {metadata_namespace: usage, key: is_final}}
+                              - rule: {selectors: [{key: delta}, {key: stop_reason}], on_present: {metadata_namespace: usage, key: is_final}}
                               # Not Anthropic's first count of output, which is only a start.
                               - rule: {selectors: [{key: message}, {key: usage}, {key: input_tokens}], on_present: {metadata_namespace: usage, key: input, type: NUMBER}}
                               - rule: {selectors: [{key: message}, {key: usage}, {key: cache_read_input_tokens}], on_present: {metadata_namespace: usage, key: cache_read, type: NUMBER}}
@@ -197,31 +230,23 @@ static_resources:
                                     descriptor_value: missing
                                     headers: [{name: x-tenant-id, string_match: {exact: ""}, treat_missing_header_as_empty: true}]
 
-                            # The cost is known only from a whole reply with both counts. Otherwise the reservation stands.
+                            # With no cost, the reservation stands.
                             - apply_on_stream_done: true
                               actions:
                                 - metadata:
                                     descriptor_key: lease
                                     metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
-                                - extension:
-                                    name: envoy.rate_limit_descriptors.expr
-                                    typed_config:
-                                      "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                      descriptor_key: cost
-                                      text: >-
-                                        has(response.code_details) && response.code_details == 'via_upstream'
-                                        && 'usage' in metadata.filter_metadata
-                                        && 'input' in metadata.filter_metadata.usage && 'output' in metadata.filter_metadata.usage
-                                        ? int(metadata.filter_metadata.usage.input) + 4 * int(metadata.filter_metadata.usage.output)
-                                        + ('cache_read' in metadata.filter_metadata.usage ? int(metadata.filter_metadata.usage.cache_read) : 0)
-                                        + ('cache_write' in metadata.filter_metadata.usage ? int(metadata.filter_metadata.usage.cache_write) : 0)
-                                        : -1
+                                - metadata: {descriptor_key: cost, metadata_key: {key: usage, path: [{key: cost}]}, default_value: "-"}
                                 - extension:
                                     name: envoy.rate_limit_descriptors.expr
                                     typed_config:
                                       "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                       descriptor_key: status
-                                      text: "has(response.code) ? response.code : 0"
+                                      # These two errors are Envoy's own, and the provider still bills the call.
+                                      text: >-
+                                        has(response.code) && !(has(response.code_details)
+                                        && response.code_details in ['response_payload_too_large', 'stream_idle_timeout'])
+                                        ? response.code : 0
 
                 # In the shape that OpenAI's and Anthropic's clients parse.
                 local_reply_config:

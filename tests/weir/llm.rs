@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::support::envoy::{Envoy, edit, header};
+use crate::support::eventually;
 use crate::support::process::repo_text;
 use crate::support::provider::{CHAT, INPUT, MESSAGES, RESPONSES, provider};
 use crate::support::redis::RedisServer;
@@ -85,6 +86,14 @@ fn body(fields: &Value) -> String {
     body.to_string()
 }
 
+async fn hang_up_when(request: reqwest::RequestBuilder, has_enough: impl Fn(&str) -> bool) {
+    let mut response = request.send().await.unwrap();
+    let mut seen = String::new();
+    while !has_enough(&seen) {
+        seen += str::from_utf8(&response.chunk().await.unwrap().unwrap()).unwrap();
+    }
+}
+
 fn reservation(fields: &Value, output: u64) -> u64 {
     body(fields).len() as u64 + 4 * output
 }
@@ -120,6 +129,11 @@ async fn with_no_usage_the_most_that_the_request_could_cost_stands() {
         (json!({"max_tokens": 900, "max_completion_tokens": 1}), 900),
         (json!({"max_tokens": 100, "n": 8}), 800),
         (json!({"max_tokens": "900"}), 900),
+        (json!({"max_tokens": 1, "n": "nan"}), 128),
+        (
+            json!({"max_tokens": 1, "max_completion_tokens": "1_000"}),
+            128_000,
+        ),
         (json!({}), 128_000),
         (json!({"max_output_tokens": 1}), 128_000),
         (json!({"max_tokens": null}), 128_000),
@@ -144,20 +158,43 @@ async fn hanging_up_before_the_last_count_leaves_the_reservation() {
     for (number, (path, cap)) in CAPS.into_iter().enumerate() {
         let fields = json!({cap: 100, "stream": true, "stream_options": {"include_usage": true}, "mock": {"stalls": true}});
         let tenant = format!("t{number}");
-        let mut response = gateway
-            .request(&tenant, path, &fields)
-            .send()
-            .await
-            .unwrap();
-        let mut seen = String::new();
-        while seen.matches("data:").count() < 2 {
-            seen += str::from_utf8(&response.chunk().await.unwrap().unwrap()).unwrap();
-        }
-        drop(response);
+        let request = gateway.request(&tenant, path, &fields);
+        hang_up_when(request, |seen| seen.matches("data:").count() == 2).await;
         gateway.until_settled(number + 1).await;
         gateway
             .until_charged(&tenant, reservation(&fields, 100))
             .await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn hanging_up_before_the_reply_leaves_the_reservation() {
+    let gateway = Gateway::start(BUDGET).await;
+    let fields = json!({"max_tokens": 100, "mock": {"thinks": true}});
+    let cost = reservation(&fields, 100);
+    let is_thinking = async || gateway.envoy.stat("cluster.app.upstream_rq_active").await == 1;
+    tokio::select! {
+        reply = gateway.request("acme", CHAT, &fields).send() => panic!("{reply:?}"),
+        () = eventually("the provider has the call", is_thinking) => {}
+    }
+    gateway.until_settled(1).await;
+    gateway.until_charged("acme", cost).await;
+}
+
+/// As OpenAI's own client does.
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn hanging_up_at_the_last_event_is_charged_the_true_cost() {
+    let gateway = Gateway::start(BUDGET).await;
+    let endings = ["[DONE]\n\n", "20}}}\n\n", "20}}\n\n"];
+    for (number, ((path, cap), ending)) in CAPS.into_iter().zip(endings).enumerate() {
+        let fields = json!({cap: 100, "stream": true, "stream_options": {"include_usage": true}, "mock": {"lingers": true}});
+        let tenant = format!("t{number}");
+        let request = gateway.request(&tenant, path, &fields);
+        hang_up_when(request, |seen| seen.ends_with(ending)).await;
+        gateway.until_settled(number + 1).await;
+        gateway.until_charged(&tenant, USUAL_COST).await;
     }
 }
 

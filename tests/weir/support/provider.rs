@@ -25,6 +25,9 @@ async fn answer(uri: Uri, headers: HeaderMap, Json(request): Json<Value>) -> Res
     if let Some(status) = mock["status"].as_u64() {
         return StatusCode::from_u16(status as u16).unwrap().into_response();
     }
+    if mock["thinks"] == true {
+        std::future::pending().await
+    }
     let accepts_gzip = headers
         .get("accept-encoding")
         .is_some_and(|value| value != "identity");
@@ -64,15 +67,23 @@ async fn answer(uri: Uri, headers: HeaderMap, Json(request): Json<Value>) -> Res
         _ => vec![
             json!({"message": {"usage": usage(1)}}),
             json!({"usage": {"output_tokens": output / 2}}),
-            json!({"usage": {"input_tokens": null, "output_tokens": output}}),
+            json!({"delta": {"stop_reason": "end_turn"}, "usage": {"input_tokens": null, "output_tokens": output}}),
         ],
     };
     let stalls = mock["stalls"] == true;
     if stalls {
         events.truncate(2);
     }
-    let lines = stream::iter(events).map(|event| Ok::<_, Infallible>(format!("data: {event}\n\n")));
-    let body = lines.chain(stream::pending().take(stalls.into()));
+    let mut lines: Vec<_> = events
+        .iter()
+        .map(|event| format!("data: {event}\n\n"))
+        .collect();
+    if uri.path() == CHAT && !stalls {
+        lines.push("data: [DONE]\n\n".into());
+    }
+    let never_ends = stalls || mock["lingers"] == true;
+    let lines = stream::iter(lines).map(Ok::<_, Infallible>);
+    let body = lines.chain(stream::pending().take(never_ends.into()));
     (
         [("content-type", "text/event-stream; charset=utf-8")],
         Body::from_stream(body),
