@@ -7,7 +7,7 @@ use super::fixed_window::FixedWindow;
 use super::sliding_window::SlidingWindow;
 use super::{Credit, Hit, Tally};
 use crate::model::{
-    Action, Algorithm, Charge, Charging, Check, Limit, Millis, Penalty, Reading, Standing,
+    Action, Algorithm, Charge, Charging, Check, Limit, Millis, Penalty, Reading, Standing, Unmarked,
 };
 
 #[derive(Clone, Debug)]
@@ -80,9 +80,10 @@ impl Counter {
             lease,
         } = check.action
         {
-            let is_report = charging
-                .report_weight()
-                .is_some_and(|weight| self.offer(limit, cost, weight, passed, now));
+            let is_report = match charging {
+                Charging::Unmarked(kind) => self.offer(limit, cost, kind, passed, now),
+                Charging::IfAdmitted | Charging::Always => false,
+            };
             if charging == Charging::Always || is_report {
                 reading.charge = Charge::Regardless;
             } else if passed {
@@ -209,17 +210,24 @@ impl Counter {
         };
         match action {
             Action::Spend { .. } | Action::Peek => {}
-            Action::Watch => self.admit(limit, 0, 1, 0, now),
-            Action::Admit {
-                cost,
-                calls,
-                weight,
-            } => self.admit(limit, cost, calls, weight, now),
+            Action::Watch => self.admit(limit, 0, 1, Unmarked::CHECK, now),
+            Action::Admit { cost, calls, kind } => self.admit(limit, cost, calls, kind, now),
             Action::Refund { cost, at } => {
                 self.tally()
                     .remove(limit, past(cost, at.unwrap_or(now)), now)
             }
-            Action::Report { cost, weight, .. } if !self.offer(limit, cost, weight, false, now) => {
+            Action::Report { cost, weight, .. }
+                if !self.offer(
+                    limit,
+                    cost,
+                    Unmarked {
+                        weight,
+                        may_be_report: true,
+                    },
+                    false,
+                    now,
+                ) =>
+            {
                 return false;
             }
             Action::Record { cost, at } | Action::Report { cost, at, .. } => {
@@ -260,33 +268,40 @@ impl Counter {
         self.flags.get_or_insert_default().credit = (!is_as_new).then_some(credit);
     }
 
-    /// It starts at a check with cost 0, or at a call of several hits that may be a report.
+    /// It starts at a check with cost 0, or at a call of several hits.
     fn account(&mut self, limit: &Limit, cost: u64, weight: u32) -> Option<&mut Credit> {
         if self.credit().is_none() {
             if cost == 0 {
                 self.set_credit(Credit::NONE_LEFT);
-            } else if weight > 0 && cost > weight.into() {
+            } else if cost > weight.into() {
                 let used = self.used(limit);
-                self.set_credit(Credit::for_usage(used, weight));
+                self.set_credit(Credit::for_usage(used, cost, weight));
             }
         }
         self.flags.as_mut()?.credit.as_mut()
     }
 
-    fn admit(&mut self, limit: &Limit, cost: u64, calls: u16, weight: u32, now: Millis) {
-        if let Some(credit) = self.account(limit, cost, weight) {
-            credit.admit(cost, calls, now);
+    fn admit(&mut self, limit: &Limit, cost: u64, calls: u16, kind: Unmarked, now: Millis) {
+        if let Some(credit) = self.account(limit, cost, kind.weight) {
+            credit.admit(cost, calls, kind.may_be_report, now);
         }
     }
 
     /// Returns whether the call is taken for a report.
-    fn offer(&mut self, limit: &Limit, cost: u64, weight: u32, passed: bool, now: Millis) -> bool {
-        let Some(credit) = self.account(limit, cost, weight) else {
+    fn offer(
+        &mut self,
+        limit: &Limit,
+        cost: u64,
+        kind: Unmarked,
+        passed: bool,
+        now: Millis,
+    ) -> bool {
+        let Some(credit) = self.account(limit, cost, kind.weight) else {
             return false;
         };
-        let is_report = weight > 0 && credit.covers(cost);
+        let is_report = kind.may_be_report && credit.covers(cost);
         if is_report || passed {
-            credit.admit(cost, 1, now);
+            credit.admit(cost, 1, kind.may_be_report, now);
         }
         is_report
     }

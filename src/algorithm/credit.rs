@@ -9,7 +9,7 @@ pub const WATCH: Millis = 15 * Unit::Minute.millis();
 /// A cost and a time share one stored field. This is above any cost, and long past as a time.
 const EARLIEST_TIME: u64 = 1 << 40;
 
-/// Admitted calls of one cost, whose reports may still come.
+/// Admitted calls of at most this cost, whose reports may still come.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Credit {
     pub calls: u16,
@@ -25,11 +25,16 @@ impl Credit {
         until: 0,
     };
 
-    /// For a counter that has kept no account, since all its calls had one hit of this weight.
-    pub(super) fn for_usage(used: u64, weight: u32) -> Self {
-        let calls = (used / u64::from(weight)).try_into().unwrap_or(u16::MAX);
+    /// For a counter that has kept no account, at a call of this cost. Usage below it is taken for
+    /// calls of one hit. More is likelier to come from calls that were marked, or from before an upgrade.
+    pub(super) fn for_usage(used: u64, cost: u64, weight: u32) -> Self {
+        let calls = if used < cost {
+            used / u64::from(weight)
+        } else {
+            0
+        };
         Self {
-            calls,
+            calls: calls.try_into().unwrap_or(u16::MAX),
             cost: weight.into(),
             until: 0,
         }
@@ -61,21 +66,21 @@ impl Credit {
         self.calls > 0 && cost > self.cost
     }
 
-    /// Dearer calls each take a credit. The others earn one, and a cheaper one ends those before it.
-    pub(super) fn admit(&mut self, cost: u64, mut calls: u16, now: Millis) {
-        if cost > self.cost {
+    /// Dearer calls that may be reports each take a credit, and any other call earns one.
+    pub(super) fn admit(&mut self, cost: u64, mut calls: u16, may_be_reports: bool, now: Millis) {
+        if may_be_reports && cost > self.cost {
             let taken = calls.min(self.calls);
             self.calls -= taken;
             calls -= taken;
         }
         if calls > 0 {
-            let earlier = if cost == self.cost { self.calls } else { 0 };
-            let until = if cost == 0 { now + WATCH } else { 0 };
-            *self = Self {
-                calls: calls.saturating_add(earlier),
-                cost,
-                until,
-            };
+            // Far dearer calls were themselves reports, most likely, and their credits end here.
+            if self.calls == 0 || self.cost > 2 * cost + 2 {
+                (self.calls, self.cost) = (0, 0);
+            }
+            self.calls = self.calls.saturating_add(calls);
+            self.cost = self.cost.max(cost);
+            self.until = if self.cost == 0 { now + WATCH } else { 0 };
         }
         self.advance(now);
     }

@@ -18,7 +18,7 @@ const PAUSE_WHILE_CONNECTING: Duration = Duration::from_millis(1);
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 
 pub struct SharedSecret {
-    current: ArcSwap<Secret>,
+    pub(crate) current: ArcSwap<Secret>,
     /// It may have signed leases that are still out.
     previous: ArcSwapOption<Secret>,
     is_given: bool,

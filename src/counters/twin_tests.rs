@@ -18,7 +18,7 @@ use super::table::{Budget, Evict};
 use crate::algorithm::Counter;
 use crate::model::{
     Action, Algorithm, Charging, Check, Clock, CounterKey, Limit, MAX_COST, Millis, Penalty,
-    Reading, Role, Unit, Window,
+    Reading, Role, Unit, Unmarked, Window,
 };
 
 /// The year 2100, so that Redis's own clock expires nothing.
@@ -65,6 +65,10 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
         cost = MAX_COST;
     }
     let weight = pick(random, &[1, 1, 2]);
+    let kind = Unmarked {
+        weight,
+        may_be_report: random.random_bool(0.7),
+    };
     match (
         random.random_range(0..200),
         limit.algorithm == Algorithm::Concurrency,
@@ -82,7 +86,7 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
         (75..80, _) => Action::Admit {
             cost: pick(random, &[0, cost]),
             calls: pick(random, &[0, 1, 3]),
-            weight: pick(random, &[0, weight]),
+            kind,
         },
         (11..25, _) => Action::Refund {
             cost,
@@ -104,14 +108,7 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
             charging: if always {
                 Charging::Always
             } else {
-                pick(
-                    random,
-                    &[
-                        Charging::IfAdmitted,
-                        Charging::Unmarked,
-                        Charging::MayBeReport { weight },
-                    ],
-                )
+                pick(random, &[Charging::IfAdmitted, Charging::Unmarked(kind)])
             },
             lease: 0,
         },
@@ -253,13 +250,10 @@ async fn the_lua_agrees_with_the_rust() {
                         let rebuilt = remaining_in(&snapshot, &check.limit, now);
                         let is_close = rebuilt.abs_diff(expected.remaining)
                             <= u32::from(check.limit.is_bucket());
-                        // A later check of the batch may have emptied the counter.
                         snapshots += usize::from(is_close);
                         assert!(
-                            is_close
-                                || snapshot.hits.is_empty()
-                                || rebuilt * 64 >= check.limit.capacity() * 63,
-                            "seed {seed}, round {round}: {snapshot:?}"
+                            is_close || rebuilt * 64 >= check.limit.capacity() * 63,
+                            "seed {seed}, round {round}: {check:?} {expected:?} {snapshot:?}"
                         );
                     }
                 }

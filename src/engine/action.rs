@@ -1,6 +1,6 @@
 //! What a descriptor's hits ask of one limit.
 
-use crate::model::{Action, Algorithm, Charging, Hits, Lease, MAX_COST, Request};
+use crate::model::{Action, Algorithm, Charging, Hits, Lease, MAX_COST, Request, Unmarked};
 use crate::rules::RuleLimit;
 
 /// What a call can have to do with a cost that is reported after the response.
@@ -57,11 +57,13 @@ pub(super) fn action(
         _ if limit.charge_always => Charging::Always,
         _ if limit.takes_no_reports || holds_slots => Charging::IfAdmitted,
         Reporting::Never => Charging::IfAdmitted,
-        Reporting::MayFollow => Charging::Unmarked,
-        Reporting::MayBe => Charging::MayBeReport { weight: limit.cost },
+        _ => Charging::Unmarked(Unmarked {
+            weight: limit.cost,
+            may_be_report: reporting == Reporting::MayBe,
+        }),
     };
     Some(match hits {
-        0 if charging.report_weight().is_some() => Action::Watch,
+        0 if matches!(charging, Charging::Unmarked(_)) => Action::Watch,
         0 => Action::Peek,
         _ if holds_slots => Action::Spend {
             cost: 1,

@@ -104,6 +104,10 @@ pub fn plan<'r>(
             returns_lease: lease.is_some(),
             found,
         });
+        // A config may return it from two places, and it must be settled once.
+        let is_new =
+            |(lease, _): &(Lease, _)| plan.returned.iter().all(|(known, _)| known != lease);
+        let lease = lease.filter(is_new);
         plan.returned.extend(lease);
     }
     let (is_rejected, reporting) = (plan.is_rejected(), Reporting::of(request));

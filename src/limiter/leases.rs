@@ -8,10 +8,10 @@ use crate::engine::{Plan, leases};
 use crate::model::{Count, Few, Lease, StreamEnd};
 
 impl Limiter {
-    pub(super) fn grant(&self, plan: &Plan, counts: &[Count]) -> Option<Lease> {
+    pub(super) fn grant(&self, plan: &Plan, counts: &[Count]) -> Option<Box<Lease>> {
         let mut lease = leases::grant(plan, counts, || self.counters.now())?;
         lease.sign(&self.counters.secret().load());
-        Some(lease)
+        Some(lease.into())
     }
 
     pub(super) async fn take_back(

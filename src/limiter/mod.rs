@@ -81,7 +81,6 @@ impl Limiter {
     }
 
     fn record(&self, active: &Active, request: &Request, plan: &Plan, decision: &Decision) {
-        let secret = self.counters.secret().load();
         let all = plan
             .items
             .iter()
@@ -92,7 +91,7 @@ impl Limiter {
             descriptor,
             found: &item.found,
             status,
-            secret: &secret,
+            secret: &self.counters.secret().current,
         });
         self.observer
             .record(&active.meters, request, decision, observed);

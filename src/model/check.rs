@@ -28,7 +28,7 @@ pub enum Action {
     Admit {
         cost: u64,
         calls: u16,
-        weight: u32,
+        kind: Unmarked,
     },
     /// Take back hits charged at the store's time `at`, or else the latest.
     Refund {
@@ -75,23 +75,23 @@ pub enum Action {
 pub enum Charging {
     IfAdmitted,
     Always,
-    /// If admitted. It is no report after the response, but one may follow it.
-    Unmarked,
-    /// If admitted, or if it can take a [credit](crate::algorithm::Credit). One hit weighs `weight`.
-    MayBeReport {
-        weight: u32,
-    },
+    /// If admitted, or if it is taken for a report after the response.
+    Unmarked(Unmarked),
 }
 
-impl Charging {
-    /// `None` where credits play no part, and 0 for a call that is no report.
-    pub fn report_weight(self) -> Option<u32> {
-        match self {
-            Self::IfAdmitted | Self::Always => None,
-            Self::Unmarked => Some(0),
-            Self::MayBeReport { weight } => Some(weight),
-        }
-    }
+/// A call that may earn a [credit](crate::algorithm::Credit), or take one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unmarked {
+    /// Of one hit.
+    pub weight: u32,
+    pub may_be_report: bool,
+}
+
+impl Unmarked {
+    pub const CHECK: Self = Self {
+        weight: 1,
+        may_be_report: false,
+    };
 }
 
 /// Strictest first.

@@ -13,7 +13,7 @@ pub struct Decision {
     pub refusal: Option<Refusal>,
     /// The limit that the client is told of: the tightest, or on a denial the longest wait.
     pub headline: Option<Usage>,
-    pub lease: Option<Lease>,
+    pub lease: Option<Box<Lease>>,
     /// The `metadata` of the rules that passed.
     pub metadata: Map<String, Value>,
 }

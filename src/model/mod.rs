@@ -13,7 +13,7 @@ mod token;
 mod window;
 
 pub use check::{
-    Action, Charge, Charging, Check, Count, MAX_COST, Reading, Role, Standing, admits,
+    Action, Charge, Charging, Check, Count, MAX_COST, Reading, Role, Standing, Unmarked, admits,
 };
 pub use clock::{Clock, Millis, whole_seconds};
 pub use decision::{Decision, Outcome, Refusal, Status, Usage, Verdict};

@@ -9,7 +9,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// How long a body may take to arrive.
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Envoy's usual call takes far less, decoded and all. One that arrives whole needs no reservation.
+/// Envoy's usual call takes far less, decoded and all. One that arrives whole needs no claim.
 pub const SMALL_CALL: usize = 32 << 10;
 
 /// Of the whole budget, for each connection that a port keeps.
@@ -26,7 +26,7 @@ pub struct Budget {
 }
 
 /// Given back when dropped.
-pub struct Reservation<'a> {
+pub struct Claim<'a> {
     budget: &'a Budget,
     bytes: usize,
 }
@@ -57,15 +57,15 @@ impl Budget {
         self.watches.try_acquire().ok()
     }
 
-    pub(super) fn empty_reservation(&self) -> Reservation<'_> {
-        Reservation {
+    pub(super) fn empty_claim(&self) -> Claim<'_> {
+        Claim {
             budget: self,
             bytes: 0,
         }
     }
 }
 
-impl Reservation<'_> {
+impl Claim<'_> {
     /// Large calls leave the last quarter to small ones.
     pub fn grow(&mut self, more: usize) -> Result<(), OverBudget> {
         let mut most = self.budget.bytes / 2;
@@ -82,7 +82,7 @@ impl Reservation<'_> {
     }
 }
 
-impl Drop for Reservation<'_> {
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if self.bytes > 0 {
             self.budget.reserved.fetch_sub(self.bytes, Relaxed);

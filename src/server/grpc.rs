@@ -18,7 +18,7 @@ use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
 use super::budget::Budget;
 use super::standard::StandardServices;
-use super::unary::{self, Unread};
+use super::unary::{self, Metadata, Unread};
 use super::{ext_authz, rls};
 use crate::engine::Undecided;
 use crate::limiter::Limiter;
@@ -139,7 +139,7 @@ impl Grpc {
         seat: Arc<Seat>,
     ) {
         let (this, headers) = (self.clone(), call.headers());
-        let (received, timeout) = (Instant::now(), unary::timeout(headers));
+        let (received, metadata) = (Instant::now(), Metadata::read(headers));
         let wants_origin = self.limiter.observer.wants_origin();
         let origin = wants_origin
             .then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
@@ -147,9 +147,9 @@ impl Grpc {
             domain: Bytes::new(),
             descriptors: Vec::new(),
             received,
-            timeout,
-            store_timeout: unary::store_timeout(headers),
-            is_marked: unary::has_mark(headers),
+            timeout: metadata.timeout,
+            store_timeout: metadata.store_timeout,
+            is_marked: metadata.is_marked,
             origin,
         };
         self.unstarted_calls.fetch_add(1, Relaxed);
@@ -179,12 +179,12 @@ impl Grpc {
         seat: Arc<Seat>,
     ) {
         self.unstarted_calls.fetch_sub(1, Relaxed);
-        let mut reservation = self.budget.empty_reservation();
-        let read = unary::read(body, rls::REQUEST, &mut reservation)
+        let mut claim = self.budget.empty_claim();
+        let read = unary::read(body, rls::REQUEST, &mut claim)
             .await
             .and_then(|message| {
                 rls::read(message, &mut request).map_err(Unread::invalid)?;
-                Ok(rls::reserve_for(&request, &mut reservation)?)
+                Ok(rls::reserve_for(&request, &mut claim)?)
             });
         let decision = match read {
             Ok(()) => self.limiter.decide(&request).await,
@@ -215,8 +215,8 @@ impl Grpc {
         seat: Arc<Seat>,
     ) {
         self.unstarted_calls.fetch_sub(1, Relaxed);
-        let mut reservation = self.budget.empty_reservation();
-        let read = unary::read(body, ext_authz::REQUEST, &mut reservation)
+        let mut claim = self.budget.empty_claim();
+        let read = unary::read(body, ext_authz::REQUEST, &mut claim)
             .await
             .and_then(|message| {
                 let http = ext_authz::request(&message).map_err(Unread::invalid)?;

@@ -14,7 +14,7 @@ use serde::de::IgnoredAny;
 
 use super::budget::Budget;
 use super::site::{buffer_body, error_response, json_response};
-use super::unary::{MAX_PARTS, has_mark};
+use super::unary::{MAX_PARTS, Metadata};
 use super::{AnswerStyle, rls};
 use crate::engine::Undecided;
 use crate::limiter::Limiter;
@@ -61,7 +61,7 @@ async fn answer(State(api): State<Arc<JsonApi>>, headers: HeaderMap, body: Bytes
     let request = match parse(&body) {
         Ok(Some(request)) => Request {
             origin: Some(origin),
-            is_marked: has_mark(&headers),
+            is_marked: Metadata::read(&headers).is_marked,
             ..request
         },
         Ok(None) => return api.respond(None, &api.limiter.refuse(Undecided::TooLarge, 0)),
@@ -69,8 +69,8 @@ async fn answer(State(api): State<Arc<JsonApi>>, headers: HeaderMap, body: Bytes
     };
     // A task of its own, since this one is dropped if the client hangs up.
     let answered = tokio::spawn(async move {
-        let mut reservation = api.budget.empty_reservation();
-        match rls::reserve_for(&request, &mut reservation) {
+        let mut claim = api.budget.empty_claim();
+        match rls::reserve_for(&request, &mut claim) {
             Ok(()) => api.respond(Some(&request), &api.limiter.decide(&request).await),
             Err(_) => api.respond(None, &api.limiter.refuse(Undecided::Overloaded, 0)),
         }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde_json::json;
 
 use super::answer::{self, AnswerStyle};
-use super::budget::{OverBudget, Reservation, SMALL_CALL};
+use super::budget::{Claim, OverBudget, SMALL_CALL};
 use crate::model::{
     Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds,
 };
@@ -47,7 +47,7 @@ pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'st
 }
 
 /// Reserves about what deciding the request will take, unless that is little.
-pub fn reserve_for(request: &Request, reservation: &mut Reservation) -> Result<(), OverBudget> {
+pub fn reserve_for(request: &Request, claim: &mut Claim) -> Result<(), OverBudget> {
     const FOR_A_DESCRIPTOR: usize = 768;
     let entries = request
         .descriptors
@@ -56,7 +56,7 @@ pub fn reserve_for(request: &Request, reservation: &mut Reservation) -> Result<(
     let bytes =
         request.descriptors.len() * FOR_A_DESCRIPTOR + entries.sum::<usize>() * size_of::<Entry>();
     if bytes > SMALL_CALL {
-        reservation.grow(bytes)?;
+        claim.grow(bytes)?;
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use super::budget::{BODY_TIMEOUT, Budget, Reservation};
+use super::budget::{BODY_TIMEOUT, Budget, Claim};
 use super::unary::MAX_MESSAGE_BYTES;
 use crate::engine::Undecided;
 use crate::net::{Listener, Seat, Stream};
@@ -79,9 +79,9 @@ pub(super) async fn buffer_body(
     request: Request,
     next: Next,
 ) -> Response {
-    let mut reservation = budget.empty_reservation();
+    let mut claim = budget.empty_claim();
     let (head, body) = request.into_parts();
-    match timeout(BODY_TIMEOUT, read_body(body, &mut reservation)).await {
+    match timeout(BODY_TIMEOUT, read_body(body, &mut claim)).await {
         Ok(Ok(body)) => next.run(Request::from_parts(head, body.into())).await,
         Ok(Err(refusal)) => refusal,
         Err(_) => refuse(
@@ -92,7 +92,7 @@ pub(super) async fn buffer_body(
     }
 }
 
-async fn read_body(body: Body, reservation: &mut Reservation<'_>) -> Result<Vec<u8>, Response> {
+async fn read_body(body: Body, claim: &mut Claim<'_>) -> Result<Vec<u8>, Response> {
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| error_response(StatusCode::BAD_REQUEST, error))?;
@@ -105,7 +105,7 @@ async fn read_body(body: Body, reservation: &mut Reservation<'_>) -> Result<Vec<
         }
         let before = bytes.capacity();
         bytes.extend_from_slice(&chunk);
-        if reservation.grow(bytes.capacity() - before).is_err() {
+        if claim.grow(bytes.capacity() - before).is_err() {
             let message = "too many large bodies are being read";
             return Err(refuse(
                 Undecided::Overloaded,

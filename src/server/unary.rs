@@ -1,17 +1,17 @@
 //! One gRPC request and its answer, on an `h2` stream.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::FutureExt;
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response};
 use prost::Message;
 use tonic::Status;
 
-use super::budget::{BODY_TIMEOUT, OverBudget, Reservation};
+use super::budget::{BODY_TIMEOUT, Claim, OverBudget};
 use crate::engine::Undecided;
 use crate::proto;
 use crate::proto::wire::has_at_most;
@@ -25,10 +25,15 @@ const PREFIX: usize = 5;
 /// A stream's state and its task.
 const OPEN_CALL_BYTES: usize = 3 << 10;
 
-static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
-static STORE_TIMEOUT: HeaderName = HeaderName::from_static("weir-store-timeout");
-static MARK: HeaderName = HeaderName::from_static("weir-leases");
+// To copy these costs less than to build them.
+static HEAD: LazyLock<HeaderMap> = LazyLock::new(|| one_header("content-type", "application/grpc"));
+static TRAILERS: LazyLock<HeaderMap> = LazyLock::new(|| one_header("grpc-status", "0"));
+
+fn one_header(name: &'static str, value: &'static str) -> HeaderMap {
+    let mut headers = HeaderMap::with_capacity(1);
+    headers.insert(name, HeaderValue::from_static(value));
+    headers
+}
 
 pub enum Unread {
     Refused(Undecided),
@@ -53,13 +58,13 @@ impl Unread {
 pub async fn read<M: Message + Default>(
     mut body: RecvStream,
     kind: &str,
-    reservation: &mut Reservation<'_>,
+    claim: &mut Claim<'_>,
 ) -> Result<M, Unread> {
     let first = next_chunk(&mut body).now_or_never().transpose()?.flatten();
     let mut bytes = match first {
         Some(whole) if body.is_end_stream() => whole,
         first => {
-            let gathering = tokio::time::timeout(BODY_TIMEOUT, gather(first, body, reservation));
+            let gathering = tokio::time::timeout(BODY_TIMEOUT, gather(first, body, claim));
             Box::pin(gathering).await.map_err(|_| OverBudget)??
         }
     };
@@ -90,9 +95,9 @@ async fn next_chunk(body: &mut RecvStream) -> Result<Option<Bytes>, Unread> {
 async fn gather(
     first: Option<Bytes>,
     mut body: RecvStream,
-    reservation: &mut Reservation<'_>,
+    claim: &mut Claim<'_>,
 ) -> Result<Bytes, Unread> {
-    reservation.grow(OPEN_CALL_BYTES)?;
+    claim.grow(OPEN_CALL_BYTES)?;
     let mut bytes = first.map_or_else(Vec::new, |chunk| chunk.to_vec());
     while bytes.len() < PREFIX {
         match next_chunk(&mut body).await? {
@@ -104,7 +109,7 @@ async fn gather(
     if length > MAX_MESSAGE_BYTES {
         return Err(Unread::Refused(Undecided::TooLarge));
     }
-    reservation.grow(length.max(bytes.len()))?;
+    claim.grow(length.max(bytes.len()))?;
     bytes.reserve_exact((PREFIX + length).saturating_sub(bytes.len()));
     while bytes.len() <= PREFIX + length
         && let Some(chunk) = next_chunk(&mut body).await?
@@ -133,8 +138,7 @@ pub fn reply_at_once(respond: SendResponse<Bytes>, message: &impl Message) -> bo
 
 fn send_head(mut respond: SendResponse<Bytes>) -> Result<SendStream<Bytes>, h2::Error> {
     let mut head = Response::new(());
-    head.headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    *head.headers_mut() = HEAD.clone();
     respond.send_response(head, false)
 }
 
@@ -145,10 +149,7 @@ fn send_message(stream: &mut SendStream<Bytes>, message: &impl Message) -> Resul
     framed.put_u32(length as u32);
     message.encode_raw(&mut framed);
     stream.send_data(framed.into(), false)?;
-    stream.send_trailers(HeaderMap::from_iter([(
-        GRPC_STATUS.clone(),
-        HeaderValue::from_static("0"),
-    )]))
+    stream.send_trailers(TRAILERS.clone())
 }
 
 pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
@@ -156,19 +157,39 @@ pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
     let _ = respond.send_response(status.into_http(), true);
 }
 
-/// The config that sent this call settles costs by lease, and never reports one by itself.
-pub fn has_mark(headers: &HeaderMap) -> bool {
-    headers.get(&MARK).is_some_and(|mark| mark == "1")
+/// What a call's metadata says.
+#[derive(Default)]
+pub struct Metadata {
+    pub timeout: Option<Duration>,
+    pub store_timeout: Option<Duration>,
+    /// The config that sent it settles costs by lease, and never reports one by itself.
+    pub is_marked: bool,
 }
 
-/// One that cannot be read is ignored, since an error could let the request through.
-pub fn store_timeout(headers: &HeaderMap) -> Option<Duration> {
-    let timeout = humantime::parse_duration(headers.get(&STORE_TIMEOUT)?.to_str().ok()?);
+impl Metadata {
+    /// One pass costs less than hashing three names. A value that cannot be read is ignored,
+    /// since an error could let the request through.
+    pub fn read(headers: &HeaderMap) -> Self {
+        let mut metadata = Self::default();
+        for (name, value) in headers {
+            match name.as_str() {
+                "grpc-timeout" => metadata.timeout = grpc_timeout(value),
+                "weir-store-timeout" => metadata.store_timeout = store_timeout(value),
+                "weir-leases" => metadata.is_marked = value == "1",
+                _ => {}
+            }
+        }
+        metadata
+    }
+}
+
+fn store_timeout(value: &HeaderValue) -> Option<Duration> {
+    let timeout = humantime::parse_duration(value.to_str().ok()?);
     timeout.ok().filter(|timeout| !timeout.is_zero())
 }
 
-pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(&GRPC_TIMEOUT)?.to_str().ok()?;
+fn grpc_timeout(value: &HeaderValue) -> Option<Duration> {
+    let text = value.to_str().ok()?;
     let (digits, unit) = text.split_at(text.len().checked_sub(1)?);
     let nanos_in_unit: u64 = match unit {
         "H" => 3_600_000_000_000,

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use foldhash::quality::RandomState;
 use opentelemetry::KeyValue;
 use serde::Serialize;
@@ -35,7 +36,8 @@ pub struct Observed<'a, 'r> {
     pub descriptor: &'a Descriptor,
     pub found: &'a Match<'r>,
     pub status: &'a Status,
-    pub secret: &'a Secret,
+    /// Few calls need it.
+    pub secret: &'a ArcSwap<Secret>,
 }
 
 #[derive(Serialize)]
@@ -53,7 +55,8 @@ impl Observed<'_, '_> {
     fn label(&self, request: &Request) -> Label {
         let (rule, descriptor) = (
             self.found.rule.label.to_string(),
-            self.found.display(self.descriptor, Some(self.secret)),
+            self.found
+                .display(self.descriptor, Some(&self.secret.load())),
         );
         Label {
             domain: printable(&request.domain),

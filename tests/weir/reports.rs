@@ -1,9 +1,11 @@
 //! Configs that report a cost after the response, in a call that nothing marks as such.
 
+use envoy_types::pb::google::protobuf::UInt64Value;
 use weir::{Descriptor, Request};
 
 use crate::cost::RATES;
 use crate::support::rig::*;
+use crate::support::weir::{Weir, request};
 use crate::support::{per_user, rules};
 
 on_both_stores!(
@@ -11,6 +13,7 @@ on_both_stores!(
     an_ordinary_cost_that_does_not_fit_is_not_recorded,
     two_requests_pass_whatever_their_first_call_costs,
     each_cheaper_call_earns_one_report,
+    calls_of_any_kind_earn_one_each,
     a_look_does_not_make_denied_calls_count,
     some_calls_are_never_reports,
 );
@@ -57,6 +60,29 @@ async fn each_cheaper_call_earns_one_report(on: On) {
         }
         rig.reload(&per_user("unit: hour, requests_per_unit: 5000"));
         assert_eq!(rig.ask(ANN).await.left(0), 5000 - 30 * cost - 3000 - 1);
+    }
+}
+
+async fn calls_of_any_kind_earn_one_each(on: On) {
+    let inherited = Descriptor {
+        hits: weir::Hits::Inherited(500),
+        ..descriptor(ANN)
+    };
+    for (firsts, used) in [
+        (vec![inherited], 500),
+        (vec![costing(0, ANN), descriptor(ANN)], 1),
+        (vec![costing(2, ANN), costing(2, ANN), costing(0, ANN)], 4),
+    ] {
+        let rig = Rig::new(on, &hourly("")).await;
+        for first in &firsts {
+            assert!(rig.decide([first.clone()]).await.passed());
+        }
+        for _ in 0..10 {
+            rig.spend(2000, ANN).await;
+        }
+        rig.reload(&per_user("unit: hour, requests_per_unit: 50000"));
+        let recorded = 2000 * firsts.len() as u32;
+        assert_eq!(rig.spend(0, ANN).await.left(0), 50_000 - used - recorded);
     }
 }
 
@@ -144,5 +170,19 @@ async fn an_ordinary_cost_that_does_not_fit_is_not_recorded(on: On) {
         }
         assert_eq!(passed, 3, "minute {minute}");
         assert!(rig.spend(1, "user=ann").await.passed());
+    }
+}
+
+#[tokio::test]
+async fn the_mark_is_read_from_a_calls_metadata() {
+    let weir = Weir::start(&hourly(""), &[]).await;
+    for (user, mark, left) in [("user=ann", "1", 999), ("user=bob", "0", 0)] {
+        weir.ask(user).await;
+        let mut dear = tonic::Request::new(request(user));
+        dear.get_mut().descriptors[0].hits_addend = Some(UInt64Value { value: 2000 });
+        dear.metadata_mut()
+            .insert("weir-leases", mark.parse().unwrap());
+        weir.client().should_rate_limit(dear).await.unwrap();
+        assert_eq!(weir.left("api", user).await, left);
     }
 }

@@ -12,6 +12,7 @@ on_both_stores!(
     a_status_refunds_or_resets,
     it_is_settled_against_the_time_of_its_charge,
     a_lease_outlives_its_rules_and_cannot_be_forged,
+    a_lease_that_a_call_returns_twice_is_settled_once,
 );
 
 const ANN: &str = "user=ann";
@@ -139,6 +140,14 @@ async fn a_lease_outlives_its_rules_and_cannot_be_forged(on: On) {
     assert_eq!(left(&rig, ANN).await, 1600);
     rig.decide([ending(&granted, ",cost=100")]).await;
     assert_eq!(left(&rig, ANN).await, 1900);
+}
+
+async fn a_lease_that_a_call_returns_twice_is_settled_once(on: On) {
+    let rig = Rig::new(on, &budget("reserve: 400")).await;
+    let (granted, _other) = (rig.ask(ANN).await, rig.ask(ANN).await);
+    let end = ending(&granted, ",cost=100");
+    rig.decide([end.clone(), end]).await;
+    assert_eq!(left(&rig, ANN).await, 500);
 }
 
 #[tokio::test]

@@ -8,7 +8,8 @@ use super::recent::RECHECK;
 use super::unsent::Deferred;
 use super::{Debt, Due, Entry, Mode, Now, Terms};
 use crate::model::{
-    Action, Algorithm, Check, FailurePolicy, Limit, Millis, Penalty, Reading, Standing, Unit,
+    Action, Algorithm, Charging, Check, FailurePolicy, Limit, Millis, Penalty, Reading, Standing,
+    Unit, Unmarked,
 };
 
 /// When only this replica's share is spent, the same call may pass on another, or once Redis answers.
@@ -112,24 +113,28 @@ impl Entry {
             _ if let (Standing::Over, Some(penalty)) = (assessed.standing, check.limit.penalty) => {
                 Some(strike(penalty, &reading))
             }
-            Action::Watch if reading.fits() && terms.may_admit() => Some(admit(0, 0)),
+            Action::Watch if reading.fits() && terms.may_admit() => Some(admit(0, Unmarked::CHECK)),
             Action::Watch => None,
-            Action::Spend { cost, charging, .. } => match charging.report_weight() {
-                Some(weight) if reading.is_charged() => {
-                    estimate.keeps_credit().then_some(admit(cost, weight))
-                }
-                // It may be a report, whose credit only Redis or another replica knows of.
-                Some(weight @ 1..)
-                    if cost > weight.into() && !terms.is_denied && self.is_mirror_stale(now) =>
-                {
-                    Some(Action::Report {
+            Action::Spend {
+                cost,
+                charging: Charging::Unmarked(kind),
+                ..
+            } => {
+                if reading.is_charged() {
+                    estimate.keeps_credit().then_some(admit(cost, kind))
+                } else {
+                    // Only Redis or another replica may know of its credit.
+                    let (weight, at) = (kind.weight, reading.at);
+                    let may_be_report =
+                        kind.may_be_report && cost > weight.into() && !terms.is_denied;
+                    (may_be_report && self.is_mirror_stale(now)).then_some(Action::Report {
                         cost,
-                        at: reading.at,
+                        at,
                         weight,
                     })
                 }
-                _ => None,
-            },
+            }
+            Action::Spend { .. } => None,
             other => Some(other),
         };
         Some((reading, action))
@@ -267,11 +272,11 @@ impl Entry {
     }
 }
 
-fn admit(cost: u64, weight: u32) -> Action {
+fn admit(cost: u64, kind: Unmarked) -> Action {
     Action::Admit {
         cost,
         calls: 1,
-        weight,
+        kind,
     }
 }
 

@@ -3,7 +3,7 @@
 use super::outline::{Outline, PARTS, narrow};
 use crate::algorithm::{Counter, Credit, Hit};
 use crate::counters::redis::Snapshot;
-use crate::model::{Action, Algorithm, Limit, MAX_COST, Millis, Reading};
+use crate::model::{Action, Algorithm, Limit, Millis, Reading, Unmarked};
 
 #[derive(Default)]
 pub(super) struct Mirror {
@@ -347,17 +347,12 @@ fn end_of(limit: &Limit, hit: &Hit) -> Millis {
     }
 }
 
-/// Or the restored usage would pass for that of calls with one hit, and earn their credits.
+/// Every replica restores, so each brings back one credit at most.
 fn reopen(credit: Credit, now: Millis) -> Action {
-    let (cost, calls) = if credit.until > now {
-        (0, credit.calls)
-    } else {
-        (MAX_COST, 0)
-    };
     Action::Admit {
-        cost,
-        calls,
-        weight: u32::MAX,
+        cost: 0,
+        calls: (credit.until > now).into(),
+        kind: Unmarked::CHECK,
     }
 }
 

@@ -87,6 +87,8 @@ impl Entry {
                 self.owe_what_can_be_repeated(debt, now);
                 if self.holds_slot_of(check) {
                     self.owe_charge(check, debt, now);
+                } else if let Action::Record { cost, at } = check.action {
+                    self.raise_mirror([Hit::new(cost, at)]);
                 } else if debt.is_charged {
                     self.land(cost);
                     self.raise_mirror([Hit::new(cost, now.on_server())]);

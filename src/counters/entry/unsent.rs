@@ -55,10 +55,7 @@ impl Deferred {
     pub fn is_safe_to_repeat(&self) -> bool {
         matches!(
             self.action,
-            Action::Occupy { .. }
-                | Action::Release { .. }
-                | Action::Admit { cost: 0, .. }
-                | Action::Peek
+            Action::Occupy { .. } | Action::Release { .. } | Action::Peek
         )
     }
 
@@ -66,17 +63,13 @@ impl Deferred {
     fn absorb(&mut self, other: &Self, limit: &Limit) -> bool {
         match (&mut self.action, other.action) {
             (
-                Action::Admit {
-                    cost,
-                    calls,
-                    weight,
-                },
+                Action::Admit { cost, calls, kind },
                 Action::Admit {
                     cost: other_cost,
                     calls: more,
-                    weight: other_weight,
+                    kind: other_kind,
                 },
-            ) if (*cost, *weight) == (other_cost, other_weight) => {
+            ) if (*cost, *kind) == (other_cost, other_kind) => {
                 *calls = calls.saturating_add(more);
                 self.made_at = other.made_at;
             }
@@ -194,7 +187,9 @@ impl Unsent {
     pub fn defer(&mut self, limit: &Limit, mut deferred: Deferred, now: Now) {
         match deferred.action {
             Action::Refund { cost, at: None } => {
-                let cost = self.cancel_hits(cost);
+                let left = self.cancel_hits(cost);
+                // The most that there is stands for all, however much of it was here.
+                let cost = if cost == MAX_COST { cost } else { left };
                 if cost == 0 {
                     return;
                 }
@@ -262,9 +257,13 @@ impl Unsent {
         }
     }
 
+    /// Not one of everything, which would then take the hits that came after it.
     pub fn delay_refunds(&mut self, until: Millis) {
         for deferred in &mut self.actions {
-            if let Action::Refund { .. } = deferred.action {
+            if let Action::Refund {
+                cost: ..MAX_COST, ..
+            } = deferred.action
+            {
                 deferred.due_at = deferred.due_at.max(until);
             }
         }

@@ -105,8 +105,7 @@ struct Order {
     ending: u8,
     wants_snapshot: bool,
     cost: u64,
-    /// A time or a weight, as the action needs.
-    since: u64,
+    detail: u64,
 }
 
 pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
@@ -129,7 +128,7 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
                 },
                 wants_snapshot: job.group.wants_snapshot(index),
                 cost,
-                since: since(check.action),
+                detail: detail(check.action),
             };
             checks.put_u16_le(keys.insert_full(check.key).0 as u16 + 1);
             checks.put_u16_le(orders.insert_full(order).0 as u16 + 1);
@@ -151,7 +150,7 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
             order.wants_snapshot.into(),
         ]);
         input.put_uint_le(order.cost.min(MAX_WIDE), WIDE);
-        input.put_uint_le(order.since, WIDE);
+        input.put_uint_le(order.detail, WIDE);
     }
     input.append(&mut checks);
 
@@ -193,7 +192,7 @@ fn action_code(action: Action) -> (u8, u64, u64) {
             charging,
             lease,
         } => match charging {
-            Charging::Unmarked | Charging::MayBeReport { .. } => (0, cost, lease),
+            Charging::Unmarked(kind) => (0, cost, kind.may_be_report.into()),
             Charging::IfAdmitted => (1, cost, lease),
             Charging::Always => (2, cost, lease),
         },
@@ -204,7 +203,11 @@ fn action_code(action: Action) -> (u8, u64, u64) {
         Action::Release { lease } => (7, 0, lease),
         Action::Reset => (8, 0, 0),
         Action::Report { cost, at, .. } => (9, cost, at),
-        Action::Admit { cost, calls, .. } => (13, cost, calls.into()),
+        Action::Admit { cost, calls, kind } => (
+            13,
+            cost,
+            2 * u64::from(calls) + u64::from(kind.may_be_report),
+        ),
         Action::Restore { cost, at, .. } => (10, cost, at),
         Action::Penalize {
             strikes,
@@ -214,11 +217,16 @@ fn action_code(action: Action) -> (u8, u64, u64) {
     }
 }
 
-fn since(action: Action) -> u64 {
+/// A time, or the weight of a hit.
+fn detail(action: Action) -> u64 {
     match action {
         Action::Restore { since, .. } => since,
-        Action::Spend { charging, .. } => charging.report_weight().unwrap_or(0).into(),
-        Action::Report { weight, .. } | Action::Admit { weight, .. } => weight.into(),
+        Action::Spend {
+            charging: Charging::Unmarked(kind),
+            ..
+        }
+        | Action::Admit { kind, .. } => kind.weight.into(),
+        Action::Report { weight, .. } => weight.into(),
         _ => 0,
     }
 }

@@ -5,7 +5,8 @@ use super::link::HEALTHY;
 use super::traffic::Kind;
 use super::world::World;
 use crate::settlement::ending;
-use crate::support::rig::{DAY, SECOND};
+use crate::support::per_user;
+use crate::support::rig::{DAY, SECOND, Told};
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
@@ -64,4 +65,21 @@ async fn on_any_replica_and_in_an_outage() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_reset_in_an_outage_spares_later_hits() {
+    let rules = per_user("unit: day, requests_per_unit: 90, reset_on: 2xx");
+    let world = World::new(3, &rules, 0).await;
+    world.set(Down);
+    world.sleep(SECOND).await;
+    let success = world.ask(0, "user=ann").await;
+    world.decide(0, vec![ending(&success, ",status=200")]).await;
+    for _ in 0..5 {
+        assert!(world.ask(0, "user=ann").await.passed());
+    }
+    world.set(HEALTHY);
+    world.sleep(2 * SECOND).await;
+    assert_eq!(world.left_in_redis(&rules, "user=ann").await, 85);
 }

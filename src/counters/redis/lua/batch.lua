@@ -2,7 +2,7 @@
 -- Redis has no rollback, so nothing is written until everything is decided.
 
 local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, max_delay, after, block
-local ORDER = '<HBBBBI6I6' -- limit, action, role, ending, wants a snapshot, cost, since: what many checks share
+local ORDER = '<HBBBBI6I6' -- limit, action, role, ending, wants a snapshot, cost, detail: what many checks share
 local SHOWN = '<HdI6I6HI6I4I4I4' -- check, level, time, credit, calls, blocked until, fresh, the log's first and last byte
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
@@ -30,10 +30,10 @@ for index = 1, limit_count do
   }
 end
 for index = 1, order_count do
-  local limit, action, role, ending, shows, cost, since
-  limit, action, role, ending, shows, cost, since, offset = unpack(ORDER, input, offset)
+  local limit, action, role, ending, shows, cost, detail
+  limit, action, role, ending, shows, cost, detail, offset = unpack(ORDER, input, offset)
   orders[index] = {
-    limit = limits[limit], action = action, role = role, ending = ending, shows = shows == 1, cost = cost, since = since,
+    limit = limits[limit], action = action, role = role, ending = ending, shows = shows == 1, cost = cost, detail = detail,
   }
 end
 local check_count = (#input + 1 - offset) / CHECK_SIZE
@@ -86,8 +86,9 @@ for check = 1, 3 * check_count, 3 do
       if limit.bucket then in_use = counter.fresh > limit.little end
       if in_use or counter.marks then
         flags = flags + IN_USE
-        if order.shows or shown_after[key] or remaining == 0 or counter.marks then shown_after[key] = at end
+        if order.shows or remaining == 0 or counter.marks then shown_after[key] = at end
       end
+      if shown_after[key] then shown_after[key] = at end
       numbers[at], numbers[at + 1], numbers[at + 2] = remaining * 256 + flags, reset, final_wait
     end
     first, admitted, has_quota, quota_left = check + 3, true, false, false

@@ -48,14 +48,13 @@ local function assess(counter, order)
   return counter.marks and block_left(counter, limit) > 0 and BLOCKED or OVER, wait
 end
 
--- The flags, what remains, the reset and the wait. `operand` is a lease or a time, as the action needs.
+-- The flags, what remains, the reset and the wait. wire.rs says what `operand` and `detail` are for each action.
 local function settle(counter, order, operand, standing, wait, admitted)
   local limit, action, cost = order.limit, order.action, order.cost
   local algorithm, passed, charge = limit.algorithm, admitted and standing == FITS, 0
   if action <= SPEND_ALWAYS then
-    -- `since` is the weight of a hit, for a call that may be a report.
-    local is_report = action == SPEND_UNMARKED and (counter.marks or order.since > 0)
-      and admit(counter, limit, cost, passed and 1 or 0, order.since, order.since > 0)
+    local is_report = action == SPEND_UNMARKED and (counter.marks or cost > order.detail)
+      and offer(account(counter, limit, cost, order.detail), cost, operand == 1, passed)
     if is_report or action == SPEND_ALWAYS then
       charge = REGARDLESS
     elseif passed then
@@ -68,16 +67,16 @@ local function settle(counter, order, operand, standing, wait, admitted)
   elseif action > PEEK or action == WATCH and passed then
     local missed = false
     if action == WATCH then
-      admit(counter, limit, 0, 1, 0)
+      admit(account(counter, limit, 0, 1), 0, 1, false)
     elseif action == ADMIT then
-      admit(counter, limit, cost, operand, order.since)
+      admit(account(counter, limit, cost, order.detail), cost, floor(operand / 2), operand % 2 == 1)
     elseif action == REFUND then
       algorithm.remove(counter, limit, cost, min(operand, now), 0)
     elseif action == RECORD or action == REPORT then
-      missed = action == REPORT and not admit(counter, limit, cost, 0, order.since, true)
+      missed = action == REPORT and not offer(account(counter, limit, cost, order.detail), cost, true, false)
       if not missed then algorithm.add(counter, limit, cost, min(operand, now), 0) end
     elseif action == RESTORE then
-      local missing = cost - algorithm.used(counter, limit, order.since)
+      local missing = cost - algorithm.used(counter, limit, order.detail)
       if missing > 0 then algorithm.add(counter, limit, missing, min(operand, now), 0) end
     elseif action == PENALIZE and limit.block > 0 then
       marks_of(counter).blocked_until = max(marks_of(counter).blocked_until, operand)

@@ -14,29 +14,41 @@ local function advance_credit(marks)
   end
 end
 
--- Counts `calls` admitted ones, or one that is taken for a report, and returns whether it is.
-local function admit(counter, limit, cost, calls, weight, may_be_report)
+-- Nil where the counter keeps no account, and this call starts none.
+local function account(counter, limit, cost, weight)
   local marks = counter.marks
-  if not marks or marks.credit == 0 then
-    if cost > 0 and (weight == 0 or cost <= weight) then return false end
-    marks = marks_of(counter)
-    marks.credit, marks.calls = 1, 0
-    if cost > 0 then
-      marks.credit, marks.calls = weight, min(floor(limit.algorithm.used(counter, limit, 0) / weight), MAX_CALLS)
-    end
-    changed[counter] = true
+  if marks and marks.credit > 0 then return marks end
+  if cost > 0 and cost <= weight then return end
+  marks, changed[counter] = marks_of(counter), true
+  marks.credit, marks.calls = 1, 0
+  if cost > 0 then
+    local used = limit.algorithm.used(counter, limit, 0)
+    marks.credit, marks.calls = weight, used < cost and min(floor(used / weight), MAX_CALLS) or 0
   end
-  local earned_for = marks.credit < EARLIEST_TIME and marks.credit or 0
-  local is_report = may_be_report and marks.calls > 0 and cost > earned_for
-  if is_report then calls = 1 end
-  if cost > earned_for then
+  return marks
+end
+
+local function credit_cost(marks)
+  return marks.credit < EARLIEST_TIME and marks.credit or 0
+end
+
+local function admit(marks, cost, calls, may_be_reports)
+  if not marks then return end
+  local known = credit_cost(marks)
+  if may_be_reports and cost > known then
     local taken = min(calls, marks.calls)
     marks.calls, calls = marks.calls - taken, calls - taken
   end
   if calls > 0 then
-    marks.calls = min(calls + (cost == earned_for and marks.calls or 0), MAX_CALLS)
-    marks.credit = cost == 0 and now + WATCH_TIME or cost
+    if marks.calls == 0 or known > 2 * cost + 2 then marks.calls, known = 0, 0 end
+    marks.calls, known = min(marks.calls + calls, MAX_CALLS), max(known, cost)
+    marks.credit = known == 0 and now + WATCH_TIME or known
   end
   advance_credit(marks)
+end
+
+local function offer(marks, cost, may_be_report, passed)
+  local is_report = marks and may_be_report and marks.calls > 0 and cost > credit_cost(marks)
+  if is_report or passed then admit(marks, cost, 1, may_be_report) end
   return is_report
 end

@@ -6,7 +6,7 @@ local TRAILER, TRAILER_SIZE = '<BBBHdI6', 19 -- kind, bytes before it, log's sta
 -- The second and fourth are only the low bytes, which keeps one hit in Redis's 48-byte size class.
 local PLAIN, MARKED = 0xF1, 0xF2
 -- With marks, the trailer has no use for a start or a step. This start says that the step is the credit's calls.
-local HAS_CALLS, MAX_CALLS = 2, 65535
+local HAS_CALLS, MAX_CALLS, CALLS_IF_UNSTATED = 2, 65535, 32
 local MAX_LEVEL = 1e22
 -- Expired entries stay in front of the log until there are this many bytes of them.
 local MAX_WASTE = 255
@@ -25,7 +25,7 @@ local function decode(raw, limit)
   if kind == MARKED then
     local whole, credit, blocked_until, strikes, struck_at, log, after = pcall(unpack, MARKS, raw)
     if not whole or #log % limit.entry_size ~= 0 then return end
-    local calls = from == HAS_CALLS and expiry_step or MAX_CALLS
+    local calls = from == HAS_CALLS and expiry_step or CALLS_IF_UNSTATED
     counter.marks, counter.expiry_step = new_marks(credit, calls, blocked_until, strikes, struck_at, log), false
     counter.from, from = after, after
   elseif kind ~= PLAIN then
