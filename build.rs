@@ -9,6 +9,26 @@ use prost_types::field_descriptor_proto::Type;
 use prost_types::{DescriptorProto, FieldDescriptorProto};
 
 const FOLDER: &str = "src/proto";
+const FROM_ENVOY_TYPES: [(&str, &str); 6] = [
+    (".google.protobuf.Struct", "google::protobuf::Struct"),
+    (".google.rpc", "google::rpc"),
+    (
+        ".envoy.config.core.v3.HeaderValueOption",
+        "envoy::config::core::v3::HeaderValueOption",
+    ),
+    (
+        ".envoy.service.auth.v3.CheckResponse",
+        "envoy::service::auth::v3::CheckResponse",
+    ),
+    (
+        ".envoy.service.auth.v3.DeniedHttpResponse",
+        "envoy::service::auth::v3::DeniedHttpResponse",
+    ),
+    (
+        ".envoy.service.auth.v3.OkHttpResponse",
+        "envoy::service::auth::v3::OkHttpResponse",
+    ),
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={FOLDER}");
@@ -30,7 +50,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         file.source_code_info = None;
         file.message_type.iter_mut().for_each(strings_to_bytes);
     }
-    prost_build::Config::new()
+    let mut config = prost_build::Config::new();
+    for (name, path) in FROM_ENVOY_TYPES {
+        config.extern_path(name, format!("::envoy_types::pb::{path}"));
+    }
+    config
         .bytes(["."])
         .include_file("protos.rs")
         .compile_fds(set)?;

@@ -109,6 +109,11 @@ static_resources:
                                           text: "has(response.code) ? response.code : 0"
                         - match: {prefix: /}
                           route: {cluster: app}
+                          # This set-up limits only logins.
+                          typed_per_filter_config:
+                            envoy.filters.http.ratelimit:
+                              "@type": type.googleapis.com/envoy.config.route.v3.FilterConfig
+                              disabled: true
 
                 local_reply_config:
                   mappers:

@@ -13,11 +13,19 @@ mod model;
 
 mod algorithm;
 
+mod problem;
+
+mod finding;
+
+mod yaml;
+
 mod rules;
 
 mod engine;
 
 mod authz;
+
+mod lint;
 
 mod proto;
 
@@ -28,6 +36,8 @@ mod telemetry;
 mod counters;
 
 mod source;
+
+mod offline;
 
 mod limiter;
 

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use prost_types::Struct;
-use prost_types::value::Kind;
+use envoy_types::pb::google::protobuf::Struct;
+use envoy_types::pb::google::protobuf::value::Kind;
 use sha2::{Digest, Sha256};
 
 use super::HttpRequest;

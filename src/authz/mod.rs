@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use prost_types::Struct;
+use envoy_types::pb::google::protobuf::Struct;
 
 pub use identity::Caller;
 

@@ -3,15 +3,17 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::output::Format;
-use super::{Offline, envoy};
+use super::offline::{self, Offline};
+use super::output::{Format, counted};
+use crate::finding::{Finding, Id};
+use crate::lint;
 use crate::model::{Algorithm, Unit};
-use crate::rules::{Problem, Rules};
+use crate::rules::{Location, Problems, Rules};
 use crate::server::HeaderStyle;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Files, or folders of .yaml and .yml files. They are checked together, as they would be served
+    /// Rule files, folders of them, or Kubernetes manifests. `-` is standard input. They are checked together, as they would be served
     #[arg(
         value_name = "PATH",
         env = "WEIR_RULES",
@@ -20,9 +22,20 @@ pub struct Options {
         hide_env_values = true
     )]
     paths: Vec<PathBuf>,
-    /// Also check that this Envoy config and the rules fit together. Repeatable
+    /// Also check that this Envoy config and the rules fit together. Several are read as one
     #[arg(long, value_name = "FILE")]
     envoy: Vec<PathBuf>,
+    /// Accept the findings with this id. Repeatable
+    #[arg(
+        long,
+        value_name = "ID",
+        value_delimiter = ',',
+        hide_possible_values = true
+    )]
+    allow: Vec<Id>,
+    /// Exit with 1 on a note too
+    #[arg(long)]
+    strict: bool,
     /// The header style that Weir will be run with
     #[arg(
         long,
@@ -43,74 +56,114 @@ struct Report {
     rules: usize,
     domains: usize,
     version: Option<String>,
-    problems: Vec<Problem>,
-    notes: Vec<Problem>,
+    problems: Vec<Item>,
+    notes: Vec<Item>,
+    /// Findings that `--allow` accepted.
+    allowed: usize,
+}
+
+#[derive(Serialize)]
+struct Item {
+    #[serde(flatten)]
+    location: Location,
+    message: String,
+    /// What keeps a file from loading has none, and cannot be allowed.
+    id: Option<Id>,
 }
 
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let report = match options.offline.load(options.paths) {
-        Err(problems) => Report {
-            problems: problems.0,
+    let report = check(&options).unwrap_or_else(|Problems(problems)| {
+        let items = problems.into_iter().map(|problem| Item {
+            location: problem.location,
+            message: problem.message,
+            id: None,
+        });
+        Report {
+            problems: items.collect(),
             ..Report::default()
-        },
-        Ok(rules) => {
-            let problems = envoy::check(&options.envoy, &rules, options.headers);
-            let notes = rules
-                .notes
-                .iter()
-                .cloned()
-                .chain(long_sliding_windows(&rules))
-                .collect();
-            let (count, domains, version) = (
-                rules.written().count(),
-                rules.domains().len(),
-                Some(rules.version.to_string()),
-            );
-            Report {
-                ok: problems.is_empty(),
-                rules: count,
-                domains,
-                version,
-                problems,
-                notes,
-            }
         }
-    };
+    });
     options.format.print(&report, in_words, report.ok)
 }
 
+fn check(options: &Options) -> Result<Report, Problems> {
+    let rules = options.offline.load(&options.paths)?;
+    let configs = options.envoy.iter().map(|path| offline::read(path));
+    let configs = configs.collect::<Result<Vec<_>, _>>()?;
+    let of_envoy = lint::check(&configs, &rules, options.headers == HeaderStyle::XRatelimit)?;
+    let mut report = Report {
+        rules: rules.written().count(),
+        domains: rules.domains().len(),
+        version: Some(rules.version.to_string()),
+        ..Report::default()
+    };
+    for finding in rules
+        .notes
+        .iter()
+        .cloned()
+        .chain(long_sliding_windows(&rules))
+        .chain(of_envoy)
+    {
+        let Finding {
+            location,
+            id,
+            message,
+            is_certain,
+        } = finding;
+        let item = Item {
+            location,
+            message,
+            id: Some(id),
+        };
+        if options.allow.contains(&id) {
+            report.allowed += 1;
+        } else if is_certain || options.strict {
+            report.problems.push(item);
+        } else {
+            report.notes.push(item);
+        }
+    }
+    report.ok = report.problems.is_empty();
+    Ok(report)
+}
+
 /// Whoever comes from envoyproxy/ratelimit expects these to start again at midnight.
-fn long_sliding_windows(rules: &Rules) -> impl Iterator<Item = Problem> {
+fn long_sliding_windows(rules: &Rules) -> impl Iterator<Item = Finding> {
     rules.written().filter_map(|rule| {
-        let mut limits =
-            rule.effect.limits.iter().filter(|written| !written.has_own_algorithm).map(|written| written.limit);
-        let limit = limits
-            .find(|limit| limit.algorithm == Algorithm::SlidingWindow && limit.window.millis() >= Unit::Day.millis())?;
-        let message = format!(
-            "{limit} is a sliding window: for a quota that starts again on the clock, set `algorithm: fixed_window`"
-        );
-        Some(Problem { location: rule.location.clone(), message })
+        let by_default = rule
+            .effect
+            .limits
+            .iter()
+            .filter(|written| !written.has_own_algorithm);
+        let limit = by_default.map(|written| written.limit).find(|limit| {
+            limit.algorithm == Algorithm::SlidingWindow
+                && limit.window.millis() >= Unit::Day.millis()
+        })?;
+        let cure = "for a quota that starts again on the clock, set `algorithm: fixed_window`";
+        Some(Id::SlidingQuota.note(
+            rule.location.clone(),
+            format!("{limit} is a sliding window: {cure}"),
+        ))
     })
 }
 
 fn in_words(report: &Report) -> String {
-    let notes = report
+    let line = |kind: &str, item: &Item| {
+        let id = item.id.map(|id| format!(" [{id}]")).unwrap_or_default();
+        format!("{}: {kind}{}{id}", item.location, item.message)
+    };
+    let mut lines: Vec<_> = report
         .notes
         .iter()
-        .map(|note| format!("{}: note: {}", note.location, note.message));
-    let counted =
-        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let version = report.version.as_ref().filter(|_| report.ok);
-    let verdict = version.map(|version| {
-        format!(
-            "OK: {} in {}, version {version}",
+        .map(|note| line("note: ", note))
+        .collect();
+    lines.extend(report.problems.iter().map(|problem| line("", problem)));
+    if let Some(version) = report.version.as_ref().filter(|_| report.ok) {
+        let (rules, domains) = (
             counted(report.rules, "rule"),
-            counted(report.domains, "domain")
-        )
-    });
-    notes
-        .chain(report.problems.iter().map(Problem::to_string))
-        .chain(verdict)
-        .collect::<Vec<_>>()
-        .join("\n")
+            counted(report.domains, "domain"),
+        );
+        lines.push(format!("OK: {rules} in {domains}, version {version}"));
+    }
+    lines.join("\n")
 }

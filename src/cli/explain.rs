@@ -1,10 +1,9 @@
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use serde::Serialize;
 
-use super::Offline;
+use super::offline::RulesOption;
 use super::output::{self, Format};
 use crate::authz::{Caller, HttpRequest, Pair};
 use crate::model::{Descriptor, Entry};
@@ -16,18 +15,8 @@ pub struct Options {
     /// key=value,key=value
     #[arg(required_unless_present = "path", conflicts_with = "RequestOptions")]
     descriptor: Option<Descriptor>,
-    /// A rule file, or a folder of .yaml and .yml files. Repeatable
-    #[arg(
-        long,
-        env = "WEIR_RULES",
-        value_name = "PATH",
-        default_value = "config",
-        value_delimiter = ';',
-        hide_env_values = true
-    )]
-    rules: Vec<PathBuf>,
     #[command(flatten)]
-    offline: Offline,
+    rules: RulesOption,
     #[command(flatten)]
     format: Format,
     #[command(flatten, next_help_heading = "A request, as ext_authz would see it")]
@@ -73,7 +62,7 @@ struct ExplainedRequest {
 }
 
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let rules = options.offline.load(options.rules)?;
+    let rules = options.rules.load()?;
     if let Some(descriptor) = options.descriptor {
         let (explanation, _) = rules.explain(&options.domain, &descriptor, None);
         return options

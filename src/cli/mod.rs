@@ -3,15 +3,17 @@
 mod check;
 mod client;
 mod compat;
-mod envoy;
 mod explain;
+mod offline;
 mod output;
+mod replay;
 mod serve;
 mod setup;
+mod test;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -19,8 +21,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use self::output::print;
 use self::serve::ServeOptions;
 use crate::model::Algorithm;
-use crate::rules::{self, Problem, Problems, Rules};
-use crate::source::Files;
+use crate::rules;
 
 /// An exact, fast rate limit service for Envoy.
 ///
@@ -43,15 +44,21 @@ enum Command {
     /// Answer Envoy's calls
     #[command(after_help = examples!("serve", "serve --rules /etc/weir --redis redis://redis:6379 --grpc 0.0.0.0:8081"))]
     Serve(Box<ServeOptions>),
-    /// Write starter rule files, and the Envoy configs that go with them
+    /// Write starter rule files, their tests, and the Envoy configs that go with them
     #[command(after_help = examples!("init", "init my-gateway"))]
     Init(setup::InitOptions),
     /// Validate rules, and report every problem
-    #[command(after_help = examples!("check config/", "check config/ --envoy envoy/envoy.yaml"))]
+    #[command(after_help = examples!("check config/", "check config/ --envoy envoy/envoy.yaml", "check - --envoy - < manifests.yaml"))]
     Check(check::Options),
     /// Show which rule a descriptor matches, or why none does
     #[command(after_help = examples!("explain api path=/login,user=ann", "explain edge --method POST --path /login --header 'x-api-key: KEY'"))]
     Explain(explain::Options),
+    /// Run timelines of calls against rules, on a virtual clock
+    #[command(after_help = examples!("test", "test limits.test.yaml --rules limits.yaml"))]
+    Test(test::Options),
+    /// Show whom a change of rules would hit, from an audit log
+    #[command(after_help = examples!("replay audit.log --rules config/", "replay a.log b.log --rules next/ --max-calls 0.1%"))]
+    Replay(replay::Options),
     /// Show what a descriptor has left, on a running Weir
     #[command(after_help = examples!("usage api user=ann", "usage api user=ann --json --admin 127.0.0.1:6070"))]
     Usage(client::DescriptorOptions),
@@ -91,6 +98,8 @@ pub fn run() -> ExitCode {
         Command::Init(options) => setup::init(&options),
         Command::Check(options) => check::run(options),
         Command::Explain(options) => explain::run(options),
+        Command::Test(options) => test::run(options),
+        Command::Replay(options) => replay::run(options),
         Command::Usage(options) => client::about("usage", options),
         Command::Reset(options) => client::about("reset", options),
         Command::Top(options) => client::top(&options),
@@ -136,33 +145,5 @@ impl DefaultAlgorithm {
             Windowed::SlidingWindow => Algorithm::SlidingWindow,
             Windowed::FixedWindow => Algorithm::FixedWindow,
         }
-    }
-}
-
-/// For the commands that read rules without serving them.
-#[derive(clap::Args)]
-struct Offline {
-    #[command(flatten)]
-    algorithm: DefaultAlgorithm,
-    /// Read files of any name, and subfolders too, as envoyproxy/ratelimit does
-    #[arg(long)]
-    all_files: bool,
-}
-
-impl Offline {
-    fn load(&self, paths: Vec<PathBuf>) -> Result<Rules, Problems> {
-        if paths
-            .iter()
-            .any(|path| path.to_string_lossy().contains("://"))
-        {
-            return Err(Problem::in_file(
-                "rules",
-                "this command reads only files, and not etcd or xDS",
-            )
-            .into());
-        }
-        let mut files = Files::new(paths, self.algorithm.get());
-        files.takes_all = self.all_files;
-        rules::compile(&files.load())
     }
 }

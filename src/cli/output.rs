@@ -45,6 +45,10 @@ impl Format {
     }
 }
 
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(
@@ -69,12 +73,10 @@ pub fn explanation(explanation: &Explanation) -> String {
     let mut facts = vec![("Descriptor", descriptor.clone())];
     facts.extend((!matched).then(|| ("No rule", summary.clone())));
     let heading = if *matched { "Rule" } else { "Nearest rule" };
-    facts.extend(rule.as_ref().map(|rule| {
-        (
-            heading,
-            format!("{}  ({}:{})", rule.path, rule.file, rule.line),
-        )
-    }));
+    facts.extend(
+        rule.as_ref()
+            .map(|rule| (heading, format!("{}  ({})", rule.path, rule.location()))),
+    );
     facts.extend((*matched && limits.is_empty()).then(|| ("Effect", summary.clone())));
     let facts = table(facts.into_iter().map(|(name, fact)| [name.into(), fact]));
     if limits.is_empty() {

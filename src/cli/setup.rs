@@ -15,7 +15,7 @@ macro_rules! shipped {
     ($($path:literal),+ $(,)?) => { [$(($path, include_str!(concat!("../../", $path)))),+] };
 }
 
-const STARTERS: [(&str, &str); 8] = shipped![
+const STARTERS: [(&str, &str); 12] = shipped![
     "config/api.yaml",
     "envoy/envoy.yaml",
     "config/edge.yaml",
@@ -24,6 +24,10 @@ const STARTERS: [(&str, &str); 8] = shipped![
     "envoy/llm.yaml",
     "config/login.yaml",
     "envoy/login.yaml",
+    "config/tests/api.yaml",
+    "config/tests/edge.yaml",
+    "config/tests/llm.yaml",
+    "config/tests/login.yaml",
 ];
 
 #[derive(clap::Args)]
@@ -49,7 +53,9 @@ pub fn init(options: &InitOptions) -> Result<ExitCode> {
         write.with_context(|| format!("cannot write {}", path.display()))?;
         print(format_args!("Wrote {}", path.display()))?;
     }
-    print("\nIn that folder, run `weir`, and beside it `envoy -c envoy/envoy.yaml`.")
+    print(
+        "\nIn that folder, run `weir`, and beside it `envoy -c envoy/envoy.yaml`. After an edit, run `weir test`.",
+    )
 }
 
 #[derive(clap::Args)]

@@ -6,12 +6,24 @@ use crate::algorithm::Counter;
 use crate::model::{Action, Charge, Check, Clock, Count, Few, Millis, Reading, admits};
 
 /// The store where there is no Redis.
-pub(super) struct MemoryCounters {
-    pub table: CounterTable,
-    pub overflow: Overflow,
+pub struct MemoryCounters {
+    pub(super) table: CounterTable,
+    pub(super) overflow: Overflow,
 }
 
 impl MemoryCounters {
+    /// For a virtual clock, where no key may be lost.
+    pub fn unbounded(clock: Clock) -> Self {
+        let budget = Budget {
+            keys: usize::MAX / 2,
+            bytes: usize::MAX / 2,
+        };
+        Self {
+            table: CounterTable::new(budget, Evict::Nothing, clock.clone()),
+            overflow: Overflow::new(Budget { keys: 1, ..budget }, clock),
+        }
+    }
+
     pub fn decide(&self, checks: &[Check]) -> Few<Count> {
         let readings = self.table.decide(checks);
         let mut counts = Few::with_capacity(checks.len());

@@ -27,7 +27,8 @@ use tokio::time::Instant;
 
 pub use self::backend::{BackendKind, BackendStatus};
 pub use self::heartbeat::Domains;
-use self::memory::{CounterTable, MemoryCounters};
+use self::memory::CounterTable;
+pub use self::memory::MemoryCounters;
 use self::on_redis::RedisCounters;
 use self::overflow::Overflow;
 use self::redis::RedisSettings;
@@ -141,6 +142,10 @@ impl Counters {
             Store::Memory(memory) => memory.decide(call.checks),
             Store::Redis(redis) => redis.decide(call, deadline).await,
         }
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.settings.clock
     }
 
     pub(crate) fn now(&self) -> Millis {

@@ -7,4 +7,4 @@ pub mod leases;
 mod plan;
 
 pub use judge::{Undecided, judge, refuse};
-pub use plan::{Plan, PlanSettings, plan};
+pub use plan::{Part, Plan, PlanSettings, plan, plan_with};

@@ -10,7 +10,7 @@ use crate::model::{
     Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Lease, Limit, MAX_COST, Millis,
     Request, Role, SettlementTerms, StreamEnd,
 };
-use crate::rules::{Match, Replacement, RuleLimit, Rules};
+use crate::rules::{Domain, Match, Replacement, RuleLimit, Rules};
 
 /// A Lua function takes at most 8,000 values, and the script needs three for each check of a batch.
 const MAX_CHECKS: usize = 2048;
@@ -66,6 +66,18 @@ pub fn plan<'r>(
     settings: PlanSettings,
     new_lease: impl Fn() -> u64,
 ) -> Option<Plan<'r>> {
+    let find = |domain, index: usize| rules.find(domain, &request.descriptors[index]);
+    plan_with(rules, request, settings, new_lease, find)
+}
+
+/// As `plan`, where the caller finds the rule for the descriptor at each index.
+pub fn plan_with<'r>(
+    rules: &'r Rules,
+    request: &Request,
+    settings: PlanSettings,
+    new_lease: impl Fn() -> u64,
+    mut find: impl FnMut(Option<&'r Domain>, usize) -> Match<'r>,
+) -> Option<Plan<'r>> {
     if request.descriptors.len() > Request::MAX_DESCRIPTORS {
         return None;
     }
@@ -85,8 +97,8 @@ pub fn plan<'r>(
 
     // For each name, whether an enforced limit of that name is replaced too.
     let mut replaced: HashMap<_, bool> = HashMap::default();
-    for descriptor in &request.descriptors {
-        let found = rules.find(domain, descriptor);
+    for (index, descriptor) in request.descriptors.iter().enumerate() {
+        let found = find(domain, index);
         if found.is_too_costly {
             return None;
         }

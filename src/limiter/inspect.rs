@@ -5,6 +5,7 @@ use serde_json::json;
 use super::Limiter;
 use crate::model::{Action, Check, Descriptor, whole_seconds};
 use crate::rules::Explanation;
+use crate::telemetry::trail;
 
 impl Limiter {
     pub fn explain(&self, domain: &str, descriptor: &Descriptor) -> Explanation {
@@ -17,8 +18,8 @@ impl Limiter {
     }
 
     /// Forgets the usage and any penalty, on every replica. `None` if Redis does not answer.
-    pub async fn reset(&self, domain: &str, descriptor: &Descriptor) -> Option<Explanation> {
-        let explanation = self.inspect(domain, descriptor, Action::Reset).await?;
+    pub async fn reset(&self, domain: &str, asked: &Descriptor) -> Option<Explanation> {
+        let explanation = self.inspect(domain, asked, Action::Reset).await?;
         if explanation.matched {
             let Explanation {
                 domain,
@@ -28,10 +29,19 @@ impl Limiter {
             } = &explanation;
             let rule = rule.as_ref().map(|rule| &rule.path);
             tracing::info!(domain, descriptor, "usage reset");
-            self.observer.event(
-                "reset",
-                json!({"domain": domain, "descriptor": descriptor, "rule": rule}),
-            );
+            if let Some(audit) = &self.observer.audit {
+                let (rules, secret) = (&self.rules.active().rules, self.counters.secret().load());
+                let known = rules.domain(domain.as_bytes());
+                let found = rules.find(known, asked);
+                let fields = json!({
+                    "domain": domain,
+                    "descriptor": descriptor,
+                    "rule": rule,
+                    "at": audit.not_before_latest(self.counters.now()),
+                    "entries": trail::entries(known, &found, asked, &secret),
+                });
+                audit.write("reset", fields);
+            }
         }
         Some(explanation)
     }

@@ -23,6 +23,9 @@ impl Limiter {
     ) {
         let counters = &self.counters;
         counters.vet(&mut lease);
+        if let Some(audit) = &self.observer.audit {
+            audit.write_return(lease.id, end, counters.now());
+        }
         let mut checks: Few<_> = leases::releases(&lease).collect();
         let settlements = leases::settlements(&lease, end, counters.now());
         match counters.time_until_written(&lease) {

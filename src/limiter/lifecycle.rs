@@ -43,7 +43,6 @@ impl Limiter {
             counters,
             store_timeout: settings.store_timeout,
             hold_permits: Arc::new(Semaphore::new(MAX_HELD)),
-            duration: metrics::histogram!("weir_call_duration_seconds"),
         })
     }
 
@@ -56,7 +55,6 @@ impl Limiter {
             planning: self.planning,
             store_timeout: self.store_timeout,
             hold_permits: self.hold_permits.clone(),
-            duration: self.duration.clone(),
         })
     }
 

@@ -8,16 +8,16 @@ mod lifecycle;
 use std::sync::Arc;
 use std::time::Duration;
 
-use metrics::Histogram;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::lifecycle::LimiterSettings;
 use crate::counters::{Call, Counters};
 use crate::engine::{self, Plan, PlanSettings, Undecided};
-use crate::model::{Decision, Request};
+use crate::model::{Count, Decision, Request};
 use crate::source::{Active, LiveRules};
-use crate::telemetry::{Observed, Observer};
+use crate::telemetry::totals::CALL_DURATIONS;
+use crate::telemetry::{Decided, Observer};
 
 /// Decides calls. Each thread has its own, and they all count together.
 pub struct Limiter {
@@ -28,7 +28,6 @@ pub struct Limiter {
     store_timeout: Duration,
     /// For the calls that leaky buckets hold.
     hold_permits: Arc<Semaphore>,
-    duration: Histogram,
 }
 
 impl Limiter {
@@ -69,7 +68,7 @@ impl Limiter {
         if decision.denial().is_none() {
             decision.lease = self.grant(&plan, &counts);
         }
-        self.record(active, request, &plan, &decision);
+        self.record(active, request, &plan, &counts, &decision);
 
         if !hold.is_zero() {
             Box::pin(sleep_until(
@@ -80,22 +79,24 @@ impl Limiter {
         decision
     }
 
-    fn record(&self, active: &Active, request: &Request, plan: &Plan, decision: &Decision) {
-        let all = plan
-            .items
-            .iter()
-            .zip(&request.descriptors)
-            .zip(&decision.statuses);
-        let asked = all.filter(|((item, _), _)| !item.returns_lease);
-        let observed = asked.map(|((item, descriptor), status)| Observed {
-            descriptor,
-            found: &item.found,
-            status,
+    fn record(
+        &self,
+        active: &Active,
+        request: &Request,
+        plan: &Plan,
+        counts: &[Count],
+        decision: &Decision,
+    ) {
+        let decided = Decided {
+            request,
+            plan,
+            counts,
+            decision,
             secret: &self.counters.secret().current,
-        });
-        self.observer
-            .record(&active.meters, request, decision, observed);
-        self.duration.record(request.received.elapsed());
+            clock: self.counters.clock(),
+        };
+        self.observer.record(&active.meters, &decided);
+        CALL_DURATIONS.record(request.received.elapsed());
     }
 
     pub(crate) fn refuse(&self, reason: Undecided, descriptors: usize) -> Decision {

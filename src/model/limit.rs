@@ -1,5 +1,8 @@
 use std::fmt;
 
+use schemars::JsonSchema;
+use serde::Deserialize;
+
 use super::window::span;
 use super::{Millis, Unit, Window};
 
@@ -120,11 +123,22 @@ pub struct Penalty {
     pub block: Millis,
 }
 
-/// What a limit does while its store does not answer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// What a limit does while its store does not answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename = "on_store_failure", rename_all = "snake_case")]
 pub enum FailurePolicy {
     #[default]
     Local,
     Allow,
     Deny,
+}
+
+impl FailurePolicy {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        }
+    }
 }

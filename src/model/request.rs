@@ -1,6 +1,8 @@
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::Window;
 
@@ -89,7 +91,8 @@ pub struct Entry {
     pub value: Bytes,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Hits {
     /// One, or what the limit reserves.
     #[default]
@@ -130,6 +133,17 @@ impl std::str::FromStr for Descriptor {
             entries: entries.collect::<Result<_, _>>()?,
             ..Self::default()
         })
+    }
+}
+
+impl fmt::Display for Descriptor {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let text = |bytes| String::from_utf8_lossy(bytes).escape_debug().to_string();
+        let entries = self
+            .entries
+            .iter()
+            .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)));
+        f.write_str(&entries.collect::<Vec<_>>().join(","))
     }
 }
 

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 /// Each use has its own first byte, so that no fingerprint can serve as a signature.
 const FINGERPRINT: u8 = 0;
 const SIGNATURE: u8 = 1;
+const ID: u8 = 2;
 
 pub type Signature = [u8; 16];
 
@@ -32,6 +33,11 @@ impl Secret {
     /// Stands for a value in logs and pages. Without the secret, trying values finds nothing.
     pub fn fingerprint(&self, value: &[u8]) -> String {
         hex::encode(&self.mac(FINGERPRINT, value).finalize().into_bytes()[..6])
+    }
+
+    /// Tells one secret from another.
+    pub fn id(&self) -> String {
+        hex::encode(&self.mac(ID, b"").finalize().into_bytes()[..4])
     }
 
     pub(super) fn sign(&self, message: &[u8]) -> Signature {

@@ -3,10 +3,13 @@ use std::time::Duration;
 
 use jiff::tz::Offset;
 use jiff::{Timestamp, ToSpan};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::Millis;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename = "unit", rename_all = "snake_case")]
 pub enum Unit {
     Second,
     Minute,
@@ -59,7 +62,7 @@ impl Window {
             .then_some(Self { millis, months: 0 })
     }
 
-    pub(super) fn from_parts(millis: Millis, months: u8) -> Option<Self> {
+    pub fn from_parts(millis: Millis, months: u8) -> Option<Self> {
         Self::from_millis(millis).map(|window| Self { months, ..window })
     }
 

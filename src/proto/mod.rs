@@ -1,5 +1,6 @@
-//! The messages of this folder, as build.rs generates them.
+//! The messages that envoy-types cannot give, as build.rs generates them. Each proto says why.
 
+pub mod json;
 pub mod wire;
 
 use std::sync::LazyLock;
@@ -14,10 +15,8 @@ mod generated {
 pub use generated::envoy::config::core::v3 as core;
 pub use generated::envoy::extensions::common::ratelimit::v3 as descriptor;
 pub use generated::envoy::service::auth::v3 as authz;
-pub use generated::envoy::service::discovery::v3 as discovery;
 pub use generated::envoy::service::ratelimit::v3 as rls;
 pub use generated::etcdserverpb as etcd;
-pub use generated::google::rpc;
 
 /// For reflection and JSON.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -6,10 +6,9 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::fields::Fields;
-use super::schema::{ANONYMOUS, API_KEY, API_KEYS, ATTRIBUTES, JWT};
-use super::yaml::{Node, Value};
+use super::format;
 use super::{Domain, EntryShape, Location, Problem, Rule, nearest, parse_network};
+use crate::yaml::{Field, Report};
 
 /// An anonymous caller's plan, and the start of its account.
 pub const ANONYMOUS_NAME: &str = "anonymous";
@@ -65,6 +64,16 @@ pub enum Source {
     Header,
     Context,
 }
+
+const ATTRIBUTES: [(&str, Source); 7] = [
+    ("remote_address", Source::RemoteAddress),
+    ("method", Source::Method),
+    ("host", Source::Host),
+    ("path", Source::Path),
+    ("key_id", Source::KeyId),
+    ("account", Source::Account),
+    ("plan", Source::Plan),
+];
 
 /// What one document adds. Keys may be spread over many, and all else stands in one.
 #[derive(Debug)]
@@ -145,22 +154,23 @@ impl AuthzSettings {
 }
 
 impl AuthzPart {
-    pub fn read(fields: &Fields) -> Self {
-        let api_keys = fields.one("api_keys", &API_KEYS);
-        let keys = api_keys
-            .iter()
-            .flat_map(|api_keys| api_keys.many("keys", &API_KEY))
-            .filter_map(|key| read_key(&key))
-            .collect();
-        let header = api_keys.and_then(|api_keys| api_keys.text("header"));
-        let only_keys = api_keys.is_some() && header.is_none() && fields.node.fields().len() == 1;
+    pub fn check(written: &format::Authz, report: &Report) -> Self {
+        let api_keys = written.api_keys.value.as_ref();
+        let keys = api_keys.iter().flat_map(|api_keys| api_keys.keys.items());
+        let has_only_keys = api_keys.is_some_and(|api_keys| !api_keys.header.is_given())
+            && written.descriptors.is_absent()
+            && written.jwt.is_absent()
+            && written.anonymous.is_absent()
+            && written.trusted_proxies.is_absent();
         Self {
-            settings: if only_keys {
+            keys: keys
+                .filter_map(|(line, key)| check_key(key, line, report))
+                .collect(),
+            settings: if has_only_keys {
                 None
             } else {
-                read_settings(fields, header).map(Arc::new)
+                check_settings(written, report).map(Arc::new)
             },
-            keys,
         }
     }
 
@@ -220,23 +230,24 @@ impl AuthzPart {
     }
 }
 
-fn read_key(fields: &Fields) -> Option<(Location, [u8; 32], Arc<Identity>)> {
-    let (digits, account) = (
-        fields.need("sha256", Fields::text),
-        fields.need("account", Fields::text),
-    );
-    let (digits, mut hash) = (digits?.trim(), [0; 32]);
-    if hex::decode_to_slice(digits, &mut hash).is_err() {
+fn check_key(
+    key: &format::ApiKey,
+    line: u32,
+    report: &Report,
+) -> Option<(Location, [u8; 32], Arc<Identity>)> {
+    let digits = report.need(&key.sha256, "key", "sha256");
+    let account = report.need(&key.account, "key", "account");
+    let mut hash = [0; 32];
+    if hex::decode_to_slice(digits?.trim(), &mut hash).is_err() {
         // It may be the key itself, so it is not quoted.
-        return fields.problem(
-            "sha256",
-            "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line",
-        );
+        let message = "`sha256` must be 64 hex digits: `weir keygen` makes a key and this line";
+        return report.none(key.sha256.line, message);
     }
-    let id = fields
-        .text("id")
+    let id = key
+        .id
+        .value
         .map_or_else(|| hex::encode(&hash[..6]), String::from);
-    let (account, plan) = (account?, fields.text("plan"));
+    let (account, plan) = (*account?, key.plan.value);
     // In one allocation, since among many keys each is a cache miss.
     let mut texts = Bytes::from([&id, account, plan.unwrap_or_default()].concat());
     let identity = Identity {
@@ -244,35 +255,41 @@ fn read_key(fields: &Fields) -> Option<(Location, [u8; 32], Arc<Identity>)> {
         account: texts.split_to(account.len()),
         plan: plan.map(|_| texts),
     };
-    Some((
-        fields.report.location(fields.node.line),
-        hash,
-        Arc::new(identity),
-    ))
+    Some((report.location(line), hash, Arc::new(identity)))
 }
 
-fn read_settings(fields: &Fields, header: Option<&str>) -> Option<AuthzSettings> {
-    let jwt = fields.one("jwt", &JWT).and_then(|jwt| {
-        let payload_in_metadata = jwt.text("payload_in_metadata").unwrap_or("jwt").into();
+fn check_settings(written: &format::Authz, report: &Report) -> Option<AuthzSettings> {
+    let jwt = written.jwt.value.as_ref().and_then(|jwt| {
         Some(JwtClaims {
-            payload_in_metadata,
-            account: jwt.need("account", Fields::text)?.into(),
-            plan: jwt.text("plan").map(String::from),
+            payload_in_metadata: jwt.payload_in_metadata.value.unwrap_or("jwt").into(),
+            account: (*report.need(&jwt.account, "jwt block", "account")?).into(),
+            plan: jwt.plan.value.map(String::from),
         })
     });
-    let allow_anonymous = fields.choice("anonymous", &ANONYMOUS).unwrap_or(false);
-    let trusted_proxies = fields.each("trusted_proxies", parse_network);
+    let trusted_proxies = report.parse_each(&written.trusted_proxies, parse_network);
+    let header = written
+        .api_keys
+        .value
+        .as_ref()
+        .and_then(|keys| keys.header.value);
     let key_header = header_name(header.unwrap_or("x-api-key"))
-        .or_else(|| fields.problem("api_keys", "`header` is not a header's name"));
-    let descriptors = read_descriptors(fields, fields.need("descriptors", Fields::get)?)?;
-    let location = fields.report.location(fields.node.line);
+        .or_else(|| report.none(written.api_keys.line, "`header` is not a header's name"));
+    let check = |entry: &Field<format::Attribute>| match attribute(entry.value.as_ref()?) {
+        Ok(attribute) => Some(attribute),
+        Err(message) => report.none(entry.line, message),
+    };
+    let templates = report.need(&written.descriptors, "authz block", "descriptors")?;
+    let descriptors = templates
+        .0
+        .iter()
+        .map(|entries| entries.iter().filter_map(check).collect());
     Some(AuthzSettings {
-        location,
+        location: report.location(written.descriptors.line),
+        descriptors: descriptors.collect(),
         key_header: key_header?,
         jwt,
-        allow_anonymous,
+        allow_anonymous: written.anonymous.value == Some(format::Anonymous::Allow),
         trusted_proxies,
-        descriptors,
     })
 }
 
@@ -282,35 +299,13 @@ fn header_name(text: &str) -> Option<Bytes> {
         .map(|name| name.as_str().to_owned().into())
 }
 
-fn read_descriptors(fields: &Fields, node: &Node) -> Option<Vec<Vec<Attribute>>> {
-    if !matches!(node.value, Value::List(_))
-        || node
-            .items()
-            .iter()
-            .any(|descriptor| descriptor.items().is_empty())
-    {
-        return fields.problem(
-            "descriptors",
-            "`descriptors` must be a list of lists, such as [[remote_address], [plan, account]]",
-        );
-    }
-    let read = |node: &Node| {
-        read_attribute(node).map_or_else(|message| fields.report.problem(node.line, message), Some)
-    };
-    Some(
-        node.items()
-            .iter()
-            .map(|descriptor| descriptor.items().iter().filter_map(read).collect())
-            .collect(),
-    )
-}
-
-/// `header:name` and `header: name` are one space apart, and YAML reads the second as a map.
-fn read_attribute(node: &Node) -> Result<Attribute, String> {
-    let text = node.text().unwrap_or_default();
-    let named = match node.fields() {
-        [(kind, name)] => kind.text().zip(name.text()),
-        _ => text.split_once(':'),
+fn attribute(written: &format::Attribute) -> Result<Attribute, String> {
+    let (text, named) = match written {
+        format::Attribute::Text(text) => (*text, text.split_once(':')),
+        format::Attribute::Map(map) => {
+            let only = map.iter().next().filter(|_| map.len() == 1);
+            ("", only.map(|(kind, name)| (*kind, *name)))
+        }
     };
     match (named, ATTRIBUTES.iter().find(|(name, _)| *name == text)) {
         (Some(("header", name)), _) => Ok(Attribute {

@@ -7,12 +7,14 @@ use indexmap::IndexMap;
 use sha2::{Digest, Sha256};
 
 use super::authz::AuthzPart;
-use super::document::{Branch, Document, RuleFile};
+use super::document::{Branch, Document};
+use super::intent;
 use super::matcher::printable;
 use super::{
-    Authz, Domain, Effect, Form, Forms, Level, Location, Node, Problem, Problems, Rule, Rules,
-    Selector,
+    Authz, Domain, Effect, Form, Forms, Level, Location, Node, Problem, Problems, Rule, RuleFile,
+    Rules, Selector,
 };
+use crate::finding::{self, Finding, Id};
 use crate::model::Role;
 
 /// Something written in a file.
@@ -56,15 +58,14 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
     let digest = rule_files.iter().fold(Sha256::new(), |digest, rule_file| {
         digest.chain_update(rule_file.digest)
     });
-    let notes = Problems::sorted(
+    let notes = finding::sorted(
         rule_files
             .iter()
             .flat_map(|rule_file| rule_file.notes.iter().cloned())
-            .chain(replacing_nothing(&compiler.rules))
+            .chain(intent::replacing_nothing(&compiler.rules))
             .chain(compiler.notes)
             .collect(),
-    )
-    .0;
+    );
     let version = hex::encode(&digest.finalize()[..6]).into();
     documents.sort_unstable_keys();
     let domain_names = documents.keys().map(|name| (*name).clone()).collect();
@@ -79,34 +80,10 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
     })
 }
 
-fn replacing_nothing(rules: &[Arc<Rule>]) -> Vec<Problem> {
-    let named = rules.iter().flat_map(|rule| {
-        rule.effect
-            .limits
-            .iter()
-            .filter_map(|limit| Some((&rule.domain, limit.name.as_ref()?)))
-    });
-    let named: foldhash::HashSet<_> = named.collect();
-    let replacing = rules.iter().flat_map(|rule| {
-        rule.effect
-            .replaces
-            .iter()
-            .map(move |replaced| (rule, &replaced.name))
-    });
-    let note = |(rule, name): (&Arc<Rule>, _)| Problem {
-        location: rule.location.clone(),
-        message: format!("`replaces` names {name:?}, but no limit has that name"),
-    };
-    replacing
-        .filter(|(rule, name)| !named.contains(&(&rule.domain, name)))
-        .map(note)
-        .collect()
-}
-
 struct Compiler {
     rules: Vec<Arc<Rule>>,
     problems: Vec<Problem>,
-    notes: Vec<Problem>,
+    notes: Vec<Finding>,
     /// Those of the domain at hand.
     forms: Forms,
 }
@@ -240,6 +217,7 @@ impl Compiler {
                 for (earlier, later) in clashes {
                     self.report_clash(alike[earlier][0], alike[later][0]);
                 }
+                self.notes.extend(intent::dropped_limits(&level));
                 level
             }
             Err(message) => {
@@ -261,18 +239,15 @@ impl Compiler {
             format!("{}{}", earlier.key, earlier.selector),
             earlier_file.location(earlier.line),
         );
-        let problem = |message| Problem {
-            location: file.location(later.line),
-            message,
-        };
         if self.forms.implied.as_ref() == Some(&later.key) {
-            self.notes.push(problem(format!(
+            self.notes.push(Id::NoEffect.note(file.location(later.line), format!(
                 "this is another spelling of {other:?} ({place}), so the two may not apply as written: keep one, or set `normalize: {{path: none}}`"
             )));
         } else {
-            self.problems.push(problem(format!(
-                "with `normalize`, this is the same value as {other:?} ({place})"
-            )));
+            self.problems.push(Problem {
+                location: file.location(later.line),
+                message: format!("with `normalize`, this is the same value as {other:?} ({place})"),
+            });
         }
     }
 
@@ -307,12 +282,12 @@ impl Compiler {
         if let (Form::Path, Selector::Glob(text)) = (self.forms.of(key.as_bytes()), selector)
             && text.contains([';', '?', '#'])
         {
-            self.notes.push(Problem {
-                location: branches[0].0.location(branches[0].1.line),
-                message: format!(
+            self.notes.push(Id::NoEffect.note(
+                branches[0].0.location(branches[0].1.line),
+                format!(
                     "{key:?} has the form `path`, with no query or parameters, so this matches none"
                 ),
-            });
+            ));
         }
         let shared = match selector {
             _ if any(|branch| branch.share_threshold) => {

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::schema::POLICIES;
 use super::{
-    Domain, EntryShape, Level, Match, Node, Rule, RuleLimit, Rules, Selector, nearest, printable,
+    Domain, EntryShape, Level, Location, Match, Node, Rule, RuleLimit, Rules, Selector, nearest,
+    printable,
 };
 use crate::model::{Action, Check, Descriptor, Entry, Role, Secret, StatusPattern};
 
@@ -25,6 +25,15 @@ pub struct RuleSummary {
     pub path: String,
     pub file: String,
     pub line: u32,
+}
+
+impl RuleSummary {
+    pub fn location(&self) -> Location {
+        Location {
+            file: self.file.as_str().into(),
+            line: self.line,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,12 +118,9 @@ impl Rules {
             .iter()
             .map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
         let shown = printable(entries.collect::<Vec<_>>().join(",").as_bytes());
-        let near = explanation.rule.map(|rule| {
-            format!(
-                ": the nearest is `{}` ({}:{})",
-                rule.path, rule.file, rule.line
-            )
-        });
+        let near = explanation
+            .rule
+            .map(|rule| format!(": the nearest is `{}` ({})", rule.path, rule.location()));
         format!(
             "the descriptor `{shown}` matches no rule{}",
             near.unwrap_or_default()
@@ -170,11 +176,7 @@ fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary 
         name: limit.name.as_deref().map(String::from),
         limit: limit.describe(),
         mode: limit.role.name().into(),
-        on_store_failure: POLICIES
-            .iter()
-            .filter(|(_, known)| *known == policy)
-            .map(|(name, _)| *name)
-            .collect(),
+        on_store_failure: policy.name().into(),
         counter: check.key.to_string(),
         remaining: None,
         reset_seconds: None,

@@ -84,6 +84,15 @@ impl Level {
         ))
     }
 
+    /// The node for any value of the key.
+    pub fn bare(&self, key: &[u8]) -> Option<&Node> {
+        Some(&self.nodes[self.keys.get(key)?.any?])
+    }
+
+    pub(super) fn has_key(&self, key: &str) -> bool {
+        self.keys.contains_key(key.as_bytes())
+    }
+
     /// For an entry that is in its normal form.
     pub fn find(&self, entry: &Entry) -> Option<&Node> {
         self.find_sent(entry, &entry.value).ok()?
@@ -91,7 +100,7 @@ impl Level {
 
     /// The exact value, then the first pattern or network as written, then the bare key. `sent` is
     /// the value before it was normalised.
-    pub(super) fn find_sent(
+    pub fn find_sent(
         &self,
         Entry { key, value }: &Entry,
         sent: &[u8],

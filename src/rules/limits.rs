@@ -1,87 +1,341 @@
-//! Reads a descriptor's `rate_limit`, `rate_limits` and `reject`, and refuses contradictions.
+//! Checks a descriptor's `rate_limit`, `rate_limits` and `reject`, and refuses contradictions.
 
 use std::sync::Arc;
 
-use super::fields::Fields;
-use super::schema::{
-    ALGORITHMS, CHARGES, CONSISTENCIES, LIMIT, PENALTY, POLICIES, REJECTIONS, REPLACED,
-};
+use super::format::{self, AlgorithmName, Charge, Consistency, Descriptor};
 use super::{Effect, Replacement, RuleLimit};
+use crate::finding::Id;
 use crate::model::{Algorithm, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window};
+use crate::yaml::{Field, Positive, Report, Span};
 
 const MAX_LIMITS: usize = 16;
 /// Each lease is 12 bytes of one Redis value, which is rewritten whole.
 const MAX_IN_FLIGHT: u32 = 10_000;
+/// Every call carries them in its lease.
+const MAX_STATUSES: usize = 32;
 
-/// Fields that only one algorithm has.
-const OWN_FIELDS: [(&str, &str); 4] = [
-    ("burst", "token_bucket"),
-    ("max_delay", "leaky_bucket"),
-    ("max_in_flight", "concurrency"),
-    ("lease", "concurrency"),
-];
-
-const SETTLING: [&str; 3] = ["reserve", "refund_on", "reset_on"];
-
-/// `None` if the descriptor has neither a limit nor `reject`.
-pub(super) fn read_effect(descriptor: &Fields) -> Option<Effect> {
-    let limits = descriptor
-        .one("rate_limit", &LIMIT)
-        .into_iter()
-        .chain(descriptor.many("rate_limits", &LIMIT));
-    let limits: Vec<_> = limits.collect();
-    let own_role = role(&[descriptor]);
-    let reject = descriptor.choice("reject", &REJECTIONS).map(|()| own_role);
-    if descriptor.has("rate_limit") && limits.len() > 1 {
-        descriptor.refuse("rate_limits", "use `rate_limit` or `rate_limits`, not both");
-    }
-    if limits.len() > MAX_LIMITS {
-        return descriptor.problem(
-            "rate_limits",
-            format!("a descriptor may have at most {MAX_LIMITS} limits"),
-        );
-    }
-    match (limits.is_empty(), reject) {
-        (true, None) => return None,
-        (false, Some(_)) => descriptor.refuse(
-            "reject",
-            "`reject` refuses every call, so a limit beside it has no effect",
-        ),
-        _ => {}
-    }
-
-    let (unlimited, counted): (Vec<_>, Vec<_>) =
-        limits.iter().partition(|limit| limit.flag("unlimited"));
-    for limit in &unlimited {
-        check_unlimited(limit, limits.len());
-    }
-    let replaces = limits
-        .iter()
-        .flat_map(|limit| read_replaces(limit, &limits, role(&[limit, descriptor])));
-    Some(Effect {
-        limits: number_ordinals(
-            counted
-                .iter()
-                .filter_map(|limit| read_limit(limit, descriptor))
-                .collect(),
-        ),
-        unlimited: !unlimited.is_empty(),
-        reject,
-        replaces: replaces.collect(),
-        metadata: Default::default(),
-        detailed_metric: limits
-            .iter()
-            .chain([descriptor])
-            .any(|fields| fields.flag("detailed_metric")),
-    })
+/// The name and line of each of these fields that is given.
+macro_rules! given {
+    ($limit:expr; $($field:ident),+) => {
+        [$($limit.$field.given_at().map(|line| (stringify!($field), line))),+].into_iter().flatten()
+    };
 }
 
-fn role(holders: &[&Fields]) -> Role {
-    let set = |flag| holders.iter().any(|fields| fields.flag(flag));
-    match (set("shadow_mode"), set("quota_mode")) {
-        (true, _) => Role::Shadow,
-        (_, true) => Role::Quota,
-        _ => Role::Enforced,
+#[derive(Clone, Copy)]
+pub(super) struct LimitChecker<'r> {
+    pub report: &'r Report,
+    pub default_algorithm: Algorithm,
+}
+
+impl LimitChecker<'_> {
+    /// `None` if the descriptor has neither a limit nor `reject`.
+    pub fn effect(self, descriptor: &Descriptor) -> Option<Effect> {
+        let Descriptor {
+            rate_limit,
+            rate_limits,
+            reject,
+            ..
+        } = descriptor;
+        let listed = rate_limits.items().map(|(_, limit)| limit);
+        let limits: Vec<_> = rate_limit
+            .value
+            .as_deref()
+            .into_iter()
+            .chain(listed)
+            .collect();
+        if rate_limit.is_given() && limits.len() > 1 {
+            self.report.refuse(
+                rate_limits.line,
+                "use `rate_limit` or `rate_limits`, not both",
+            );
+        }
+        if limits.len() > MAX_LIMITS {
+            let message = format!("a descriptor may have at most {MAX_LIMITS} limits");
+            return self.report.none(rate_limits.line, message);
+        }
+        match (limits.is_empty(), reject.value.is_some()) {
+            (true, false) => return None,
+            (false, true) => self.report.refuse(
+                reject.line,
+                "`reject` refuses every call, so a limit beside it has no effect",
+            ),
+            _ => {}
+        }
+
+        let (mut counted, mut replaces) = (Vec::with_capacity(limits.len()), Vec::new());
+        for limit in &limits {
+            let role = role(descriptor, Some(limit));
+            replaces.extend(self.replacements(limit, &limits, role));
+            if limit.unlimited.is_true() {
+                self.check_unlimited(limit, limits.len());
+            } else {
+                counted.extend(self.limit(limit, role));
+            }
+        }
+        Some(Effect {
+            limits: number_ordinals(counted),
+            unlimited: limits.iter().any(|limit| limit.unlimited.is_true()),
+            reject: reject.is_given().then(|| role(descriptor, None)),
+            replaces: replaces.into(),
+            metadata: Default::default(),
+            detailed_metric: descriptor.detailed_metric.is_true()
+                || limits.iter().any(|limit| limit.detailed_metric.is_true()),
+        })
+    }
+
+    fn replacements(
+        self,
+        limit: &format::Limit,
+        siblings: &[&format::Limit],
+        role: Role,
+    ) -> Vec<Replacement> {
+        let check = |(_, replaced): (u32, &format::Replaced)| {
+            let name = *self.report.need(&replaced.name, "replaced limit", "name")?;
+            if siblings
+                .iter()
+                .any(|sibling| sibling.name.value == Some(name))
+            {
+                let message =
+                    format!("{name:?} is this rule's own limit, and a rule cannot replace itself");
+                return self.report.none(replaced.name.line, message);
+            }
+            Some(Replacement {
+                name: safe_name(name),
+                is_by_shadow: role == Role::Shadow,
+            })
+        };
+        limit.replaces.items().filter_map(check).collect()
+    }
+
+    fn check_unlimited(self, limit: &format::Limit, limits_in_rule: usize) {
+        if limits_in_rule > 1 {
+            let message = "`unlimited` contradicts the other limits in this list";
+            self.report.refuse(limit.unlimited.line, message);
+        }
+        if limit.requests_per_unit.value > Some(0) {
+            let note = "`requests_per_unit` has no effect beside `unlimited`";
+            self.report
+                .note(Id::NoEffect, limit.requests_per_unit.line, note);
+        }
+        let counting = given!(limit; unit, window, algorithm, cost, charge, penalty, consistency,
+            reserve, refund_on, reset_on, burst, max_delay, max_in_flight, lease);
+        for (name, line) in counting {
+            self.report
+                .refuse(line, format!("`{name}` contradicts `unlimited`"));
+        }
+    }
+
+    fn limit(self, written: &format::Limit, role: Role) -> Option<RuleLimit> {
+        let penalty = written
+            .penalty
+            .value
+            .as_ref()
+            .and_then(|penalty| self.penalty(penalty));
+        let limit = match self.algorithm(written)? {
+            Algorithm::Concurrency => self.concurrency(written)?,
+            algorithm => self.rate(written, algorithm)?,
+        };
+        let eventual = written.consistency.value == Some(Consistency::Eventual);
+        if eventual
+            && matches!(
+                limit.algorithm,
+                Algorithm::LeakyBucket { .. } | Algorithm::Concurrency
+            )
+        {
+            let message = "`eventual` is for sliding windows, fixed windows and token buckets";
+            self.report.refuse(written.consistency.line, message);
+        }
+        if eventual && written.penalty.is_given() {
+            let message = "`penalty` needs Redis to see each denial, so it cannot be `eventual`";
+            self.report.refuse(written.penalty.line, message);
+        }
+        let (cost, reserve) = (count(&written.cost).unwrap_or(1), count(&written.reserve));
+        let settlement = self.settlement(written, reserve.map(|_| cost));
+        let usual_cost = u64::from(cost) * u64::from(reserve.unwrap_or(1));
+        if usual_cost > 1 && usual_cost > limit.capacity().into() {
+            self.report.note(
+                Id::NeverFits,
+                written.reserve.given_at().unwrap_or(written.cost.line),
+                format!(
+                    "a cost of {usual_cost} never fits in {}, so every call is denied",
+                    limit.capacity()
+                ),
+            );
+        }
+        Some(RuleLimit {
+            has_own_algorithm: written.algorithm.is_given(),
+            limit: Limit {
+                penalty,
+                eventual,
+                ..limit
+            },
+            name: written.name.value.map(safe_name),
+            cost,
+            reserve,
+            takes_no_reports: settlement.is_some() || written.charge.is_given(),
+            settlement,
+            charge_always: written.charge.value == Some(Charge::Always),
+            role,
+            on_store_failure: written.on_store_failure.value,
+            ordinal: 0,
+        })
+    }
+
+    fn penalty(self, written: &format::Penalty) -> Option<Penalty> {
+        let after = self.report.need(&written.after, "penalty", "after");
+        self.report.need(&written.block, "penalty", "block");
+        let block = self.window(&written.block, "block");
+        Some(Penalty {
+            after: after?.0,
+            block: block?.millis(),
+        })
+    }
+
+    fn settlement(
+        self,
+        limit: &format::Limit,
+        weight: Option<u32>,
+    ) -> Option<Box<SettlementTerms>> {
+        let fields = [
+            ("refund_on", &limit.refund_on),
+            ("reset_on", &limit.reset_on),
+        ];
+        let [refund_on, reset_on] = fields.map(|(name, field)| {
+            let statuses = self.report.parse_each(field, str::parse::<StatusPattern>);
+            if statuses.len() > MAX_STATUSES {
+                let message = format!(
+                    "`{name}` may have at most {MAX_STATUSES} items: use a class, such as 5xx"
+                );
+                self.report.refuse(field.line, message);
+            }
+            statuses
+        });
+        let terms = SettlementTerms {
+            weight,
+            refund_on,
+            reset_on,
+        };
+        (terms != SettlementTerms::default()).then(|| terms.into())
+    }
+
+    fn algorithm(self, limit: &format::Limit) -> Option<Algorithm> {
+        let name = limit.algorithm.value;
+        if limit.algorithm.is_given() && name.is_none() {
+            return None;
+        }
+        let own_fields = [
+            (
+                AlgorithmName::TokenBucket,
+                "token_bucket",
+                given!(limit; burst).next(),
+            ),
+            (
+                AlgorithmName::LeakyBucket,
+                "leaky_bucket",
+                given!(limit; max_delay).next(),
+            ),
+            (
+                AlgorithmName::Concurrency,
+                "concurrency",
+                given!(limit; max_in_flight, lease).next(),
+            ),
+        ];
+        for (owner, in_words, given) in own_fields {
+            if let Some((field, line)) = given.filter(|_| name != Some(owner)) {
+                return self
+                    .report
+                    .none(line, format!("`{field}` needs `algorithm: {in_words}`"));
+            }
+        }
+        Some(match name {
+            None => self.default_algorithm,
+            Some(AlgorithmName::SlidingWindow) => Algorithm::SlidingWindow,
+            Some(AlgorithmName::FixedWindow) => Algorithm::FixedWindow,
+            Some(AlgorithmName::TokenBucket) => Algorithm::TokenBucket {
+                burst: count(&limit.burst)
+                    .or(limit.requests_per_unit.value)
+                    .unwrap_or(0),
+            },
+            Some(AlgorithmName::LeakyBucket) => Algorithm::LeakyBucket {
+                max_delay: limit.max_delay.value.map_or(0, |span| span.0),
+            },
+            Some(AlgorithmName::Concurrency) => Algorithm::Concurrency,
+        })
+    }
+
+    fn rate(self, written: &format::Limit, algorithm: Algorithm) -> Option<Limit> {
+        let format::Limit { unit, window, .. } = written;
+        let amount = self
+            .report
+            .need(&written.requests_per_unit, "limit", "requests_per_unit");
+        let window = match (unit.is_given(), window.is_given()) {
+            (true, false) => unit.value.map(Window::from),
+            (false, true) => self.window(window, "window"),
+            (true, true) => self
+                .report
+                .none(window.line, "use `unit` or `window`, not both"),
+            (false, false) => self
+                .report
+                .none(unit.line, "this limit is missing `unit` (or `window`)"),
+        };
+        let limit = Limit::new(algorithm, *amount?, window?);
+        if u128::from(limit.capacity()) * u128::from(limit.window.millis())
+            > u128::from(limit.amount) * u128::from(10 * Window::LONGEST)
+        {
+            let message = "at this rate `burst` would take more than ten years to refill";
+            return self.report.none(written.burst.line, message);
+        }
+        if limit.max_delay() > Limit::MAX_DELAY {
+            return self
+                .report
+                .none(written.max_delay.line, "`max_delay` must be at most 60s");
+        }
+        Some(limit)
+    }
+
+    fn concurrency(self, limit: &format::Limit) -> Option<Limit> {
+        let of_rates = given!(limit; requests_per_unit, unit, window, cost, charge, penalty,
+            reserve, refund_on, reset_on);
+        for (name, line) in of_rates {
+            let message = format!(
+                "`{name}` does not apply to `concurrency`, which has `max_in_flight` and `lease`"
+            );
+            self.report.refuse(line, message);
+        }
+        let lease = self
+            .window(&limit.lease, "lease")
+            .unwrap_or(Unit::Minute.into());
+        let amount = *self
+            .report
+            .need(&limit.max_in_flight, "limit", "max_in_flight")?;
+        if amount > MAX_IN_FLIGHT {
+            let message = format!("`max_in_flight` must be at most {MAX_IN_FLIGHT}");
+            return self.report.none(limit.max_in_flight.line, message);
+        }
+        Some(Limit::new(Algorithm::Concurrency, amount, lease))
+    }
+
+    fn window(self, span: &Field<Span>, name: &str) -> Option<Window> {
+        Window::from_millis(span.value?.0).or_else(|| {
+            self.report
+                .none(span.line, format!("`{name}` must be at least 1ms"))
+        })
+    }
+}
+
+fn count(field: &Field<Positive>) -> Option<u32> {
+    field.value.map(|count| count.0)
+}
+
+fn role(descriptor: &Descriptor, limit: Option<&format::Limit>) -> Role {
+    if descriptor.shadow_mode.is_true() || limit.is_some_and(|limit| limit.shadow_mode.is_true()) {
+        Role::Shadow
+    } else if descriptor.quota_mode.is_true()
+        || limit.is_some_and(|limit| limit.quota_mode.is_true())
+    {
+        Role::Quota
+    } else {
+        Role::Enforced
     }
 }
 
@@ -92,65 +346,6 @@ fn safe_name(name: &str) -> Arc<str> {
         "_",
     )
     .into()
-}
-
-fn read_replaces(limit: &Fields, siblings: &[Fields], role: Role) -> Vec<Replacement> {
-    let read = |replaced: Fields| {
-        let name = replaced.need("name", Fields::text)?;
-        if siblings
-            .iter()
-            .any(|sibling| sibling.text("name") == Some(name))
-        {
-            return replaced.problem(
-                "name",
-                format!("{name:?} is this rule's own limit, and a rule cannot replace itself"),
-            );
-        }
-        Some(Replacement {
-            name: safe_name(name),
-            is_by_shadow: role == Role::Shadow,
-        })
-    };
-    limit.many("replaces", &REPLACED).filter_map(read).collect()
-}
-
-fn check_unlimited(limit: &Fields, limits_in_rule: usize) {
-    if limits_in_rule > 1 {
-        limit.refuse(
-            "unlimited",
-            "`unlimited` contradicts the other limits in this list",
-        );
-    }
-    if limit
-        .count("requests_per_unit")
-        .is_some_and(|amount| amount > 0)
-    {
-        limit.note(
-            "requests_per_unit",
-            "`requests_per_unit` has no effect beside `unlimited`",
-        );
-    }
-    // Generated files write out an unset unit.
-    let has_unit = limit
-        .text("unit")
-        .is_some_and(|unit| !unit.eq_ignore_ascii_case("unknown"));
-    let counting = [
-        "window",
-        "algorithm",
-        "cost",
-        "charge",
-        "penalty",
-        "consistency",
-    ]
-    .into_iter()
-    .chain(SETTLING)
-    .chain(OWN_FIELDS.map(|(name, _)| name));
-    for name in counting
-        .filter(|name| limit.has(name))
-        .chain(has_unit.then_some("unit"))
-    {
-        limit.refuse(name, format!("`{name}` contradicts `unlimited`"));
-    }
 }
 
 /// Enforced limits come first, so that a shadow limit tried beside one never takes over its usage.
@@ -164,172 +359,4 @@ fn number_ordinals(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
             .count() as u8;
     }
     limits.into()
-}
-
-fn read_limit(fields: &Fields, descriptor: &Fields) -> Option<RuleLimit> {
-    let role = role(&[fields, descriptor]);
-    let name = fields.text("name").map(safe_name);
-    let cost = fields.positive("cost").unwrap_or(1);
-    let charge_always = fields.choice("charge", &CHARGES).unwrap_or(false);
-    let on_store_failure = fields.choice("on_store_failure", &POLICIES);
-    let penalty = fields.one("penalty", &PENALTY).and_then(|penalty| {
-        let (after, block) = (
-            penalty.need("after", Fields::positive),
-            penalty.need("block", Fields::window),
-        );
-        Some(Penalty {
-            after: after?,
-            block: block?.millis(),
-        })
-    });
-    let limit = match read_algorithm(fields)? {
-        Algorithm::Concurrency => read_concurrency(fields)?,
-        algorithm => read_rate(fields, algorithm)?,
-    };
-    let eventual = fields
-        .choice("consistency", &CONSISTENCIES)
-        .unwrap_or(false);
-    if eventual
-        && matches!(
-            limit.algorithm,
-            Algorithm::LeakyBucket { .. } | Algorithm::Concurrency
-        )
-    {
-        fields.refuse(
-            "consistency",
-            "`eventual` is for sliding windows, fixed windows and token buckets",
-        );
-    }
-    if eventual && fields.has("penalty") {
-        fields.refuse(
-            "penalty",
-            "`penalty` needs Redis to see each denial, so it cannot be `eventual`",
-        );
-    }
-    let reserve = fields.positive("reserve");
-    let settlement = read_settlement(fields, reserve.map(|_| cost));
-    let usual_cost = u64::from(cost) * u64::from(reserve.unwrap_or(1));
-    if usual_cost > 1 && usual_cost > limit.capacity().into() {
-        fields.note(
-            if reserve.is_some() { "reserve" } else { "cost" },
-            format!(
-                "a cost of {usual_cost} never fits in {}, so every call is denied",
-                limit.capacity()
-            ),
-        );
-    }
-    let has_own_algorithm = fields.has("algorithm");
-    Some(RuleLimit {
-        has_own_algorithm,
-        limit: Limit {
-            penalty,
-            eventual,
-            ..limit
-        },
-        name,
-        cost,
-        reserve,
-        takes_no_reports: settlement.is_some() || fields.text("charge").is_some(),
-        settlement,
-        charge_always,
-        role,
-        on_store_failure,
-        ordinal: 0,
-    })
-}
-
-fn read_settlement(fields: &Fields, weight: Option<u32>) -> Option<Box<SettlementTerms>> {
-    /// Every call carries them in its lease.
-    const MAX_STATUSES: usize = 32;
-    let [refund_on, reset_on] = ["refund_on", "reset_on"].map(|name| {
-        let statuses = fields.each(name, str::parse::<StatusPattern>);
-        if statuses.len() > MAX_STATUSES {
-            fields.refuse(
-                name,
-                format!("`{name}` may have at most {MAX_STATUSES} items: use a class, such as 5xx"),
-            );
-        }
-        statuses
-    });
-    let terms = SettlementTerms {
-        weight,
-        refund_on,
-        reset_on,
-    };
-    (terms != SettlementTerms::default()).then(|| terms.into())
-}
-
-fn read_algorithm(fields: &Fields) -> Option<Algorithm> {
-    let algorithm = match fields.text("algorithm") {
-        Some(_) => fields.choice("algorithm", &ALGORITHMS)?,
-        None => fields.report.default_algorithm,
-    };
-    let mut foreign = OWN_FIELDS
-        .iter()
-        .filter(|&&(name, owner)| fields.has(name) && !ALGORITHMS.contains(&(owner, algorithm)));
-    match foreign.next() {
-        Some((name, owner)) => fields.problem(name, format!("`{name}` needs `algorithm: {owner}`")),
-        None => Some(algorithm),
-    }
-}
-
-fn read_rate(fields: &Fields, mut algorithm: Algorithm) -> Option<Limit> {
-    let amount = fields.need("requests_per_unit", Fields::count);
-    let window = match (fields.text("unit"), fields.text("window")) {
-        (Some(_), None) => fields.choice("unit", &Unit::NAMED).map(Window::from),
-        (None, Some(_)) => fields.window("window"),
-        (Some(_), Some(_)) => fields.problem("window", "use `unit` or `window`, not both"),
-        (None, None) => fields.problem("unit", "this limit is missing `unit` (or `window`)"),
-    };
-    let (amount, window) = (amount?, window?);
-    match &mut algorithm {
-        Algorithm::TokenBucket { burst } => {
-            *burst = fields.positive("burst").unwrap_or(amount);
-            if u128::from(*burst) * u128::from(window.millis())
-                > u128::from(amount) * u128::from(10 * Window::LONGEST)
-            {
-                return fields.problem(
-                    "burst",
-                    "at this rate `burst` would take more than ten years to refill",
-                );
-            }
-        }
-        Algorithm::LeakyBucket { max_delay } => {
-            *max_delay = fields.duration("max_delay").unwrap_or(0);
-            if *max_delay > Limit::MAX_DELAY {
-                return fields.problem("max_delay", "`max_delay` must be at most 60s");
-            }
-        }
-        _ => {}
-    }
-    Some(Limit::new(algorithm, amount, window))
-}
-
-fn read_concurrency(fields: &Fields) -> Option<Limit> {
-    for name in [
-        "requests_per_unit",
-        "unit",
-        "window",
-        "cost",
-        "charge",
-        "penalty",
-    ]
-    .into_iter()
-    .chain(SETTLING)
-    {
-        if fields.has(name) {
-            fields.refuse(
-                name,
-                format!("`{name}` does not apply to `concurrency`, which has `max_in_flight` and `lease`"),
-            );
-        }
-    }
-    let lease = fields.window("lease").unwrap_or(Unit::Minute.into());
-    match fields.need("max_in_flight", Fields::count)? {
-        amount @ ..=MAX_IN_FLIGHT => Some(Limit::new(Algorithm::Concurrency, amount, lease)),
-        _ => fields.problem(
-            "max_in_flight",
-            format!("`max_in_flight` must be at most {MAX_IN_FLIGHT}"),
-        ),
-    }
 }

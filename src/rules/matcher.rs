@@ -7,7 +7,9 @@ use ipnet::IpNet;
 
 use super::networks::network_in;
 use super::normalize::SUBSCRIBER_PREFIX;
-use super::{Authz, Form, Forms, Level, Problem, Rule, Selector};
+use super::patterns::TooCostly;
+use super::{Authz, Form, Forms, Level, Rule, Selector};
+use crate::finding::Finding;
 use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Secret, short_hash};
 
 #[derive(Debug)]
@@ -16,7 +18,7 @@ pub struct Rules {
     pub version: Arc<str>,
     /// Every rule, with the stand-ins for unmatched and overridden descriptors.
     pub all: Vec<Arc<Rule>>,
-    pub notes: Vec<Problem>,
+    pub notes: Vec<Finding>,
     /// In order.
     pub domain_names: Arc<[Arc<str>]>,
     pub authz_domains: Vec<Arc<str>>,
@@ -83,6 +85,18 @@ impl Rules {
     }
 
     pub fn find<'r>(&'r self, domain: Option<&'r Domain>, descriptor: &Descriptor) -> Match<'r> {
+        self.find_by(domain, descriptor, |_, level, entry, sent| {
+            level.find_sent(entry, sent)
+        })
+    }
+
+    /// `choose` gets each entry's index, its level, the entry in its normal form, and the value as sent.
+    pub fn find_by<'r>(
+        &'r self,
+        domain: Option<&'r Domain>,
+        descriptor: &Descriptor,
+        mut choose: impl FnMut(usize, &'r Level, &Entry, &[u8]) -> Result<Option<&'r Node>, TooCostly>,
+    ) -> Match<'r> {
         let mut path = Few::new();
         let Some(domain) = domain else {
             return Match {
@@ -106,7 +120,9 @@ impl Rules {
         let (mut level, mut is_too_costly) = (Some(&domain.root), false);
         let entries = normal.as_deref().unwrap_or(&descriptor.entries);
         for (entry, sent) in entries.iter().zip(&descriptor.entries) {
-            let found = level.map_or(Ok(None), |level| level.find_sent(entry, &sent.value));
+            let found = level.map_or(Ok(None), |level| {
+                choose(path.len(), level, entry, &sent.value)
+            });
             let Ok(Some(node)) = found else {
                 is_too_costly = found.is_err();
                 break;
@@ -137,6 +153,15 @@ impl Node {
             }
             other => format!("{parent}.{}{other}", self.key),
         }
+    }
+
+    pub fn is_pattern(&self) -> bool {
+        !matches!(self.selector, Selector::Any | Selector::Exact(_)) || self.key.contains('*')
+    }
+
+    /// Stands for its key and selector, which may be long.
+    pub fn pattern_id(&self) -> String {
+        short_hash(format!("{}{}", self.key, self.selector).as_bytes())
     }
 
     pub fn shares_counter(&self) -> bool {
@@ -192,8 +217,16 @@ impl Match<'_> {
         digest
     }
 
-    /// The descriptor for logs and pages. A value shows only if the rules spell it out or opt in.
-    /// Any other shows as its fingerprint, which takes the secret.
+    /// An entry's value may be shown only if the rules spell it out or opt in.
+    pub fn is_public(&self, index: usize) -> bool {
+        self.path.get(index).is_some_and(|node| {
+            let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
+            node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
+        })
+    }
+
+    /// The descriptor for logs and pages. A value that is not public shows as its fingerprint,
+    /// which takes the secret.
     pub fn display(&self, descriptor: &Descriptor, secret: Option<&Secret>) -> String {
         const SHOWN_ENTRIES: usize = 16;
         let entries = self
@@ -202,12 +235,8 @@ impl Match<'_> {
             .take(SHOWN_ENTRIES)
             .enumerate()
             .map(|(index, entry)| {
-                let is_public = self.path.get(index).is_some_and(|node| {
-                    let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
-                    node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
-                });
                 let value = match secret {
-                    _ if is_public => printable(&entry.value),
+                    _ if self.is_public(index) => printable(&entry.value),
                     Some(secret) => format!("#{}", secret.fingerprint(&entry.value)),
                     None => "(hidden)".into(),
                 };

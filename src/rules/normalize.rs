@@ -6,6 +6,8 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use ipnet::{IpNet, Ipv6Net};
 use percent_encoding::percent_decode;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::networks::network_in;
 use crate::model::Entry;
@@ -13,7 +15,8 @@ use crate::model::Entry;
 /// One subscriber has a network of this size to choose an address from.
 pub(super) const SUBSCRIBER_PREFIX: u8 = 64;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename = "form", rename_all = "snake_case")]
 pub enum Form {
     #[default]
     None,

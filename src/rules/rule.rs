@@ -24,7 +24,7 @@ pub struct Rule {
 impl Rule {
     /// It is in a file, and no stand-in for unmatched or overridden descriptors.
     pub fn is_written(&self) -> bool {
-        self.location.line > 0
+        !self.location.file.is_empty()
     }
 
     pub fn needs_lease(&self) -> bool {

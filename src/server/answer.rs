@@ -1,15 +1,16 @@
 //! What the end client is told, through either of Envoy's APIs. Headers hold only numbers and
 //! fixed text, but for a limit's name, which the rules have made safe.
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use bytes::Bytes;
-use prost_types::value::Kind;
-use prost_types::{ListValue, Struct};
-use serde_json::Value;
+use envoy_types::pb::google::protobuf::value::Kind;
+use envoy_types::pb::google::protobuf::{Struct, Value};
+use smallvec::SmallVec;
 
 use crate::model::{Algorithm, Clock, Decision, Lease, Refusal, Usage, Verdict, whole_seconds};
-use crate::proto::core::HeaderValue;
+use crate::proto::json::to_struct;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum HeaderStyle {
@@ -41,27 +42,28 @@ impl AnswerStyle {
     }
 }
 
-pub(super) fn header(name: &'static str, value: impl Into<Bytes>) -> HeaderValue {
-    HeaderValue {
-        key: Bytes::from_static(name.as_bytes()),
+pub(super) struct Header {
+    pub name: Cow<'static, str>,
+    pub value: String,
+}
+
+pub(super) fn header(name: &'static str, value: impl Into<String>) -> Header {
+    Header {
+        name: name.into(),
         value: value.into(),
-        raw_value: Bytes::new(),
     }
 }
 
-fn number(name: &'static str, value: impl itoa::Integer) -> HeaderValue {
-    header(
-        name,
-        Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()),
-    )
+fn number(name: &'static str, value: impl itoa::Integer) -> Header {
+    header(name, itoa::Buffer::new().format(value))
 }
 
 fn retry_seconds(refusal: &Refusal) -> Option<u64> {
     Some(whole_seconds(refusal.retry_after?).max(1))
 }
 
-pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderValue> {
-    let mut headers = Vec::with_capacity(5);
+pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> SmallVec<[Header; 6]> {
+    let mut headers = SmallVec::new();
     match (&decision.headline, style.headers) {
         (Some(usage), _) if let Some(names) = &style.header_names => {
             let values = [
@@ -69,8 +71,8 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Vec<HeaderVal
                 usage.remaining.into(),
                 whole_seconds(usage.reset),
             ];
-            let named = |(name, value): (&http::HeaderName, u64)| HeaderValue {
-                key: name.to_string().into(),
+            let named = |(name, value): (&http::HeaderName, u64)| Header {
+                name: name.to_string().into(),
                 ..number("", value)
             };
             headers.extend(names.iter().zip(values).map(named));
@@ -99,7 +101,7 @@ fn ietf(
         remaining,
         reset,
     }: &Usage,
-) -> [HeaderValue; 2] {
+) -> [Header; 2] {
     let name = name
         .as_deref()
         .unwrap_or("default")
@@ -140,7 +142,11 @@ fn body(refusal: &Refusal) -> Bytes {
 
 pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
     let mut metadata = Struct::default();
-    let mut set = |name: &str, kind: Kind| metadata.fields.insert(name.to_owned(), kind.into());
+    let mut set = |name: &str, kind: Kind| {
+        metadata
+            .fields
+            .insert(name.to_owned(), Value { kind: Some(kind) })
+    };
     if let Some(Refusal {
         verdict,
         rule,
@@ -175,26 +181,4 @@ pub(super) fn dynamic_metadata(decision: &Decision) -> Option<Struct> {
         set("metadata", Kind::StructValue(to_struct(&decision.metadata)));
     }
     (!metadata.fields.is_empty()).then_some(metadata)
-}
-
-pub(super) fn to_struct(map: &serde_json::Map<String, Value>) -> Struct {
-    Struct {
-        fields: map
-            .iter()
-            .map(|(name, value)| (name.clone(), to_value(value)))
-            .collect(),
-    }
-}
-
-fn to_value(value: &Value) -> prost_types::Value {
-    prost_types::Value::from(match value {
-        Value::Null => Kind::NullValue(0),
-        Value::Bool(flag) => Kind::BoolValue(*flag),
-        Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
-        Value::String(text) => Kind::StringValue(text.clone()),
-        Value::Array(items) => Kind::ListValue(ListValue {
-            values: items.iter().map(to_value).collect(),
-        }),
-        Value::Object(map) => Kind::StructValue(to_struct(map)),
-    })
 }

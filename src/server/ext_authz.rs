@@ -1,17 +1,21 @@
 //! Envoy's ext_authz.
 
-use bytes::Bytes;
+use std::borrow::Cow;
+
+use envoy_types::pb::envoy::config::core::v3::header_value_option::HeaderAppendAction;
+use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption};
+use envoy_types::pb::envoy::service::auth::v3::check_response::HttpResponse;
+use envoy_types::pb::envoy::service::auth::v3::{
+    CheckResponse, DeniedHttpResponse, OkHttpResponse,
+};
+use envoy_types::pb::envoy::r#type::v3::HttpStatus;
+use envoy_types::pb::google::rpc::Status;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::answer::{self, AnswerStyle, header};
+use super::answer::{self, AnswerStyle, Header, header};
 use crate::authz::{ACCOUNT_HEADER, AuthzRequest, Caller, HttpRequest, PLAN_HEADER, Pair};
-use crate::model::{Decision, Verdict};
-use crate::proto::authz::check_response::HttpResponse;
-use crate::proto::authz::denied_http_response::HttpStatus;
-use crate::proto::authz::{CheckRequest, CheckResponse, DeniedHttpResponse, OkHttpResponse};
-use crate::proto::core::header_value_option::HeaderAppendAction;
-use crate::proto::core::{HeaderValue, HeaderValueOption};
-use crate::proto::rpc::Status;
+use crate::model::{Decision, Few, Verdict};
+use crate::proto::authz::CheckRequest;
 use crate::proto::wire::each_text;
 
 pub const SERVICE: &str = "envoy.service.auth.v3.Authorization";
@@ -105,7 +109,7 @@ pub fn response(
                     .has_body
                     .then(|| header("content-type", "application/json")),
             );
-            deny(status, headers, style.body(refusal))
+            deny(status, headers, &style.body(refusal))
         }
     };
     CheckResponse {
@@ -114,31 +118,39 @@ pub fn response(
     }
 }
 
-fn overwriting(headers: impl IntoIterator<Item = HeaderValue>) -> Vec<HeaderValueOption> {
+fn overwriting(headers: impl IntoIterator<Item = Header>) -> Vec<HeaderValueOption> {
     let append_action = HeaderAppendAction::OverwriteIfExistsOrAdd.into();
     headers
         .into_iter()
-        .map(|header| HeaderValueOption {
-            header: Some(header),
+        .map(|Header { name, value }| HeaderValueOption {
+            header: Some(HeaderValue {
+                key: name.into(),
+                value,
+                raw_value: Vec::new(),
+            }),
             append_action,
+            ..Default::default()
         })
         .collect()
 }
 
-fn allow(authz: AuthzRequest, for_client: Vec<HeaderValue>) -> CheckResponse {
+fn allow(authz: AuthzRequest, for_client: impl IntoIterator<Item = Header>) -> CheckResponse {
     let identity = if let Caller::Known(identity) = &authz.caller {
         Some(identity)
     } else {
         None
     };
-    let (mut for_upstream, mut headers_to_remove) = (Vec::with_capacity(2), authz.hidden_headers);
+    let hidden = authz.hidden_headers.iter().map(|name| text(name));
+    let (mut for_upstream, mut headers_to_remove) = (Few::new(), hidden.collect::<Vec<_>>());
     let (account, plan) = (
         identity.map(|identity| &identity.account),
         identity.and_then(|identity| identity.plan.as_ref()),
     );
     for (name, value) in [(ACCOUNT_HEADER, account), (PLAN_HEADER, plan)] {
         match value {
-            Some(value) => for_upstream.push(header(name, escape(value))),
+            Some(value) => {
+                for_upstream.push(header(name, Cow::from(percent_encode(value, ESCAPED))))
+            }
             None => headers_to_remove.push(name.into()),
         }
     }
@@ -146,6 +158,7 @@ fn allow(authz: AuthzRequest, for_client: Vec<HeaderValue>) -> CheckResponse {
         headers: overwriting(for_upstream),
         headers_to_remove,
         response_headers_to_add: overwriting(for_client),
+        ..Default::default()
     };
     CheckResponse {
         status: Some(Status::default()),
@@ -154,23 +167,21 @@ fn allow(authz: AuthzRequest, for_client: Vec<HeaderValue>) -> CheckResponse {
     }
 }
 
-fn escape(value: &Bytes) -> Bytes {
-    match percent_encode(value, ESCAPED).into() {
-        std::borrow::Cow::Borrowed(same) if same.len() == value.len() => value.clone(),
-        escaped => escaped.into_owned().into(),
-    }
+/// For what is ASCII in any case.
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into()
 }
 
-fn deny(code: i32, headers: Vec<HeaderValue>, body: Bytes) -> CheckResponse {
+fn deny(code: i32, headers: impl IntoIterator<Item = Header>, body: &[u8]) -> CheckResponse {
     let denied = DeniedHttpResponse {
         status: Some(HttpStatus { code }),
         headers: overwriting(headers),
-        body,
+        body: text(body),
     };
     // This code alone decides.
     let status = Status {
         code: tonic::Code::PermissionDenied.into(),
-        message: Bytes::new(),
+        ..Status::default()
     };
     CheckResponse {
         status: Some(status),
@@ -182,7 +193,7 @@ fn deny(code: i32, headers: Vec<HeaderValue>, body: Bytes) -> CheckResponse {
 fn misconfigured() -> CheckResponse {
     deny(
         403,
-        vec![header("content-type", "application/json")],
-        r#"{"error":"Authorization is not set up for this route"}"#.into(),
+        [header("content-type", "application/json")],
+        br#"{"error":"Authorization is not set up for this route"}"#,
     )
 }

@@ -1,15 +1,20 @@
 //! Envoy's RateLimitService.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
+use envoy_types::pb::google::protobuf::Struct;
 use serde_json::json;
 
-use super::answer::{self, AnswerStyle};
+use super::answer::{self, AnswerStyle, Header};
 use super::budget::{Claim, OverBudget, SMALL_CALL};
 use crate::model::{
     Decision, Descriptor, Entry, Hits, Outcome, Request, Status, Unit, Usage, Window, whole_seconds,
 };
+use crate::proto::core::HeaderValue;
 use crate::proto::descriptor::rate_limit_descriptor::RateLimitOverride;
 use crate::proto::descriptor::{RateLimitDescriptor, Unit as WireUnit};
+use crate::proto::json::to_struct;
 use crate::proto::rls::rate_limit_response::{Code, DescriptorStatus, RateLimit};
 use crate::proto::rls::{RateLimitRequest, RateLimitResponse};
 
@@ -103,13 +108,16 @@ pub fn response(
         dynamic_metadata
             .get_or_insert_default()
             .fields
-            .append(&mut echo(request).fields);
+            .extend(echo(request).fields);
     }
     RateLimitResponse {
         overall_code: code(decision.denial().is_some()),
         statuses: decision.statuses.iter().map(status).collect(),
         // No content-type: a filter that is not enforced would append it to the app's own.
-        response_headers_to_add: answer::headers(decision, style),
+        response_headers_to_add: answer::headers(decision, style)
+            .drain(..)
+            .map(header)
+            .collect(),
         raw_body: decision
             .denial()
             .map(|refusal| style.body(refusal))
@@ -118,7 +126,19 @@ pub fn response(
     }
 }
 
-fn echo(request: &Request) -> prost_types::Struct {
+fn header(Header { name, value }: Header) -> HeaderValue {
+    let key = match name {
+        Cow::Borrowed(name) => name.into(),
+        Cow::Owned(name) => name.into(),
+    };
+    HeaderValue {
+        key,
+        value: value.into(),
+        raw_value: Bytes::new(),
+    }
+}
+
+fn echo(request: &Request) -> Struct {
     let text = String::from_utf8_lossy;
     let descriptors = request.descriptors.iter().map(|descriptor| {
         let entries: Vec<_> = descriptor
@@ -133,7 +153,7 @@ fn echo(request: &Request) -> prost_types::Struct {
             }
         }
     });
-    answer::to_struct(
+    to_struct(
         &[
             ("domain".into(), text(&request.domain).into()),
             ("descriptors".into(), descriptors.collect()),

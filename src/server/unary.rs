@@ -15,6 +15,7 @@ use super::budget::{BODY_TIMEOUT, Claim, OverBudget};
 use crate::engine::Undecided;
 use crate::proto;
 use crate::proto::wire::has_at_most;
+use crate::telemetry::totals::MALFORMED_CALLS;
 
 /// Room for 60 descriptors that each repeat a header of Envoy's largest default size.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
@@ -143,17 +144,19 @@ fn send_head(mut respond: SendResponse<Bytes>) -> Result<SendStream<Bytes>, h2::
 }
 
 fn send_message(stream: &mut SendStream<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
-    let length = message.encoded_len();
-    let mut framed = Vec::with_capacity(PREFIX + length);
-    framed.put_u8(0);
-    framed.put_u32(length as u32);
-    message.encode_raw(&mut framed);
+    /// To measure the message first would cost more than the odd reallocation.
+    const USUAL_BYTES: usize = 512;
+    let mut framed = Vec::with_capacity(USUAL_BYTES);
+    framed.put_bytes(0, PREFIX);
+    message.encode(&mut framed).expect("a Vec grows");
+    let length = (framed.len() - PREFIX) as u32;
+    framed[1..PREFIX].copy_from_slice(&length.to_be_bytes());
     stream.send_data(framed.into(), false)?;
     stream.send_trailers(TRAILERS.clone())
 }
 
 pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
-    metrics::counter!("weir_malformed_calls_total").increment(1);
+    MALFORMED_CALLS.increment();
     let _ = respond.send_response(status.into_http(), true);
 }
 

@@ -8,7 +8,8 @@ use std::{fs, io};
 use sha2::{Digest, Sha256};
 
 use crate::model::Algorithm;
-use crate::rules::{RuleFile, yaml};
+use crate::rules::RuleFile;
+use crate::yaml;
 
 pub struct Files {
     pub(super) paths: Vec<PathBuf>,
@@ -33,9 +34,17 @@ impl Files {
         }
     }
 
-    /// A path that cannot be read, or holds no rules, gives a rule file that says so.
-    pub fn load(&mut self) -> Vec<Arc<RuleFile>> {
-        self.parse(self.read())
+    /// For commands, which look inside Kubernetes manifests too. A path that cannot be read gives
+    /// a rule file that says so.
+    pub fn load_with_manifests(&self) -> Vec<RuleFile> {
+        let find = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
+            let name = path.display().to_string();
+            match bytes {
+                Ok(bytes) => RuleFile::find_all(&name, &bytes, self.default_algorithm),
+                Err(message) => vec![unreadable(&name, message)],
+            }
+        };
+        self.read().0.into_iter().flat_map(find).collect()
     }
 
     /// There is no file at all, as opposed to a wrong one.
@@ -77,11 +86,7 @@ impl Files {
                     known.clone()
                 }
                 (Ok(bytes), _) => Arc::new(RuleFile::parse(&name, &bytes, self.default_algorithm)),
-                // It may be a mistyped URL, with a password before its `@`.
-                (Err(message), _) => Arc::new(RuleFile::unreadable(
-                    name.rsplit('@').next().unwrap_or_default(),
-                    message,
-                )),
+                (Err(message), _) => Arc::new(unreadable(&name, message)),
             }
         };
         let rule_files: Vec<Arc<RuleFile>> = contents.0.into_iter().map(rule_file).collect();
@@ -110,6 +115,11 @@ impl Contents {
     }
 }
 
+/// It may be a mistyped URL, with a password before its `@`.
+fn unreadable(name: &str, message: String) -> RuleFile {
+    RuleFile::unreadable(name.rsplit('@').next().unwrap_or_default(), message)
+}
+
 pub(super) fn real_path(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
@@ -127,7 +137,8 @@ pub(super) fn is_rule_file(path: &Path) -> bool {
             .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
 }
 
-fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
+/// The path itself, unless it is a folder.
+pub fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
     if !fs::metadata(path)?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }

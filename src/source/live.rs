@@ -9,9 +9,10 @@ use serde_json::json;
 
 use super::Bundle;
 use super::resolve::{Source, resolve};
+use crate::finding::Finding;
 use crate::model::Algorithm;
-use crate::rules::{self, Problem, Problems, Rules};
-use crate::telemetry::{Meters, Observer};
+use crate::rules::{self, Problems, Rules};
+use crate::telemetry::{Meters, Observer, totals};
 
 pub struct Active {
     pub rules: Rules,
@@ -134,18 +135,18 @@ impl LiveRules {
         let before = std::mem::replace(&mut *self.error.lock(), latest.clone());
         if latest.is_some() && latest != before && on_problems == OnProblems::Report {
             tracing::error!("keeping the last good rules:\n{problems}");
-            metrics::counter!("weir_reload_errors_total").increment(1);
+            totals::RELOAD_ERRORS.increment();
             let fields = json!({"problems": problems.to_string()});
             self.observer.event("rules_refused", fields);
         }
     }
 
     /// `replaced` is `None` for a source's first rules.
-    fn announce(&self, replaced: Option<&Rules>, known_notes: &[Problem]) {
+    fn announce(&self, replaced: Option<&Rules>, known_notes: &[Finding]) {
         let rules = &self.active().rules;
         let (version, count) = (&*rules.version, rules.written().count());
         if replaced.is_some() {
-            metrics::counter!("weir_reloads_total").increment(1);
+            totals::RELOADS.increment();
             tracing::info!(version, rules = count, "rules reloaded");
         } else {
             tracing::info!(version, rules = count, "rules loaded");
@@ -154,7 +155,13 @@ impl LiveRules {
         let fields = json!({"rules_version": version, "previous_version": previous});
         self.observer.event("rules_loaded", fields);
         if !rules.notes.is_empty() && rules.notes != known_notes {
-            tracing::warn!("{}", Problems(rules.notes.clone()));
+            let notes: Vec<_> = rules
+                .notes
+                .iter()
+                .take(100)
+                .map(Finding::to_string)
+                .collect();
+            tracing::warn!("{}", notes.join("\n"));
         }
     }
 }

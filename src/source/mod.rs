@@ -7,11 +7,12 @@ mod remote;
 mod resolve;
 mod watch;
 mod xds;
+mod xds_rules;
 
 use std::sync::Arc;
 
 pub use etcd::Etcd;
-pub use files::Files;
+pub use files::{Files, list};
 pub use live::{Active, LiveRules, SourceHandle};
 pub use remote::Remote;
 pub use watch::FileWatch;

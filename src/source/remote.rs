@@ -16,8 +16,9 @@ use tonic_prost::ProstCodec;
 
 use super::{Bundle, SourceHandle};
 use crate::net::{self, TlsFiles};
-use crate::rules::{Problems, yaml};
+use crate::rules::Problems;
 use crate::throttle::Throttle;
+use crate::yaml;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(250);

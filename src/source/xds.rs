@@ -4,24 +4,22 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
-use prost_reflect::{DynamicMessage, SerializeOptions};
-use prost_types::{Any, Struct};
+use anyhow::{Context, Result};
+use envoy_types::pb::envoy::config::core::v3::Node;
+use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
+use envoy_types::pb::google::rpc;
+use envoy_types::pb::ratelimit::config::ratelimit::v3::RateLimitConfig;
+use prost::Name;
 use tokio::sync::mpsc;
 use tonic::metadata::MetadataMap;
 
 use super::remote::{Client, Dialer};
+use super::xds_rules::rule_file;
 use super::{Bundle, Remote, SourceHandle};
-use crate::model::Algorithm;
-use crate::proto::core::Node;
-use crate::proto::discovery::{DiscoveryRequest, DiscoveryResponse};
-use crate::proto::{self, rpc};
-use crate::rules::{RuleFile, printable};
+use crate::proto::json::to_struct;
 
 const METHOD: &str =
     "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
-const TYPE: &str = "ratelimit.config.ratelimit.v3.RateLimitConfig";
 /// A gRPC server in Go hangs up, by default, on a client that pings more often than every five minutes.
 const PING: Duration = Duration::from_secs(330);
 
@@ -48,13 +46,14 @@ impl Xds {
             .map(|(name, value)| (name.clone(), value.clone().into()))
             .collect();
         let node = Node {
-            id: self.node_id.clone().into(),
-            metadata: Some(Struct { fields }),
+            id: self.node_id.clone(),
+            metadata: Some(to_struct(&fields)),
+            ..Node::default()
         };
         // With no version, a server that has restarted and reuses its numbers still sends everything.
         let mut request = DiscoveryRequest {
             node: Some(node),
-            type_url: type_url().into(),
+            type_url: RateLimitConfig::type_url(),
             ..Default::default()
         };
         let (requests, mut outbox) = mpsc::channel(1);
@@ -64,7 +63,7 @@ impl Xds {
         let mut responses = client
             .stream::<_, DiscoveryResponse>(METHOD, outbox)
             .await?;
-        let mut refused: Option<(Bytes, rpc::Status)> = None;
+        let mut refused: Option<(String, rpc::Status)> = None;
         loop {
             let DiscoveryResponse {
                 version_info,
@@ -83,7 +82,7 @@ impl Xds {
             let rule_files = tokio::task::spawn_blocking(move || {
                 resources
                     .iter()
-                    .map(|resource| rule_file(resource, algorithm))
+                    .map(|resource| Arc::new(rule_file(resource, algorithm)))
                     .collect::<Vec<_>>()
             });
             refused = match handle
@@ -98,7 +97,8 @@ impl Xds {
                     version_info,
                     rpc::Status {
                         code: tonic::Code::InvalidArgument.into(),
-                        message: problems.to_string().into(),
+                        message: problems.to_string(),
+                        details: Vec::new(),
                     },
                 )),
             };
@@ -107,36 +107,4 @@ impl Xds {
             requests.send(request.clone()).await?;
         }
     }
-}
-
-fn type_url() -> String {
-    format!("type.googleapis.com/{TYPE}")
-}
-
-fn rule_file(resource: &Any, algorithm: Algorithm) -> Arc<RuleFile> {
-    Arc::new(match as_document(resource) {
-        Ok((name, json)) => RuleFile::parse(&format!("xds:{name}"), &json, algorithm),
-        Err(error) => RuleFile::unreadable("xds", format!("{error:#}")),
-    })
-}
-
-/// The resource's name, and its JSON, which is YAML.
-fn as_document(resource: &Any) -> Result<(String, Vec<u8>)> {
-    ensure!(
-        resource.type_url == type_url(),
-        "a resource is a {:?} and not a {TYPE}",
-        resource.type_url
-    );
-    let message = DynamicMessage::decode(proto::message(TYPE), &resource.value[..])?;
-    let name = message
-        .get_field_by_name("name")
-        .and_then(|name| Some(printable(name.as_str()?.as_bytes())));
-    let mut json = serde_json::Serializer::new(Vec::new());
-    message.serialize_with_options(
-        &mut json,
-        &SerializeOptions::new()
-            .use_proto_field_name(true)
-            .skip_default_fields(false),
-    )?;
-    Ok((name.unwrap_or_default(), json.into_inner()))
 }

@@ -4,27 +4,35 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use super::Label;
+use super::decided::{Decided, Observed};
 use super::lines::LineQueue;
+use super::trail::{self, Returned, Trail};
+use crate::model::{Count, Millis, Outcome, Role, StreamEnd};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
-/// Lines that may wait for a slow disk or reader. Past it they are dropped, and counted.
+/// Calls and events that may wait for a slow disk or reader. Past it they are dropped, and counted.
 const QUEUE: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum AuditScope {
     /// Descriptors that were denied, or would be but for shadow mode
     Denials,
-    /// Every descriptor
+    /// Every descriptor, with what `weir replay` needs
     All,
 }
 
 pub struct Audit {
-    pub scope: AuditScope,
+    scope: AuditScope,
     lines: LineQueue,
+    /// The store's time of the latest call. What has no such time must not sort before it.
+    latest: AtomicU64,
 }
 
 #[derive(Serialize)]
@@ -33,6 +41,19 @@ struct Line<'a, T> {
     event: &'a str,
     #[serde(flatten)]
     fields: T,
+}
+
+#[derive(Serialize)]
+struct DecisionFields<'a> {
+    #[serde(flatten)]
+    label: Label,
+    verdict: &'a str,
+    outcome: &'a str,
+    mode: &'a str,
+    rules_version: &'a str,
+    request_id: Option<&'a str>,
+    #[serde(flatten)]
+    trail: Option<Trail<'a>>,
 }
 
 impl Audit {
@@ -53,24 +74,130 @@ impl Audit {
 
     fn to(output: impl Write + Send + 'static, scope: AuditScope) -> Self {
         let lines = LineQueue::start("audit log", output, QUEUE, "weir_audit_dropped_total");
-        Self { scope, lines }
+        Self {
+            scope,
+            lines,
+            latest: 0.into(),
+        }
     }
 
     /// Never blocks.
     pub fn write(&self, event: &str, fields: impl Serialize) {
-        let time = format!("{:.3}", jiff::Timestamp::now());
-        let mut line = serde_json::to_vec(&Line {
-            time,
-            event,
-            fields,
-        })
-        .unwrap_or_default();
-        line.push(b'\n');
+        let mut line = Vec::new();
+        append(&mut line, event, fields);
         self.lines.push(line);
+    }
+
+    /// Its lines stay together, and are kept or dropped together.
+    pub(super) fn write_call(&self, decided: &Decided, is_all_shadow: bool) {
+        let Decided {
+            request,
+            plan,
+            counts,
+            decision,
+            ..
+        } = *decided;
+        let is_wanted =
+            |observed: &Observed| self.scope == AuditScope::All || observed.is_refused();
+        let mut wanted = decided.descriptors().filter(is_wanted).peekable();
+        if wanted.peek().is_none() {
+            return;
+        }
+        let secret = decided.secret.load();
+        let call = (self.scope == AuditScope::All).then(|| {
+            let stored = counts
+                .iter()
+                .filter_map(Count::reading)
+                .map(|reading| reading.at)
+                .max();
+            self.latest.fetch_max(stored.unwrap_or(0), Relaxed);
+            let at = stored.unwrap_or_else(|| self.not_before_latest(decided.clock.now()));
+            trail::Call::new(request, plan, decision, at, &secret)
+        });
+        let (domain, mut lines) = (plan.rules.domain(&request.domain), Vec::new());
+        for observed in wanted {
+            let Observed {
+                descriptor,
+                found,
+                index,
+                ..
+            } = observed;
+            let trail = call.as_ref().map(|call| {
+                let entries = trail::entries(domain, found, descriptor, &secret);
+                Trail::new(call, descriptor, entries, plan, counts, index)
+            });
+            append(
+                &mut lines,
+                "decision",
+                decision_fields(decided, &observed, is_all_shadow, trail),
+            );
+        }
+        self.lines.push(lines);
+    }
+
+    pub fn write_return(&self, lease: u64, StreamEnd { cost, status }: StreamEnd, now: Millis) {
+        if self.scope == AuditScope::All {
+            let at = self.not_before_latest(now);
+            let returned = Returned {
+                lease,
+                at,
+                cost,
+                status,
+            };
+            self.write("lease_returned", serde_json::json!({"returned": returned}));
+        }
+    }
+
+    pub fn not_before_latest(&self, now: Millis) -> Millis {
+        now.max(self.latest.load(Relaxed))
     }
 
     pub async fn flush(&self) {
         let lines = self.lines.clone();
         let _ = tokio::task::spawn_blocking(move || lines.flush(FLUSH_TIMEOUT)).await;
+    }
+}
+
+fn append(lines: &mut Vec<u8>, event: &str, fields: impl Serialize) {
+    let time = format!("{:.3}", jiff::Timestamp::now());
+    let _ = serde_json::to_writer(
+        &mut *lines,
+        &Line {
+            time,
+            event,
+            fields,
+        },
+    );
+    lines.push(b'\n');
+}
+
+fn decision_fields<'a>(
+    decided: &Decided<'a, '_>,
+    observed: &Observed,
+    is_all_shadow: bool,
+    trail: Option<Trail<'a>>,
+) -> DecisionFields<'a> {
+    let (outcome, limits) = (observed.status.outcome, &observed.found.rule.effect.limits);
+    let only_shadows = !limits.is_empty() && limits.iter().all(|limit| limit.role == Role::Shadow);
+    let is_shadow = is_all_shadow || only_shadows || outcome == Outcome::Shadow;
+    let refusal = decided.decision.refusal.as_ref();
+    let refusal = refusal.filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
+    DecisionFields {
+        label: observed.label(decided.request),
+        verdict: if observed.is_refused() {
+            refusal.map_or("over_limit", |refusal| refusal.verdict.name())
+        } else {
+            "allowed"
+        },
+        outcome: outcome.name(),
+        mode: if is_shadow {
+            Role::Shadow
+        } else {
+            Role::Enforced
+        }
+        .name(),
+        rules_version: &decided.plan.rules.version,
+        request_id: decided.request.id(),
+        trail,
     }
 }

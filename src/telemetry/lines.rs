@@ -33,10 +33,11 @@ impl LineQueue {
         Self { queue, dropped }
     }
 
-    /// Never blocks.
-    pub fn push(&self, line: Vec<u8>) {
-        if self.queue.try_send(Message::Line(line)).is_err() {
-            metrics::counter!(self.dropped).increment(1);
+    /// One line, or several that belong together. Never blocks.
+    pub fn push(&self, lines: Vec<u8>) {
+        let count = count(&lines);
+        if self.queue.try_send(Message::Line(lines)).is_err() {
+            metrics::counter!(self.dropped).increment(count);
         }
     }
 
@@ -54,12 +55,16 @@ impl LineQueue {
     }
 }
 
+fn count(lines: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', lines).count().max(1) as u64
+}
+
 fn write_lines(messages: &Receiver<Message>, mut output: impl Write, dropped: &'static str) {
     while let Ok(first) = messages.recv() {
         for message in std::iter::once(first).chain(messages.try_iter()) {
             match message {
                 Message::Line(line) if output.write_all(&line).is_err() => {
-                    metrics::counter!(dropped).increment(1)
+                    metrics::counter!(dropped).increment(count(&line))
                 }
                 Message::Line(_) => {}
                 Message::Flush(done) => drop((output.flush(), done.send(()))),

@@ -1,6 +1,7 @@
 //! What Weir tells its operators.
 
 mod audit;
+mod decided;
 mod details;
 mod lines;
 pub mod logs;
@@ -8,12 +9,15 @@ mod meters;
 mod observer;
 mod prometheus;
 mod top;
+pub mod totals;
 mod traces;
+pub mod trail;
 
 pub use audit::{Audit, AuditScope};
+pub use decided::Decided;
 pub use details::Details;
 pub use meters::{Counts, Meters, RuleMeter};
-pub use observer::{Observed, Observer};
+pub use observer::Observer;
 pub use prometheus::Prometheus;
 pub use top::{Label, Ranked, TopKeys};
 pub use traces::{TraceSettings, Traces};

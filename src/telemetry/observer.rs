@@ -4,14 +4,14 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
 use foldhash::quality::RandomState;
 use opentelemetry::KeyValue;
 use serde::Serialize;
 
-use super::{Audit, AuditScope, Details, Label, Meters, TopKeys, Traces};
-use crate::model::{Decision, Descriptor, Outcome, Request, Role, Secret, Status};
-use crate::rules::{Match, printable};
+use super::decided::{Decided, Observed};
+use super::{Audit, Details, Meters, TopKeys, Traces};
+use crate::model::{Decision, Outcome, Request};
+use crate::rules::printable;
 
 const DEFAULT_NEAR_LIMIT: f32 = 0.8;
 
@@ -31,74 +31,24 @@ pub struct Observer {
     pub hasher: RandomState,
 }
 
-/// One descriptor of a call.
-pub struct Observed<'a, 'r> {
-    pub descriptor: &'a Descriptor,
-    pub found: &'a Match<'r>,
-    pub status: &'a Status,
-    /// Few calls need it.
-    pub secret: &'a ArcSwap<Secret>,
-}
-
-#[derive(Serialize)]
-struct AuditedDecision<'a> {
-    #[serde(flatten)]
-    label: Label,
-    verdict: &'a str,
-    outcome: &'a str,
-    mode: &'a str,
-    rules_version: &'a str,
-    request_id: Option<&'a str>,
-}
-
-impl Observed<'_, '_> {
-    fn label(&self, request: &Request) -> Label {
-        let (rule, descriptor) = (
-            self.found.rule.label.to_string(),
-            self.found
-                .display(self.descriptor, Some(&self.secret.load())),
-        );
-        Label {
-            domain: printable(&request.domain),
-            rule,
-            descriptor,
-        }
-    }
-
-    fn is_refused(&self) -> bool {
-        self.status.outcome >= Outcome::Shadow
-    }
-}
-
 impl Observer {
     /// Whether anything will read `Request::origin`.
     pub fn wants_origin(&self) -> bool {
         self.audit.is_some() || self.traces.is_some()
     }
 
-    pub fn record<'a, 'r: 'a>(
-        &self,
-        meters: &Meters,
-        request: &Request,
-        decision: &Decision,
-        descriptors: impl Iterator<Item = Observed<'a, 'r>>,
-    ) {
-        for observed in descriptors {
+    pub fn record(&self, meters: &Meters, call: &Decided) {
+        for observed in call.descriptors() {
             self.count(meters, &observed);
-            self.rank(request, &observed);
-            if let Some(audit) = self
-                .audit
-                .as_ref()
-                .filter(|audit| audit.scope == AuditScope::All || observed.is_refused())
-            {
-                audit.write(
-                    "decision",
-                    self.audited(request, decision, &observed, &meters.rules_version),
-                );
-            }
+            self.rank(call.request, &observed);
+        }
+        if let Some(audit) = &self.audit {
+            audit.write_call(call, self.shadow);
         }
         if let Some(traces) = &self.traces {
-            traces.record(request, || span_attributes(request, decision));
+            traces.record(call.request, || {
+                span_attributes(call.request, call.decision)
+            });
         }
     }
 
@@ -149,39 +99,6 @@ impl Observer {
         self.most_active.record(hasher.finish(), label);
         if observed.is_refused() {
             self.most_denied.record(hasher.finish(), label);
-        }
-    }
-
-    fn audited<'a>(
-        &self,
-        request: &'a Request,
-        decision: &Decision,
-        observed: &Observed,
-        version: &'a str,
-    ) -> AuditedDecision<'a> {
-        let (outcome, limits) = (observed.status.outcome, &observed.found.rule.effect.limits);
-        let only_shadows =
-            !limits.is_empty() && limits.iter().all(|limit| limit.role == Role::Shadow);
-        let refusal = decision
-            .refusal
-            .as_ref()
-            .filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
-        AuditedDecision {
-            label: observed.label(request),
-            verdict: if observed.is_refused() {
-                refusal.map_or("over_limit", |refusal| refusal.verdict.name())
-            } else {
-                "allowed"
-            },
-            outcome: outcome.name(),
-            mode: if self.shadow || only_shadows || outcome == Outcome::Shadow {
-                Role::Shadow
-            } else {
-                Role::Enforced
-            }
-            .name(),
-            rules_version: version,
-            request_id: request.id(),
         }
     }
 

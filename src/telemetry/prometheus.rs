@@ -6,12 +6,10 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::formatting::sanitize_label_value;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
+use super::totals::{BUCKET_MICROS, CALL_DURATIONS, in_braces};
 use super::{Details, Meters};
 use crate::model::Outcome;
 
-const SECONDS: [f64; 12] = [
-    0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.25, 1.0,
-];
 const SIZES: [f64; 9] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 
 /// The series of this many rules start at zero. With more, a scrape would be mostly zeros.
@@ -87,17 +85,13 @@ impl Prometheus {
     /// Once in a process, before any metric handle is made.
     pub fn install(region: Option<String>) -> anyhow::Result<Self> {
         let builder = builder(&region)
-            .set_buckets(&SECONDS)?
+            .set_buckets(&BUCKET_MICROS.map(|micros| micros as f64 / 1e6))?
             .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?;
         let handle = builder.install_recorder()?;
         for (name, help) in EVENTS {
             describe_counter!(name, help);
             counter!(name).absolute(0);
         }
-        describe_histogram!(
-            "weir_call_duration_seconds",
-            "From a call's arrival to its decision, without any hold."
-        );
         describe_histogram!(
             "weir_redis_duration_seconds",
             "The round trip of one batch."
@@ -120,14 +114,31 @@ impl Prometheus {
     /// Whatever `publish` records is on this page only. The exporter never forgets a series, so
     /// those that come and go with the rules are recorded afresh for each scrape.
     pub fn render(&self, publish: impl FnOnce()) -> String {
-        self.handle.render() + &self.render_only(publish)
+        self.handle.render()
+            + &self.render_durations("weir_call_duration_seconds", None)
+            + &self.render_only(publish)
+    }
+
+    /// Those of calls. `label` is `name="value"`.
+    pub fn render_durations(&self, name: &str, label: Option<&str>) -> String {
+        let labels: Vec<_> = label
+            .map(String::from)
+            .into_iter()
+            .chain(self.labels())
+            .collect();
+        CALL_DURATIONS.render(name, &labels)
+    }
+
+    fn labels(&self) -> Vec<String> {
+        let label = |region: &String| format!("region=\"{}\"", sanitize_label_value(region));
+        self.region.iter().map(label).collect()
     }
 
     /// With the process's metrics, but none of Weir's.
     pub fn render_only(&self, publish: impl FnOnce()) -> String {
         let page = builder(&self.region).build_recorder();
         metrics::with_local_recorder(&page, publish);
-        page.handle().render() + &process_metrics(&self.region)
+        page.handle().render() + &process_metrics(&in_braces(&self.labels()))
     }
 
     /// For use within `render`.
@@ -230,7 +241,7 @@ impl Details {
 }
 
 /// Written by hand, because the exporter's counters are whole numbers and CPU seconds are not.
-fn process_metrics(region: &Option<String>) -> String {
+fn process_metrics(labels: &str) -> String {
     let process = metrics_process::collector::collect();
     let whole = |value: Option<u64>| value.map(|value| value as f64);
     let metrics = [
@@ -265,10 +276,6 @@ fn process_metrics(region: &Option<String>) -> String {
             whole(process.start_time_seconds),
         ),
     ];
-    let labels: String = region
-        .iter()
-        .map(|region| format!("{{region=\"{}\"}}", sanitize_label_value(region)))
-        .collect();
     let line = |(name, kind, help, value): (_, _, _, Option<f64>)| {
         Some(format!(
             "# HELP {name} {help}\n# TYPE {name} {kind}\n{name}{labels} {}\n",

@@ -47,6 +47,11 @@ fn problems(text: &str) -> String {
     load(&[text.as_bytes()]).expect_err(text).to_string()
 }
 
+fn notes(text: &str) -> String {
+    let notes = load(&[text.as_bytes()]).unwrap().notes;
+    notes.iter().map(|note| format!("{note}\n")).collect()
+}
+
 const CLEAN: &str = "\
 domain: api
 descriptors:
@@ -86,6 +91,12 @@ fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
         ("\n", "\r\n"),
         ("\n", "\r"),
         ("\n", " \t\n"),
+        ("\n", "\n\t\n"),
+        ("\n", "\n\t# it\u{92}s\u{2028} a comment\n"),
+        ("- key: code\n   ", "-\tkey: code\n   "),
+        ("domain", "%YAML 1.2\n---\ndomain"),
+        ("domain: api", "domain: api\n...\ndomain: api"),
+        ("domain: api", "domain: api\n\u{FEFF}---\ndomain: api"),
         ("\"007\"", "007"),
         ("true", "yes"),
         ("true", "On"),
@@ -127,6 +138,101 @@ fn a_value_keeps_its_spelling() {
             "api b:"
         ]
     );
+}
+
+#[test]
+fn no_scalar_is_taken_for_a_number_or_a_flag() {
+    let values = "0 -0 +5 -5 0x1F 0o7 0b1 1. .5 -.5 1e3 1E+3 .inf -.INF .nan True FALSE false 1_000 1:30 ::1 ?a 1.0.0 99999999999999999999 -9999999999999999999";
+    for value in values.split(' ') {
+        let json = format!(r#"{{"domain":"api","descriptors":[{{"key":"a","value":{value}}}]}}"#);
+        let block = format!("domain: api\ndescriptors:\n- key: a\n  value:\n    {value}");
+        let aliased = format!("x-a: &v {value}\n{}", rules(&["key: a, value: *v"]));
+        for text in [
+            rules(&[&format!("key: a, value: {value}")]),
+            json,
+            block,
+            aliased,
+        ] {
+            assert_eq!(
+                meaning(&[text.as_bytes()]),
+                [format!("api a={value}:")],
+                "{text}"
+            );
+        }
+        let quoted = rules(&[&format!("key: a, value: 'is {value}, [{value}]'")]);
+        assert_eq!(
+            meaning(&[quoted.as_bytes()]),
+            [format!("api a=is {value}, [{value}]:")]
+        );
+    }
+    let text = rules(&[
+        "key: a, cidr: [::1/128,::/0]",
+        "key: b, value:, rate_limit:",
+    ]);
+    assert_eq!(
+        meaning(&[text.as_bytes()]),
+        ["api a@::1/128|::/0:", "api b:"]
+    );
+}
+
+#[test]
+fn an_alias_is_the_latest_anchor_of_its_name() {
+    for name in ["plan", "plan.é"] {
+        let mut text = String::from("domain: api\ndescriptors:\n");
+        let mut expected = Vec::new();
+        for amount in 1..4 {
+            text += &format!(
+                "- {{key: a{amount}, rate_limit: &{name} {{unit: hour, requests_per_unit: {amount}}}}}\n"
+            );
+            text += &format!(
+                "# rate_limit: &{name} {{}}\n- {{key: b{amount}, rate_limit: *{name} }}\n"
+            );
+            expected.extend(["a", "b"].map(|key| format!("api {key}{amount}: {amount} per hour")));
+        }
+        assert_eq!(meaning(&[text.as_bytes()]), expected);
+    }
+}
+
+#[test]
+fn what_is_plainly_not_meant_gets_a_note() {
+    let (minute, hour) = (
+        "{unit: minute, requests_per_unit: 1}",
+        "{unit: hour, requests_per_unit: 9}",
+    );
+    let both = format!("key: a, rate_limits: [{minute}, {hour}]");
+    let nested =
+        format!("key: a, rate_limit: {minute}, descriptors: [{{key: b, rate_limit: {hour}}}]");
+    let own = format!("key: a, value: x, rate_limit: {minute}");
+    let cases = [
+        (
+            vec!["key: a, value: Blue\u{A0}Harbour"],
+            "a.yaml:3: note: `value` has a no-break space",
+        ),
+        (vec!["key: a\u{200B}"], "`key` has an invisible character"),
+        (
+            vec!["key: a, value: $OFFICE_IP"],
+            "\"$OFFICE_IP\", which is taken as it stands",
+        ),
+        (vec!["key: a, value: '${ip}'"], "expands no variables"),
+        (
+            vec![&both, &own],
+            "a.yaml:4: note: `a=x` takes the place of `a` (a.yaml:3), and so is not held to its 9 per hour",
+        ),
+        (vec![&nested, &own], "the place of `a,b`"),
+    ];
+    for (descriptors, note) in cases {
+        let found = notes(&rules(&descriptors));
+        assert!(found.contains(note), "{found}");
+    }
+    let other_window = format!("key: a, rate_limit: {hour}");
+    for meant in [
+        &[&both, "key: a, value: x"][..],
+        &[&nested, "key: a, value: x, rate_limit: {unlimited: true}"],
+        &[&other_window, &own],
+        &["key: a, value: /odata/$batch", "key: b, regex: '^(a|b)$'"],
+    ] {
+        assert_eq!(notes(&rules(meant)), "");
+    }
 }
 
 #[test]
@@ -336,7 +442,7 @@ fn a_slip_that_envoyproxy_ratelimit_loads_gets_a_note() {
         ),
     ];
     for (descriptor, cause) in cases {
-        let notes = Problems(load(&[rules(&[descriptor]).as_bytes()]).unwrap().notes).to_string();
+        let notes = notes(&rules(&[descriptor]));
         assert!(
             notes.starts_with("a.yaml:3: ") && notes.contains(cause),
             "{descriptor}: {notes}"
@@ -346,7 +452,10 @@ fn a_slip_that_envoyproxy_ratelimit_loads_gets_a_note() {
 
 #[test]
 fn nesting_and_aliases_have_limits_above_real_use() {
-    assert!(problems(&format!("domain: {}", "[".repeat(100_000))).starts_with("a.yaml:1: "));
+    let deep = format!("domain: {}", "[".repeat(5_000_000));
+    assert!(problems(&deep).contains("nested more than 64 deep"));
+    let in_strings = format!("name: '{}'\n{CLEAN}", "[".repeat(5000));
+    assert_eq!(meaning(&[in_strings.as_bytes()]).len(), 1);
     let chain: String = (1..100)
         .map(|n| format!("x-{n}: &a{n} [*a{}]\n", n - 1))
         .collect();

@@ -44,7 +44,7 @@ async fn good_rules_are_acked_and_bad_ones_nacked_across_reconnections() {
         nack.error_detail
             .unwrap()
             .message
-            .contains("xds:default/policy:1: unknown unit")
+            .contains("xds:default/policy: in `user`: this limit is missing `unit`")
     );
     assert_eq!(weir.limit("user=ann").await, Some(10));
 

@@ -1,7 +1,7 @@
 //! The APIs that can be called: what a request holds, and what an answer means.
 
 use prost::Message;
-use prost::encoding::{bytes, uint32};
+use prost::encode_length_delimiter;
 use serde_json::{Value, json};
 
 use super::{DOMAIN, Outcome};
@@ -182,14 +182,24 @@ fn check_request(api_key: &str) -> Vec<u8> {
 
 fn peer(address: &str, port: u32) -> Vec<u8> {
     let mut socket_address = field(2, address);
-    uint32::encode(3, &port, &mut socket_address);
+    socket_address.extend([varint(3 << 3), varint(port as usize)].concat());
     field(1, field(1, socket_address))
 }
 
 /// A protobuf field that holds a string or a message.
 fn field(tag: u32, content: impl Into<Vec<u8>>) -> Vec<u8> {
+    let content = content.into();
+    [
+        varint((tag as usize) << 3 | 2),
+        varint(content.len()),
+        content,
+    ]
+    .concat()
+}
+
+fn varint(number: usize) -> Vec<u8> {
     let mut encoded = Vec::new();
-    bytes::encode(tag, &content.into(), &mut encoded);
+    encode_length_delimiter(number, &mut encoded).expect("a Vec grows");
     encoded
 }
 

@@ -25,7 +25,6 @@ impl StatsPages {
             &active.rules,
             &active.meters,
             &self.limiter.observer.details,
-            &self.prometheus,
         )
     }
 

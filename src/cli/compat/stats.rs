@@ -10,36 +10,22 @@ use regex_automata::meta::Regex;
 
 use crate::model::Outcome;
 use crate::rules::{Level, Rules, printable};
+use crate::telemetry::totals::{CALL_DURATIONS, MALFORMED_CALLS, RELOAD_ERRORS, RELOADS};
 use crate::telemetry::{Counts, Details, Meters, Prometheus};
 
 const RULE_STATS: &str = "ratelimit.service.rate_limit";
 pub(super) const METHOD_STATS: &str = "ratelimit_server.ShouldRateLimit";
-const DURATION: &str = "weir_call_duration_seconds";
 
 /// Totals, by their dotted names.
 pub struct Stats {
     pub counters: BTreeMap<String, u64>,
     pub calls: u64,
     pub seconds: f64,
-    /// Weir's own metrics that are not for single rules.
-    page: String,
 }
 
 impl Stats {
-    pub fn new(rules: &Rules, meters: &Meters, details: &Details, prometheus: &Prometheus) -> Self {
-        let page = prometheus.render(|| {});
-        let total = |name: &str| -> f64 {
-            let series = page
-                .lines()
-                .filter(|line| line.split(['{', ' ']).next() == Some(name));
-            series
-                .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
-                .sum()
-        };
-        let (calls, seconds) = (
-            total(&format!("{DURATION}_count")) as u64,
-            total(&format!("{DURATION}_sum")),
-        );
+    pub fn new(rules: &Rules, meters: &Meters, details: &Details) -> Self {
+        let (calls, seconds) = (CALL_DURATIONS.count(), CALL_DURATIONS.seconds());
         let without_redis = [
             Outcome::LocalAllowed,
             Outcome::LocalDenied,
@@ -50,15 +36,15 @@ impl Stats {
             (format!("{METHOD_STATS}.total_requests"), calls),
             (
                 "ratelimit.service.config_load_success".into(),
-                total("weir_reloads_total") as u64 + u64::from(rules.written().next().is_some()),
+                RELOADS.get() + u64::from(rules.written().next().is_some()),
             ),
             (
                 "ratelimit.service.config_load_error".into(),
-                total("weir_reload_errors_total") as u64,
+                RELOAD_ERRORS.get(),
             ),
             (
                 "ratelimit.service.call.should_rate_limit.service_error".into(),
-                total("weir_malformed_calls_total") as u64,
+                MALFORMED_CALLS.get(),
             ),
             (
                 "ratelimit.service.call.should_rate_limit.redis_error".into(),
@@ -72,7 +58,6 @@ impl Stats {
             counters: counters.into(),
             calls,
             seconds,
-            page,
         };
         for domain in rules.domains() {
             stats.add_level(&domain.name, &domain.root, meters);
@@ -130,25 +115,15 @@ impl Stats {
 
     /// As that project's default mapping turns them into Prometheus metrics.
     pub fn render(&self, prometheus: &Prometheus) -> String {
-        let durations = self
-            .page
-            .lines()
-            .filter(|line| line.contains(DURATION))
-            .map(|line| {
-                let line = line.replace(DURATION, "ratelimit_service_response_time_seconds");
-                match (line.starts_with('#'), line.contains('{')) {
-                    (true, _) => format!("{line}\n"),
-                    (_, true) => line.replacen('{', "{grpc_method=\"ShouldRateLimit\",", 1) + "\n",
-                    (_, false) => {
-                        line.replacen(' ', "{grpc_method=\"ShouldRateLimit\"} ", 1) + "\n"
-                    }
-                }
-            });
+        let durations = prometheus.render_durations(
+            "ratelimit_service_response_time_seconds",
+            Some(r#"grpc_method="ShouldRateLimit""#),
+        );
         prometheus.render_only(|| {
             for (name, value) in &self.counters {
                 publish(name, *value);
             }
-        }) + &durations.collect::<String>()
+        }) + &durations
     }
 }
 

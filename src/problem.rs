@@ -1,10 +1,12 @@
+//! What is wrong, and where.
+
 use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 /// A line of a file. Line 0 stands for the whole file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Location {
     pub file: Arc<str>,
     pub line: u32,
@@ -19,7 +21,7 @@ impl fmt::Display for Location {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]
 pub struct Problem {
     #[serde(flatten)]
     pub location: Location,

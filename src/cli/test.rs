@@ -1,0 +1,117 @@
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::offline::{self, Offline};
+use super::output::{self, Format, counted};
+use crate::offline::timeline::{self, Failure, Suite};
+use crate::rules::{Location, Problem, Rules, printable};
+use crate::source::list;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Files of tests, or folders of them
+    #[arg(value_name = "FILE", default_value = "config/tests")]
+    files: Vec<PathBuf>,
+    /// In place of the rules that each file names. As for `weir check`. Repeatable [default: config]
+    #[arg(long, value_name = "PATH")]
+    rules: Vec<PathBuf>,
+    #[command(flatten)]
+    offline: Offline,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    tests: Vec<Tested>,
+}
+
+#[derive(Serialize)]
+struct Tested {
+    name: String,
+    #[serde(flatten)]
+    location: Location,
+    failure: Option<Failure>,
+}
+
+pub fn run(options: Options) -> Result<ExitCode> {
+    let mut tests = Vec::new();
+    for path in &options.files {
+        let files = list(path, false).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(
+            !files.is_empty(),
+            "{} has no .yaml or .yml file",
+            path.display()
+        );
+        for file in files {
+            let (name, bytes) = offline::read(&file)?;
+            for suite in timeline::read(&name, &bytes)? {
+                tests.extend(run_suite(&suite, &file, &options)?);
+            }
+        }
+    }
+    let ok = tests.iter().all(|test| test.failure.is_none());
+    options.format.print(&Report { ok, tests }, in_words, ok)
+}
+
+fn run_suite(suite: &Suite, file: &Path, options: &Options) -> Result<Vec<Tested>> {
+    let folder = file.parent().unwrap_or(file);
+    let paths = match (&options.rules[..], &suite.rules[..]) {
+        ([], []) => vec!["config".into()],
+        ([], named) => named.iter().map(|path| folder.join(path)).collect(),
+        (given, _) => given.to_vec(),
+    };
+    let rules = options.offline.load(&paths)?;
+    let domain = domain(suite, &rules).map_err(|message| Problem {
+        location: suite.location.clone(),
+        message,
+    })?;
+    let tests = suite.tests.iter().map(|test| Tested {
+        name: test.name.clone(),
+        location: test.location.clone(),
+        failure: timeline::run(test, domain, &rules, options.offline.algorithm.get()),
+    });
+    Ok(tests.collect())
+}
+
+fn domain<'a>(suite: &'a Suite, rules: &'a Rules) -> Result<&'a str, String> {
+    match (&suite.domain, &rules.domain_names[..]) {
+        (Some(name), _) if rules.domain(name.as_bytes()).is_some() => Ok(name),
+        (Some(name), _) => Err(rules.why_no_domain(name)),
+        (None, [only]) => Ok(only),
+        (None, _) => Err("the rules have several domains, so this file needs `domain`".into()),
+    }
+}
+
+fn in_words(report: &Report) -> String {
+    let mut parts = Vec::new();
+    for test in &report.tests {
+        let Some(failure) = &test.failure else {
+            continue;
+        };
+        let Failure {
+            location,
+            step,
+            call,
+            at,
+            expected,
+            got,
+            decided_by,
+        } = failure;
+        parts.push(format!(
+            "{location}: FAILED: {}\nStep {step}, call {call}, at {at}: expected {expected}, but got {got}\n{}",
+            printable(test.name.as_bytes()),
+            output::explanation(decided_by)
+        ));
+    }
+    let all = counted(report.tests.len(), "test");
+    parts.push(match parts.len() {
+        0 => format!("OK: {all} passed"),
+        failed => format!("{failed} of {all} failed"),
+    });
+    parts.join("\n\n")
+}

@@ -1,0 +1,215 @@
+//! Finds the listeners, routes and clusters in bootstraps, xDS resources, config dumps and Istio's patches.
+
+use std::collections::HashMap;
+
+use super::message::{Message, is_spelling};
+use super::routes::Route;
+use crate::yaml::Tree;
+
+#[derive(Default)]
+pub struct Survey<'a> {
+    pub listeners: Vec<Listener<'a>>,
+    pub network_filters: Vec<Message<'a>>,
+    pub clusters: Named<'a>,
+}
+
+/// An HTTP connection manager, or what Istio's patches add to one.
+pub struct Listener<'a> {
+    pub manager: Option<Message<'a>>,
+    pub filters: Vec<Filter<'a>>,
+    pub routes: Vec<Route<'a>>,
+    /// What refers to routes that are in none of the files.
+    pub unseen_routes: Option<Message<'a>>,
+}
+
+pub struct Filter<'a> {
+    pub name: &'a str,
+    pub kind: &'a str,
+    pub config: Message<'a>,
+    /// Until a route says otherwise.
+    pub is_disabled: bool,
+}
+
+#[derive(Default)]
+pub struct Named<'a>(HashMap<&'a str, Vec<Message<'a>>>);
+
+#[derive(Default)]
+struct Finds<'a> {
+    survey: Survey<'a>,
+    managers: Vec<Message<'a>>,
+    route_tables: Named<'a>,
+    extensions: Named<'a>,
+    patches: Vec<Message<'a>>,
+}
+
+impl Filter<'_> {
+    pub fn is_rate_limit(&self) -> bool {
+        self.kind.ends_with(".http.ratelimit.v3.RateLimit")
+    }
+}
+
+impl<'a> Named<'a> {
+    fn add(&mut self, resource: Message<'a>) {
+        let name = resource.text("name").unwrap_or_default();
+        self.0.entry(name).or_default().push(resource);
+    }
+
+    /// The files may be of several Envoys, so one in the same file comes first.
+    pub fn get(&self, name: Message) -> Option<Message<'a>> {
+        let all = self.0.get(name.as_text()?)?;
+        let near = all
+            .iter()
+            .find(|found| found.location().file == name.location().file);
+        near.or(all.first()).copied()
+    }
+}
+
+impl<'a> Survey<'a> {
+    pub fn of(trees: &'a [Tree]) -> Self {
+        let mut finds = Finds::default();
+        for document in trees.iter().flat_map(Tree::documents) {
+            finds.visit("", Message(document));
+        }
+        let mut listeners: Vec<_> = finds
+            .managers
+            .iter()
+            .map(|manager| finds.listener(*manager))
+            .collect();
+        listeners.extend((!finds.patches.is_empty()).then(|| finds.patched_listener()));
+        Self {
+            listeners,
+            ..finds.survey
+        }
+    }
+}
+
+impl<'a> Finds<'a> {
+    fn visit(&mut self, field: &str, value: Message<'a>) {
+        let is_field = |name| is_spelling(field, name);
+        let (kind, message) = value.unpack();
+        // A dump has the bootstrap's resources a second time, and those that are not in force.
+        if kind.ends_with(".BootstrapConfigDump")
+            || ["draining_state", "error_state"].into_iter().any(is_field)
+        {
+            return;
+        }
+        if let Some(target) = message.text("apply_to").filter(|_| message.has("patch")) {
+            return self.visit_patch(target, message);
+        }
+        if message.has("http_filters") {
+            self.managers.push(message);
+        } else if kind.ends_with(".network.ratelimit.v3.RateLimit") {
+            self.survey.network_filters.push(message);
+        } else if message.has("virtual_hosts") {
+            self.route_tables.add(message);
+        } else if kind.ends_with(".TypedExtensionConfig") {
+            self.extensions.add(message);
+        } else if kind.ends_with(".cluster.v3.Cluster")
+            || is_field("clusters") && message.has("name")
+        {
+            self.survey.clusters.add(message);
+        } else {
+            for item in message.0.items() {
+                self.visit(field, Message(item));
+            }
+            for (field, value) in message.fields() {
+                self.visit(field, value);
+            }
+        }
+    }
+
+    fn visit_patch(&mut self, target: &str, patch: Message<'a>) {
+        let Some(value) = patch.path(&["patch", "value"]) else {
+            return;
+        };
+        let is_added = patch
+            .path(&["patch", "operation"])
+            .and_then(Message::as_text)
+            == Some("ADD");
+        match target {
+            "CLUSTER" if is_added => self.survey.clusters.add(value),
+            "EXTENSION_CONFIG" => self.extensions.add(value),
+            "HTTP_FILTER" | "VIRTUAL_HOST" | "HTTP_ROUTE" | "ROUTE_CONFIGURATION" => {
+                self.patches.push(patch)
+            }
+            _ => self.visit("", value),
+        }
+    }
+
+    fn filter(&self, written: Message<'a>) -> Option<Filter<'a>> {
+        let discovered = || {
+            self.extensions
+                .get(written.get("name")?)?
+                .get("typed_config")
+        };
+        let (kind, config) = written.get("typed_config").or_else(discovered)?.unpack();
+        Some(Filter {
+            name: written.text("name").unwrap_or_default(),
+            kind,
+            config,
+            is_disabled: written.is_set("disabled"),
+        })
+    }
+
+    fn listener(&self, manager: Message<'a>) -> Listener<'a> {
+        let mut tables = Vec::from_iter(manager.get("route_config"));
+        let mut unseen_routes = manager.path(&["scoped_routes", "scoped_rds"]);
+        let scopes = manager.get("scoped_routes");
+        tables.extend(
+            scopes
+                .iter()
+                .flat_map(|scopes| scopes.find("route_configuration")),
+        );
+        let scoped_names = scopes
+            .iter()
+            .flat_map(|scopes| scopes.find("route_configuration_name"));
+        for name in scoped_names.chain(manager.path(&["rds", "route_config_name"])) {
+            match self.route_tables.get(name) {
+                Some(table) => tables.push(table),
+                None => unseen_routes = Some(name),
+            }
+        }
+        Listener {
+            manager: Some(manager),
+            filters: manager
+                .list("http_filters")
+                .filter_map(|filter| self.filter(filter))
+                .collect(),
+            unseen_routes: unseen_routes
+                .or_else(|| tables.iter().find_map(|table| table.get("vhds"))),
+            routes: tables.into_iter().flat_map(Route::all_in).collect(),
+        }
+    }
+
+    /// The patches are taken for those of one proxy, whose other routes have no limits of their own.
+    fn patched_listener(&self) -> Listener<'a> {
+        let values = |target: &'static str| {
+            let patches = self.patches.iter();
+            let patches = patches.filter(move |patch| patch.text("apply_to") == Some(target));
+            patches.filter_map(|patch| patch.path(&["patch", "value"]))
+        };
+        let table = values("ROUTE_CONFIGURATION").next();
+        let mut hosts: Vec<_> = values("VIRTUAL_HOST").map(Some).collect();
+        if hosts.is_empty() {
+            hosts.push(None);
+        }
+        let mut routes = Vec::new();
+        for host in hosts {
+            let own = values("HTTP_ROUTE").chain(host.iter().flat_map(|host| host.list("routes")));
+            routes.extend(own.map(Some).chain([None]).map(|route| Route {
+                table,
+                host,
+                route,
+                share: None,
+            }));
+        }
+        Listener {
+            manager: None,
+            filters: values("HTTP_FILTER")
+                .filter_map(|filter| self.filter(filter))
+                .collect(),
+            routes,
+            unseen_routes: None,
+        }
+    }
+}

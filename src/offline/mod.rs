@@ -1,0 +1,5 @@
+//! The engine on a virtual clock, for `weir test` and `weir replay`.
+
+pub mod replay;
+mod simulator;
+pub mod timeline;

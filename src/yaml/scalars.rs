@@ -1,0 +1,73 @@
+//! Numbers and spans of time, as people write them. An error follows the field's name.
+
+use std::num::NonZeroU32;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::model::{Millis, Window};
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "u32")]
+#[schemars(inline, with = "NonZeroU32")]
+pub struct Positive(pub u32);
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "&str")]
+#[schemars(inline, with = "String", extend("pattern" = "^[0-9]", "examples" = ["30s"]))]
+pub struct Span(pub Millis);
+
+impl TryFrom<u32> for Positive {
+    type Error = &'static str;
+
+    fn try_from(count: u32) -> Result<Self, Self::Error> {
+        Ok(Self(
+            NonZeroU32::new(count).ok_or("must be at least 1")?.get(),
+        ))
+    }
+}
+
+impl TryFrom<&str> for Span {
+    type Error = String;
+
+    fn try_from(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if text.ends_with('M') {
+            return Err(format!(
+                "is {text}, which may be minutes or months: write `m` or `d`"
+            ));
+        }
+        match humantime::parse_duration(&text.to_lowercase()) {
+            Ok(span) if span.as_millis() > Window::LONGEST.into() => {
+                Err("must be at most 366 days".into())
+            }
+            Ok(span) if span.subsec_nanos().is_multiple_of(1_000_000) => {
+                Ok(Self(span.as_millis() as Millis))
+            }
+            Ok(_) => Err("must be whole milliseconds".into()),
+            Err(_) => Err(format!(
+                "must be a number with a unit, such as 500ms, 30s or 2h, not {text:?}"
+            )),
+        }
+    }
+}
+
+pub(super) fn count(text: &str) -> Result<u32, String> {
+    let digits = text.trim().replace('_', "");
+    // `1e+06` is how Helm writes a million, but `1.000` may be one or a thousand.
+    let is_ambiguous = digits.ends_with(".000");
+    let count = match digits.strip_prefix("0x") {
+        Some(hex) => u32::from_str_radix(hex, 16).ok(),
+        None => digits
+            .parse()
+            .ok()
+            .filter(|&number: &f64| number == f64::from(number as u32) && !is_ambiguous)
+            .map(|number| number as u32),
+    };
+    count.ok_or_else(|| {
+        format!(
+            "must be a whole number from 0 to {}, in digits alone, not {text:?}",
+            u32::MAX
+        )
+    })
+}
