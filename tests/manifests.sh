@@ -53,7 +53,7 @@ refuses() {
 # agree ENVOY_CONFIG RULES
 agree() {
   envoy --mode validate --log-level error --config-path "$1"
-  "$WEIR" check --envoy "$1" "$2"
+  "$WEIR" check --strict --envoy "$1" "$2"
 }
 
 echo "The sidecar"
@@ -61,6 +61,7 @@ kustomize build deploy/kubernetes >"$work/sidecar.yaml"
 pick ConfigMap '.data."envoy.yaml" | select(.)' <"$work/sidecar.yaml" >"$work/envoy.yaml"
 pick ConfigMap '.data."rules.yaml" | select(.)' <"$work/sidecar.yaml" >"$work/rules.yaml"
 agree "$work/envoy.yaml" "$work/rules.yaml"
+"$WEIR" check --strict - --envoy - <"$work/sidecar.yaml"
 same "the sidecars, in starting order" \
   "$(pick Deployment '.spec.template.spec.initContainers[] | select(.restartPolicy == "Always").name' <"$work/sidecar.yaml" | xargs)" \
   "weir envoy"
@@ -73,6 +74,7 @@ chart >"$work/least.yaml"
 chart --values deploy/helm/ci/every-option.yaml >"$work/most.yaml"
 chart --set replicas=3,redis.url=redis://redis >"$work/three.yaml"
 helm template weir deploy/helm --set rulesConfigMap=mine 2>/dev/null >"$work/mine.yaml"
+"$WEIR" check --strict - <"$work/most.yaml"
 same "the defaults" "$(kinds <"$work/least.yaml")" "ConfigMap Deployment Service"
 same "three replicas" "$(kinds <"$work/three.yaml")" "ConfigMap Deployment PodDisruptionBudget Service"
 same "one's own ConfigMap" "$(pick Deployment '.spec.template.spec.volumes[].configMap.name' <"$work/mine.yaml")" mine

@@ -75,6 +75,10 @@ static_resources:
                         # The readiness probe must never get a 429.
                         - match: {path: /healthz}
                           route: {cluster: app}
+                          typed_per_filter_config:
+                            envoy.filters.http.ratelimit:
+                              "@type": type.googleapis.com/envoy.config.route.v3.FilterConfig
+                              disabled: true
                         - match: {prefix: /}
                           route: {cluster: app}
                           typed_per_filter_config:

@@ -1,5 +1,7 @@
 //! Inputs that a client can leave out, or choose.
 
+use regex::Regex;
+
 use super::message::Message;
 use super::survey::Filter;
 use super::template::{Action, Input, has_format};
@@ -97,12 +99,13 @@ impl Site<'_> {
             return origin;
         };
         let mutations = manager.get("early_header_mutation_extensions");
-        let is_dropped = mutations.is_some_and(|mutations| names_it(mutations, "remove"))
-            || self.route.table.is_some_and(|table| {
-                table
-                    .list("internal_only_headers")
-                    .any(|name| is_named(&name))
-            });
+        let is_dropped = mutations.is_some_and(|mutations| {
+            names_it(mutations, "remove") || removes_on_match(mutations, header)
+        }) || self.route.table.is_some_and(|table| {
+            table
+                .list("internal_only_headers")
+                .any(|name| is_named(&name))
+        });
         if is_dropped { Origin::Verified } else { origin }
     }
 
@@ -125,6 +128,20 @@ impl Site<'_> {
         self.sent.iter().filter(rejects).any(looks_at_it)
             || on_route.is_some_and(|matchers| matchers.items().any(is_named))
     }
+}
+
+fn removes_on_match(mutations: Message, header: &str) -> bool {
+    mutations.find("key_matcher").into_iter().any(|matcher| {
+        let pattern = matcher
+            .get("safe_regex")
+            .and_then(|regex| regex.text("regex"));
+        let regex = pattern.and_then(|pattern| Regex::new(&format!("^(?:{pattern})$")).ok());
+        regex.is_some_and(|regex| regex.is_match(header))
+            || matcher.text("exact") == Some(header)
+            || matcher
+                .text("prefix")
+                .is_some_and(|prefix| header.starts_with(prefix))
+    })
 }
 
 fn demands_token(config: Message) -> bool {

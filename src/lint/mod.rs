@@ -83,6 +83,13 @@ pub fn check(
             .findings
             .extend(routes::unheeded(listener, &linter.heeded));
     }
+    linter.findings.extend(
+        survey
+            .patches
+            .iter()
+            .copied()
+            .filter_map(routes::patches_nothing),
+    );
     linter.findings.extend(linter.reach.findings());
     Ok(finding::sorted(linter.findings))
 }

@@ -277,3 +277,19 @@ pub fn double_charge(filters: &[&Filter], calls: &[Call]) -> Option<Finding> {
     }
     None
 }
+
+/// Istio compares these names exactly, and a virtual host's has its port.
+pub fn patches_nothing(patch: Message) -> Option<Finding> {
+    let host = patch.path(&["match", "route_configuration", "vhost"])?;
+    let is_wildcard = |name: &Message| {
+        name.as_text()
+            .is_some_and(|name| name.contains('*') && !name.contains(':'))
+    };
+    let name = [host.get("name"), host.path(&["route", "name"])]
+        .into_iter()
+        .flatten()
+        .find(is_wildcard)?;
+    let message = "Istio takes no wildcard here, so this patches nothing: leave `name` out, or write it whole, as in `*:80`";
+    (!patch.find("rate_limits").is_empty())
+        .then(|| Id::IgnoredActions.error(name.location(), message))
+}

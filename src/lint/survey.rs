@@ -11,6 +11,7 @@ pub struct Survey<'a> {
     pub listeners: Vec<Listener<'a>>,
     pub network_filters: Vec<Message<'a>>,
     pub clusters: Named<'a>,
+    pub patches: Vec<Message<'a>>,
 }
 
 /// An HTTP connection manager, or what Istio's patches add to one.
@@ -39,7 +40,6 @@ struct Finds<'a> {
     managers: Vec<Message<'a>>,
     route_tables: Named<'a>,
     extensions: Named<'a>,
-    patches: Vec<Message<'a>>,
 }
 
 impl Filter<'_> {
@@ -75,7 +75,7 @@ impl<'a> Survey<'a> {
             .iter()
             .map(|manager| finds.listener(*manager))
             .collect();
-        listeners.extend((!finds.patches.is_empty()).then(|| finds.patched_listener()));
+        listeners.extend((!finds.survey.patches.is_empty()).then(|| finds.patched_listener()));
         Self {
             listeners,
             ..finds.survey
@@ -130,7 +130,7 @@ impl<'a> Finds<'a> {
             "CLUSTER" if is_added => self.survey.clusters.add(value),
             "EXTENSION_CONFIG" => self.extensions.add(value),
             "HTTP_FILTER" | "VIRTUAL_HOST" | "HTTP_ROUTE" | "ROUTE_CONFIGURATION" => {
-                self.patches.push(patch)
+                self.survey.patches.push(patch)
             }
             _ => self.visit("", value),
         }
@@ -184,7 +184,7 @@ impl<'a> Finds<'a> {
     /// The patches are taken for those of one proxy, whose other routes have no limits of their own.
     fn patched_listener(&self) -> Listener<'a> {
         let values = |target: &'static str| {
-            let patches = self.patches.iter();
+            let patches = self.survey.patches.iter();
             let patches = patches.filter(move |patch| patch.text("apply_to") == Some(target));
             patches.filter_map(|patch| patch.path(&["patch", "value"]))
         };
