@@ -21,6 +21,7 @@ pub enum Id {
     UnmatchedDescriptor,
     UnreachedRule,
     Unchecked,
+    UnknownCluster,
     Http1Cluster,
     NeverCalls,
     IgnoredActions,

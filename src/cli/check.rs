@@ -26,12 +26,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     envoy: Vec<PathBuf>,
     /// Accept the findings with this id. Repeatable
-    #[arg(
-        long,
-        value_name = "ID",
-        value_delimiter = ',',
-        hide_possible_values = true
-    )]
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
     allow: Vec<Id>,
     /// Exit with 1 on a note too
     #[arg(long)]

@@ -139,6 +139,7 @@ impl Counters {
     /// One count for each check, by the deadline. The future must be run to its end.
     pub async fn decide(&self, call: Call<'_>, deadline: Instant) -> Few<Count> {
         match &self.store {
+            _ if call.checks.is_empty() => Few::new(),
             Store::Memory(memory) => memory.decide(call.checks),
             Store::Redis(redis) => redis.decide(call, deadline).await,
         }

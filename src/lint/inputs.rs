@@ -257,7 +257,7 @@ fn forged_identity(site: &Site, action: &Action) -> Option<Finding> {
     }
     if site.origin(name) == Origin::Client {
         let message = format!(
-            "a client can send any {name:?}, and each value counts apart: drop it early, and set it in an authentication filter"
+            "a client can send any {name:?}: drop it early, and set it in an authentication filter"
         );
         return Some(Id::ForgedIdentity.note(location, message));
     }

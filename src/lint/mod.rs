@@ -75,7 +75,8 @@ pub fn check(
     }
     if let Some((name, _)) = files.first().filter(|_| !calls_weir) {
         let location = Problem::in_file(name, "").location;
-        let message = "there is no rate limit filter and no ext_authz filter";
+        let message =
+            "there is no rate limit filter and no ext_authz filter with a v3 `typed_config`";
         return Ok(vec![Id::NoFilter.error(location, message)]);
     }
     for listener in &survey.listeners {
@@ -83,13 +84,11 @@ pub fn check(
             .findings
             .extend(routes::unheeded(listener, &linter.heeded));
     }
-    linter.findings.extend(
-        survey
-            .patches
-            .iter()
-            .copied()
-            .filter_map(routes::patches_nothing),
-    );
+    for patch in &survey.patches {
+        linter
+            .findings
+            .extend(routes::patches_nothing(*patch).or(routes::misplaced_filter(*patch)));
+    }
     linter.findings.extend(linter.reach.findings());
     Ok(finding::sorted(linter.findings))
 }

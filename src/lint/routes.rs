@@ -15,6 +15,7 @@ pub struct Route<'a> {
     pub route: Option<Message<'a>>,
     /// One of its weighted clusters.
     pub share: Option<Message<'a>>,
+    pub is_unreachable: bool,
 }
 
 #[derive(Default)]
@@ -78,6 +79,7 @@ impl<'a> Route<'a> {
                     .list("routes")
                     .chain(kind.ends_with(".Route").then_some(action))
             });
+            let mut is_unreachable = false;
             for route in host.list("routes").chain(matched) {
                 let shares = route.path(&["route", "weighted_clusters", "clusters"]);
                 let shares = shares.into_iter().flat_map(Message::items).map(Some);
@@ -90,7 +92,12 @@ impl<'a> Route<'a> {
                     host: Some(host),
                     route: Some(route),
                     share,
+                    is_unreachable,
                 }));
+                let takes_all = |matcher: Message| {
+                    matcher.fields().count() == 1 && matcher.text("prefix") == Some("/")
+                };
+                is_unreachable |= host.has("routes") && route.get("match").is_some_and(takes_all);
             }
         }
         routes
@@ -150,7 +157,7 @@ impl<'a> Route<'a> {
             .copied()
             .chain([filter.config])
             .filter_map(rate_limits);
-        if !self.forwards() {
+        if !self.forwards() || self.is_unreachable {
             return call;
         }
         if is_turned_off {
@@ -188,7 +195,8 @@ impl<'a> Route<'a> {
         let status = self
             .route
             .and_then(|route| route.get("direct_response")?.number("status"));
-        status < Some(400.0)
+        !self.is_unreachable
+            && status < Some(400.0)
             && calls
                 .iter()
                 .all(|call| call.lists.is_empty() && !call.is_turned_off)
@@ -227,21 +235,27 @@ pub fn unheeded<'a>(listener: &Listener<'a>, heeded: &HashSet<Message<'a>>) -> V
         let mut report = |list: Option<Message<'a>>, why: &str| {
             let why = if filters().next().is_none() {
                 "this listener has no rate limit filter"
+            } else if route.is_unreachable {
+                "an earlier route takes every request"
             } else if route.forwards() {
                 why
             } else {
                 "it limits no direct response or redirect"
             };
             if let Some(list) = list.filter(|list| !heeded.contains(list)) {
-                let message = format!("Envoy never reads these `rate_limits`: {why}");
+                let message = format!("Envoy never reads this: {why}");
                 findings.push(Id::IgnoredActions.error(list.location(), message));
             }
         };
         for (name, entry) in route.filter_entries() {
             let (kind, config, _) = unwrap(entry);
             if kind.ends_with(".RateLimitPerRoute") {
+                let is_misnamed = filters().all(|filter| filter.name != name);
+                let domain = config
+                    .and_then(|config| config.get("domain"))
+                    .filter(|_| is_misnamed);
                 report(
-                    config.and_then(rate_limits),
+                    config.and_then(rate_limits).or(domain),
                     &format!("no rate limit filter is named {name:?}"),
                 );
             }
@@ -276,6 +290,29 @@ pub fn double_charge(filters: &[&Filter], calls: &[Call]) -> Option<Finding> {
         }
     }
     None
+}
+
+/// Istio finds the router by its present name, and a filter after it never runs.
+pub fn misplaced_filter(patch: Message) -> Option<Finding> {
+    let next_to = patch.path(&[
+        "match",
+        "listener",
+        "filter_chain",
+        "filter",
+        "sub_filter",
+        "name",
+    ])?;
+    let message = match (next_to.as_text()?, patch.get("patch")?.text("operation")?) {
+        ("envoy.router", _) => {
+            "Istio has no filter of this name, so this adds none: write `envoy.filters.http.router`"
+        }
+        ("envoy.filters.http.router", "INSERT_AFTER") => {
+            "no filter runs after the router: use INSERT_BEFORE"
+        }
+        _ => return None,
+    };
+    (!patch.find("rate_limit_service").is_empty())
+        .then(|| Id::NeverCalls.error(next_to.location(), message))
 }
 
 /// Istio compares these names exactly, and a virtual host's has its port.

@@ -13,9 +13,16 @@ const DEFAULT_LIMIT: f64 = 1024.0;
 
 /// One that is not in the files may come from a control plane.
 pub fn check_cluster(survey: &Survey, service: Option<Message>) -> Option<Finding> {
-    let cluster = survey
-        .clusters
-        .get(service?.path(&["envoy_grpc", "cluster_name"])?)?;
+    let name = service?.path(&["envoy_grpc", "cluster_name"])?;
+    let Some(cluster) = survey.clusters.get(name) else {
+        let is_sure = survey.has_all_clusters && survey.patches.is_empty();
+        return is_sure.then(|| {
+            Id::UnknownCluster.error(
+                name.location(),
+                "there is no such cluster, so every call fails",
+            )
+        });
+    };
     let has = |name| !cluster.find(name).is_empty();
     if !has("http2_protocol_options") && !has("auto_config") {
         let message =
@@ -78,8 +85,18 @@ fn not_enforced(config: Message) -> Option<Finding> {
     let mut fractions = ["filter_enabled", "filter_enforced"].into_iter();
     fractions.find_map(|name| {
         let fraction = config.get(name).filter(|fraction| !is_whole(*fraction))?;
+        let is_off = fraction
+            .find("numerator")
+            .iter()
+            .all(|count| count.as_text() == Some("0"));
+        if is_off && name == "filter_enabled" {
+            return Some(Id::NotEnforced.error(
+                fraction.location(),
+                "`filter_enabled` is 0 %, so the filter never calls Weir",
+            ));
+        }
         let message =
-            format!("`{name}` is under 100 %, so some requests pass whatever the rules say");
+            format!("`{name}` is under 100 %, so the other requests pass whatever the rules say");
         Some(Id::NotEnforced.note(fraction.location(), message))
     })
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use serde_json::Value;
+
 use super::message::{Message, is_spelling};
 use super::routes::Route;
 use crate::yaml::Tree;
@@ -11,6 +13,8 @@ pub struct Survey<'a> {
     pub listeners: Vec<Listener<'a>>,
     pub network_filters: Vec<Message<'a>>,
     pub clusters: Named<'a>,
+    /// A bootstrap with no CDS.
+    pub has_all_clusters: bool,
     pub patches: Vec<Message<'a>>,
 }
 
@@ -40,6 +44,42 @@ struct Finds<'a> {
     managers: Vec<Message<'a>>,
     route_tables: Named<'a>,
     extensions: Named<'a>,
+    patches: Vec<(Message<'a>, Place)>,
+    /// That of the EnvoyFilter that is being visited.
+    workload: Option<Value>,
+}
+
+/// The workload, context, port and server name that a patch is for, where it says.
+#[derive(Clone, PartialEq)]
+struct Place([Option<Value>; 4]);
+
+impl Place {
+    fn of(patch: Message, workload: Option<Value>) -> Self {
+        let at = |path: &[&str]| {
+            patch
+                .get("match")?
+                .path(path)
+                .map(|value| value.0.to_json())
+        };
+        let context = at(&["context"]).filter(|context| context != "ANY");
+        Self([
+            workload,
+            context,
+            at(&["listener", "port_number"]),
+            at(&["listener", "filter_chain", "sni"]),
+        ])
+    }
+
+    /// One workload has several labels, so only two values for one label tell workloads apart.
+    fn meets(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).all(|pair| match pair {
+            (Some(Value::Object(own)), Some(Value::Object(other))) => own
+                .iter()
+                .all(|(name, value)| other.get(name).is_none_or(|other| other == value)),
+            (Some(own), Some(other)) => own == other,
+            _ => true,
+        })
+    }
 }
 
 impl Filter<'_> {
@@ -75,7 +115,7 @@ impl<'a> Survey<'a> {
             .iter()
             .map(|manager| finds.listener(*manager))
             .collect();
-        listeners.extend((!finds.survey.patches.is_empty()).then(|| finds.patched_listener()));
+        listeners.extend(finds.patched_listeners());
         Self {
             listeners,
             ..finds.survey
@@ -96,6 +136,13 @@ impl<'a> Finds<'a> {
         if let Some(target) = message.text("apply_to").filter(|_| message.has("patch")) {
             return self.visit_patch(target, message);
         }
+        if message.has("config_patches") {
+            self.workload = message
+                .path(&["workload_selector", "labels"])
+                .map(|labels| labels.0.to_json());
+        }
+        self.survey.has_all_clusters |= message.has("static_resources")
+            && message.path(&["dynamic_resources", "cds_config"]).is_none();
         if message.has("http_filters") {
             self.managers.push(message);
         } else if kind.ends_with(".network.ratelimit.v3.RateLimit") {
@@ -130,7 +177,9 @@ impl<'a> Finds<'a> {
             "CLUSTER" if is_added => self.survey.clusters.add(value),
             "EXTENSION_CONFIG" => self.extensions.add(value),
             "HTTP_FILTER" | "VIRTUAL_HOST" | "HTTP_ROUTE" | "ROUTE_CONFIGURATION" => {
-                self.survey.patches.push(patch)
+                self.survey.patches.push(patch);
+                self.patches
+                    .push((patch, Place::of(patch, self.workload.clone())));
             }
             _ => self.visit("", value),
         }
@@ -181,12 +230,34 @@ impl<'a> Finds<'a> {
         }
     }
 
-    /// The patches are taken for those of one proxy, whose other routes have no limits of their own.
-    fn patched_listener(&self) -> Listener<'a> {
+    /// One for each place that a filter is added to. Istio's own routes have no limits.
+    fn patched_listeners(&self) -> Vec<Listener<'a>> {
+        let mut places: Vec<Place> = Vec::new();
+        for (patch, place) in &self.patches {
+            if patch.text("apply_to") == Some("HTTP_FILTER") && !places.contains(place) {
+                places.push(place.clone());
+            }
+        }
+        // Where a patch is for another place, its lists are found to be read by no filter.
+        let strays = self.patches.iter().map(|(_, place)| place);
+        let strays: Vec<_> = strays
+            .filter(|place| !places.iter().any(|known| known.meets(place)))
+            .cloned()
+            .collect();
+        places
+            .iter()
+            .chain(&strays)
+            .map(|place| self.patched_listener(place))
+            .collect()
+    }
+
+    fn patched_listener(&self, place: &Place) -> Listener<'a> {
         let values = |target: &'static str| {
-            let patches = self.survey.patches.iter();
-            let patches = patches.filter(move |patch| patch.text("apply_to") == Some(target));
-            patches.filter_map(|patch| patch.path(&["patch", "value"]))
+            let is_here = move |(patch, own): &&(Message, Place)| {
+                patch.text("apply_to") == Some(target) && own.meets(place)
+            };
+            let patches = self.patches.iter().filter(is_here);
+            patches.filter_map(|(patch, _)| patch.path(&["patch", "value"]))
         };
         let table = values("ROUTE_CONFIGURATION").next();
         let mut hosts: Vec<_> = values("VIRTUAL_HOST").map(Some).collect();
@@ -201,6 +272,7 @@ impl<'a> Finds<'a> {
                 host,
                 route,
                 share: None,
+                is_unreachable: false,
             }));
         }
         Listener {

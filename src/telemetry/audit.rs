@@ -17,7 +17,7 @@ use super::trail::{self, Returned, Trail};
 use crate::model::{Count, Millis, Outcome, Role, StreamEnd};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
-/// Calls and events that may wait for a slow disk or reader. Past it they are dropped, and counted.
+/// Lines that may wait for a slow disk or reader. Past it they are dropped, and counted.
 const QUEUE: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -105,11 +105,13 @@ impl Audit {
         }
         let secret = decided.secret.load();
         let call = (self.scope == AuditScope::All).then(|| {
+            // A denial took place when its own limit says.
             let stored = counts
                 .iter()
                 .filter_map(Count::reading)
-                .map(|reading| reading.at)
-                .max();
+                .map(|reading| (!reading.fits(), reading.at))
+                .max()
+                .map(|(_, at)| at);
             self.latest.fetch_max(stored.unwrap_or(0), Relaxed);
             let at = stored.unwrap_or_else(|| self.not_before_latest(decided.clock.now()));
             trail::Call::new(request, plan, decision, at, &secret)

@@ -1,8 +1,11 @@
 //! Lines for a file or pipe that may stall. A thread of their own writes them, so no call waits.
 
 use std::io::{BufWriter, Write};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, TrySendError, channel, sync_channel};
 use std::time::{Duration, Instant};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::background;
 
@@ -11,10 +14,12 @@ pub struct LineQueue {
     queue: SyncSender<Message>,
     /// The name of the metric for lines that are lost.
     dropped: &'static str,
+    /// For lines. One message may have many.
+    room: Arc<Semaphore>,
 }
 
 enum Message {
-    Line(Vec<u8>),
+    Lines(Vec<u8>, OwnedSemaphorePermit),
     Flush(Sender<()>),
 }
 
@@ -30,13 +35,18 @@ impl LineQueue {
         background::spawn_thread(name, move || {
             write_lines(&messages, BufWriter::new(output), dropped)
         });
-        Self { queue, dropped }
+        Self {
+            queue,
+            dropped,
+            room: Semaphore::new(capacity).into(),
+        }
     }
 
     /// One line, or several that belong together. Never blocks.
     pub fn push(&self, lines: Vec<u8>) {
         let count = count(&lines);
-        if self.queue.try_send(Message::Line(lines)).is_err() {
+        let room = self.room.clone().try_acquire_many_owned(count as u32);
+        if !room.is_ok_and(|room| self.queue.try_send(Message::Lines(lines, room)).is_ok()) {
             metrics::counter!(self.dropped).increment(count);
         }
     }
@@ -63,10 +73,11 @@ fn write_lines(messages: &Receiver<Message>, mut output: impl Write, dropped: &'
     while let Ok(first) = messages.recv() {
         for message in std::iter::once(first).chain(messages.try_iter()) {
             match message {
-                Message::Line(line) if output.write_all(&line).is_err() => {
-                    metrics::counter!(dropped).increment(count(&line))
+                Message::Lines(lines, _room) => {
+                    if output.write_all(&lines).is_err() {
+                        metrics::counter!(dropped).increment(count(&lines));
+                    }
                 }
-                Message::Line(_) => {}
                 Message::Flush(done) => drop((output.flush(), done.send(()))),
             }
         }

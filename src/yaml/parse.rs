@@ -2,17 +2,18 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
+use regex::Regex;
 use serde::de::{self, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor};
 
-use super::repair::{MARK, repair};
+use super::repair::{self, ALIAS, BLANK, repair, restore};
 use super::tree::{Item, Kind, Tree};
 use super::{Location, MAX_BYTES, Problem};
 
 const MAX_DEPTH: u32 = 64;
-/// With its aliases expanded, a file may have this many values, and three more for each of its bytes.
+/// Aliases may add this many values to a file, and two more for each of its bytes.
 const ALLOWANCE: usize = 500_000;
 
 /// A line, and what is wrong with it.
@@ -89,21 +90,28 @@ fn too_deep() -> String {
     format!("this is nested more than {MAX_DEPTH} deep")
 }
 
-fn too_many() -> String {
-    format!("aliases expand to too much: over {ALLOWANCE} values, plus 3 for each byte")
+struct Anchored {
+    item: Item,
+    values: usize,
+    height: u32,
 }
 
 struct Builder<'t> {
     source: &'t str,
     outer_line: OuterLine<'t>,
     line_starts: Vec<u32>,
-    /// The end of the last scalar that the parser lent. Other values have no position of their own.
+    /// The end of the last scalar that could be placed. Numbers, flags and nulls take its line.
     position: usize,
     extra: String,
     items: Vec<Item>,
     /// The children of the lists and maps that are still open.
     open: Vec<Item>,
+    anchors: HashMap<String, Anchored>,
     depth: u32,
+    /// Since the innermost anchor that is open.
+    deepest: u32,
+    /// So far, with aliases expanded. A long text counts as several.
+    values: usize,
     allowance: usize,
     refusal: Option<String>,
 }
@@ -121,14 +129,18 @@ impl<'t> Builder<'t> {
             extra: String::new(),
             items: Vec::new(),
             open: Vec::new(),
+            anchors: HashMap::default(),
             depth: 0,
-            allowance: ALLOWANCE + 3 * source.len(),
+            deepest: 0,
+            values: 0,
+            allowance: ALLOWANCE + 2 * source.len(),
             refusal: None,
         }
     }
 
     fn build(mut self) -> Result<Self, Fault> {
         for document in serde_yaml::Deserializer::from_str(self.source) {
+            self.anchors.clear();
             if let Err(error) = (&mut self).deserialize(document) {
                 return Err(self.explain(&error));
             }
@@ -147,14 +159,9 @@ impl<'t> Builder<'t> {
         if let Some(refusal) = self.refusal.take() {
             return (line, refusal);
         }
-        if cause.starts_with("repetition limit") {
-            return (line, too_many());
-        }
         let next_line = self.line_starts.get(line as usize - 1);
         let seen = &self.source[..next_line.map_or(self.source.len(), |start| *start as usize)];
-        let hint = if cause.contains("anchor") || cause.contains("alias") {
-            ": put a value that starts with `*` or `&` in quotes".into()
-        } else if let Some(at) = seen.find('\u{A0}') {
+        let hint = if let Some(at) = seen.find('\u{A0}') {
             // Web pages put these in, and they look like spaces.
             let line = (self.outer_line)(self.line_at(at));
             format!(" (line {line} has a no-break space, which YAML does not take for a space)")
@@ -162,11 +169,23 @@ impl<'t> Builder<'t> {
             ": if it is a template, check what `helm template` makes of it".into()
         } else if self.source.as_bytes().get(offset) == Some(&b'\t') {
             ": indent with spaces, and not tabs".into()
+        } else if cause.contains("quoted scalar") {
+            ", in the quotes that open here".into()
+        } else if cause.contains("unexpected ':'") || cause.contains("anchor") {
+            ": put the value in quotes".into()
         } else {
             String::new()
         };
+        // The error has the start of what was being read only in its words.
+        let start = cause
+            .split_once("while scanning")
+            .and_then(|(_, what)| what.split(" line ").nth(1));
+        let start = start.and_then(|place| place.split(' ').next()?.parse().ok());
         let cause = cause.split(" at line ").next().unwrap_or_default();
-        (line, format!("this is not valid YAML: {cause}{hint}"))
+        (
+            start.unwrap_or(line),
+            format!("this is not valid YAML: {cause}{hint}"),
+        )
     }
 
     fn refuse<E: de::Error>(&mut self, message: impl Into<String>) -> Result<(), E> {
@@ -174,16 +193,13 @@ impl<'t> Builder<'t> {
         Err(E::custom(""))
     }
 
-    fn push<E: de::Error>(&mut self, item: Item, weight: usize) -> Result<(), E> {
-        match self.allowance.checked_sub(weight) {
-            Some(left) if self.extra.len() < 2 * MAX_BYTES => self.allowance = left,
-            _ => return self.refuse(too_many()),
-        }
+    fn push<E>(&mut self, item: Item, values: usize) -> Result<(), E> {
+        self.values += values;
         self.open.push(item);
         Ok(())
     }
 
-    fn scalar<E: de::Error>(&mut self, kind: Kind, start: usize, len: usize) -> Result<(), E> {
+    fn scalar<E>(&mut self, kind: Kind, start: usize, len: usize) -> Result<(), E> {
         let item = Item {
             kind,
             line: self.line_at(self.position),
@@ -194,10 +210,35 @@ impl<'t> Builder<'t> {
     }
 
     /// For a scalar that is no slice of the source.
-    fn copy<E: de::Error>(&mut self, kind: Kind, text: &str) -> Result<(), E> {
-        let before = self.extra.len();
-        self.extra.extend(text.split(MARK));
-        self.scalar(kind, self.source.len() + before, self.extra.len() - before)
+    fn copy<E>(&mut self, kind: Kind, text: &str) -> Result<(), E> {
+        let start = self.source.len() + self.extra.len();
+        self.extra += text;
+        self.scalar(kind, start, text.len())
+    }
+
+    fn alias<E: de::Error>(&mut self, name: &str) -> Result<(), E> {
+        let Some(&Anchored {
+            item,
+            values,
+            height,
+        }) = self.anchors.get(name)
+        else {
+            return self.refuse(
+                "no anchor has this name: put a value that starts with `*` or `&` in quotes",
+            );
+        };
+        self.deepest = self.deepest.max(self.depth + height);
+        if self.depth + height > MAX_DEPTH + 1 {
+            return self.refuse(too_deep());
+        }
+        let Some(allowance) = self.allowance.checked_sub(values) else {
+            return self.refuse(format!(
+                "aliases expand to too much: over {ALLOWANCE} values, plus 2 for each byte"
+            ));
+        };
+        self.allowance = allowance;
+        let line = self.line_at(self.position);
+        self.push(Item { line, ..item }, values)
     }
 
     fn text(&self, item: &Item) -> &str {
@@ -220,6 +261,7 @@ impl<'t> Builder<'t> {
         }
         let (first, start_line) = (self.open.len(), self.line_at(self.position));
         self.depth += 1;
+        self.deepest = self.deepest.max(self.depth);
         while read_child(self)? {}
         self.depth -= 1;
         let line = self.open.get(first).map_or(start_line, |child| child.line);
@@ -286,24 +328,32 @@ impl<'t> Visitor<'t> for &mut Builder<'t> {
         self.position = start + text.len();
         let is_quoted = self.source[..start].ends_with(['"', '\'']);
         let kind = if is_quoted { Kind::Quoted } else { Kind::Plain };
-        if text.contains(MARK) {
-            self.copy(kind, text)
-        } else {
-            self.scalar(kind, start, text.len())
+        match (restore(text), kind) {
+            (Cow::Borrowed(same), _) if same.len() == text.len() => {
+                self.scalar(kind, start, text.len())
+            }
+            (written, Kind::Plain) if text.starts_with(ALIAS) => self.alias(&written[1..]),
+            (_, Kind::Plain) if text == BLANK => self.visit_unit(),
+            (written, _) => self.copy(kind, &written),
         }
     }
 
+    /// One with escapes or several lines is not lent, so it is looked for after the last that was.
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        let after_key = self.source[self.position..].trim_start_matches(['"', '\'', ':', ' ']);
-        let is_literal = after_key.starts_with('|');
-        self.copy(
-            if is_literal {
-                Kind::Literal
-            } else {
-                Kind::Quoted
-            },
-            text,
-        )
+        static START: LazyLock<Regex> = LazyLock::new(|| {
+            repair::regex(
+                r#"\A['"]?(?:[-:,!\[\]{}\s[:word:]]|#.*$)*(?:\||"(?s:[^"\\]|\\.)*"|'(?:[^']|'')*')"#,
+            )
+        });
+        let rest = &self.source[self.position..];
+        let found = START.find(rest).map_or("", |found| found.as_str());
+        self.position += found.len();
+        let kind = if found.ends_with('|') {
+            Kind::Literal
+        } else {
+            Kind::Quoted
+        };
+        self.copy(kind, &restore(text))
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<(), E> {
@@ -341,13 +391,27 @@ impl<'t> Visitor<'t> for &mut Builder<'t> {
         })
     }
 
-    /// A value with a tag, such as Envoy's `!ignore`.
+    /// A value with an anchor, or with a tag such as Envoy's `!ignore`.
     fn visit_enum<A: EnumAccess<'t>>(self, tagged: A) -> Result<(), A::Error> {
-        let (de::IgnoredAny, value) = tagged.variant()?;
+        let (tag, value) = tagged.variant::<String>()?;
+        let (values, deepest) = (
+            self.values,
+            std::mem::replace(&mut self.deepest, self.depth),
+        );
         value.newtype_variant_seed(&mut *self)?;
-        match self.open.last().map(|item| item.kind) {
-            Some(Kind::Null) => self.refuse("put a value that starts with `!` in quotes"),
-            _ => Ok(()),
+        let anchored = Anchored {
+            item: self.open[self.open.len() - 1],
+            values: self.values - values,
+            height: self.deepest - self.depth,
+        };
+        self.deepest = self.deepest.max(deepest);
+        match repair::anchor(&tag) {
+            Some(name) => drop(self.anchors.insert(name, anchored)),
+            None if anchored.item.kind == Kind::Null && !tag.starts_with("weir-") => {
+                return self.refuse("put a value that starts with `!` in quotes");
+            }
+            None => {}
         }
+        Ok(())
     }
 }

@@ -115,6 +115,7 @@ impl<'a, 'c> Reader<'a, 'c> {
             _ if name.contains('\u{A0}') => {
                 "it has a no-break space, which YAML does not take for a space".into()
             }
+            _ if name.contains('=') => "put a value that has a comma in quotes".into(),
             Some(meant) => format!("did you mean `{meant}`?"),
             None => format!("the {holder} has {}", names.join(", ")),
         };

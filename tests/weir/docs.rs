@@ -89,7 +89,7 @@ fn every_flag_field_and_variable_is_documented() {
     let schema =
         serde_json::from_str::<serde_json::Value>(&run(command().arg("schema")).1).unwrap();
     let fields = |shape: &str| {
-        schema["definitions"][shape]["properties"]
+        schema["definitions"].get(shape).unwrap_or(&schema)["properties"]
             .as_object()
             .unwrap()
             .keys()
@@ -118,6 +118,17 @@ fn every_flag_field_and_variable_is_documented() {
         ),
         "docs/migrating.md",
         40,
+    );
+}
+
+#[test]
+fn every_finding_is_documented() {
+    let refusal = run(command().args(["check", "--allow", "?"])).1;
+    let ids = find_all(r"(?s)possible values: (.*?)\]", &refusal)[0];
+    assert_all_named(
+        ids.split(',').map(str::trim).collect(),
+        "docs/checking.md",
+        35,
     );
 }
 

@@ -142,7 +142,7 @@ fn a_value_keeps_its_spelling() {
 
 #[test]
 fn no_scalar_is_taken_for_a_number_or_a_flag() {
-    let values = "0 -0 +5 -5 0x1F 0o7 0b1 1. .5 -.5 1e3 1E+3 .inf -.INF .nan True FALSE false 1_000 1:30 ::1 ?a 1.0.0 99999999999999999999 -9999999999999999999";
+    let values = "0 -0 +5 -5 0x1F 0o7 0b1 1. .5 -.5 1e3 1E+3 .inf -.INF .nan True FALSE false 1_000 1:30 ::1 :path ?a 1.0.0 99999999999999999999 -9999999999999999999";
     for value in values.split(' ') {
         let json = format!(r#"{{"domain":"api","descriptors":[{{"key":"a","value":{value}}}]}}"#);
         let block = format!("domain: api\ndescriptors:\n- key: a\n  value:\n    {value}");
@@ -190,6 +190,69 @@ fn an_alias_is_the_latest_anchor_of_its_name() {
             expected.extend(["a", "b"].map(|key| format!("api {key}{amount}: {amount} per hour")));
         }
         assert_eq!(meaning(&[text.as_bytes()]), expected);
+    }
+}
+
+#[test]
+fn what_looks_like_yaml_inside_a_value_stays_as_it_is() {
+    let values = [
+        "a,&b=1",
+        "[&?]q",
+        "text/html,*/*",
+        "Tom, &Jerry.com",
+        "a: !!int 1.5",
+        "- {b:}",
+        "a # b\u{92}",
+        "\u{2028}\u{85}\u{1B}",
+    ];
+    let limit = "{unit: hour, requests_per_unit: 1}";
+    for value in values {
+        let text = rules(&[
+            &format!("key: a, value: '{value}', rate_limit: &b {limit}"),
+            &format!(
+                "key: b, value: '{value}', name: 'a #1', rate_limit: !!map &b {}",
+                limit.replace('1', "2")
+            ),
+            "key: \"c\", value:, rate_limit: *b",
+            &format!("key: d, rate_limit: &unused.name {limit}"),
+        ]);
+        let rules =
+            load(&[text.as_bytes()]).unwrap_or_else(|problems| panic!("{value}: {problems}"));
+        let limit_of = |key: &str| {
+            let entries = vec![weir::Entry {
+                key: key.to_owned().into(),
+                value: value.into(),
+            }];
+            let descriptor = weir::Descriptor {
+                entries,
+                ..Default::default()
+            };
+            rules
+                .find(rules.domain(b"api"), &descriptor)
+                .rule
+                .describe()
+        };
+        assert_eq!(
+            ["a", "b", "c"].map(limit_of),
+            ["1 per hour", "2 per hour", "2 per hour"],
+            "{value}"
+        );
+    }
+}
+
+#[test]
+fn a_problem_has_the_line_of_its_own_value() {
+    for (ending, line) in [
+        (
+            "  regex:\n  - \"a\\\\d\" # it's\n  - 'b''c'\n  - \"(c\\\\d\"\n",
+            7,
+        ),
+        ("  cidr:\n  - ::1\n  - 10\n", 6),
+        ("  value: 'a\n- key: b\n- key: c\n", 4),
+        ("  value: b\n- *none\n", 5),
+    ] {
+        let found = problems(&format!("domain: api\ndescriptors:\n- key: a\n{ending}"));
+        assert!(found.starts_with(&format!("a.yaml:{line}: ")), "{found}");
     }
 }
 

@@ -1,7 +1,9 @@
 //! The APIs that can be called: what a request holds, and what an answer means.
 
-use prost::Message;
-use prost::encode_length_delimiter;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use prost::{Message, encode_length_delimiter, length_delimiter_len};
 use serde_json::{Value, json};
 
 use super::{DOMAIN, Outcome};
@@ -62,21 +64,30 @@ impl Api {
 
     /// The call that must follow this answer, if any.
     pub fn follow_up(self, reply: &[u8]) -> Option<Vec<u8>> {
-        const TOKEN_START: &[u8] = b"weir2.";
+        static TOKEN_START: LazyLock<Finder> = LazyLock::new(|| Finder::new("weir2."));
+        static KEY: LazyLock<Vec<u8>> = LazyLock::new(|| field(1, "lease"));
+        static ENDING: LazyLock<Vec<u8>> =
+            LazyLock::new(|| [pair(1, "cost", "4"), pair(1, "status", "200")].concat());
         if !matches!(self, Self::Settled) {
             return None;
         }
         // Nothing else in the answer has that text, and the token is its last field.
-        let start = memchr::memmem::find(reply, TOKEN_START)?;
-        let token = str::from_utf8(&reply[start..]).ok()?;
-        let entries = [
-            pair(1, "lease", token),
-            pair(1, "cost", "4"),
-            pair(1, "status", "200"),
-        ];
-        Some(grpc_message(
-            &[field(1, DOMAIN), field(2, entries.concat())].concat(),
-        ))
+        let token = &reply[TOKEN_START.find(reply)?..];
+        // In one buffer, since the generator's time is taken from the service's.
+        let mut call = Vec::with_capacity(token.len() + 128);
+        call.extend([0; GRPC_PREFIX_LENGTH]);
+        put_head(&mut call, 1, DOMAIN.len());
+        call.extend(DOMAIN.as_bytes());
+        let entry = KEY.len() + field_length(token.len());
+        put_head(&mut call, 2, field_length(entry) + ENDING.len());
+        put_head(&mut call, 1, entry);
+        call.extend(&*KEY);
+        put_head(&mut call, 2, token.len());
+        call.extend(token);
+        call.extend(&*ENDING);
+        let prefix = grpc_prefix(&call[GRPC_PREFIX_LENGTH..]);
+        call[..GRPC_PREFIX_LENGTH].copy_from_slice(&prefix);
+        Some(call)
     }
 
     /// Anything but one whole answer with a plain yes or no is an error.
@@ -182,25 +193,31 @@ fn check_request(api_key: &str) -> Vec<u8> {
 
 fn peer(address: &str, port: u32) -> Vec<u8> {
     let mut socket_address = field(2, address);
-    socket_address.extend([varint(3 << 3), varint(port as usize)].concat());
+    socket_address.push(3 << 3);
+    put_varint(&mut socket_address, port as usize);
     field(1, field(1, socket_address))
 }
 
 /// A protobuf field that holds a string or a message.
 fn field(tag: u32, content: impl Into<Vec<u8>>) -> Vec<u8> {
-    let content = content.into();
-    [
-        varint((tag as usize) << 3 | 2),
-        varint(content.len()),
-        content,
-    ]
-    .concat()
+    let (content, mut encoded) = (content.into(), Vec::new());
+    put_head(&mut encoded, tag, content.len());
+    encoded.extend(content);
+    encoded
 }
 
-fn varint(number: usize) -> Vec<u8> {
-    let mut encoded = Vec::new();
-    encode_length_delimiter(number, &mut encoded).expect("a Vec grows");
-    encoded
+fn put_head(message: &mut Vec<u8>, tag: u32, length: usize) {
+    put_varint(message, (tag as usize) << 3 | 2);
+    put_varint(message, length);
+}
+
+fn put_varint(message: &mut Vec<u8>, number: usize) {
+    encode_length_delimiter(number, message).expect("a Vec grows");
+}
+
+/// With a tag below 16.
+fn field_length(content: usize) -> usize {
+    1 + length_delimiter_len(content) + content
 }
 
 fn pair(tag: u32, key: &str, value: &str) -> Vec<u8> {

@@ -13,6 +13,8 @@ pub(super) struct RecentReading {
     turn_at: Millis,
     reset_at: Millis,
     fresh_until: Millis,
+    /// How far the store's clock is ahead.
+    skew: i64,
 }
 
 /// 0 for a `Watch`. No other action's reading is kept.
@@ -50,6 +52,7 @@ impl RecentReading {
             turn_at: now + reading.wait,
             reset_at: now + reading.reset,
             fresh_until,
+            skew: reading.at as i64 - now as i64,
         }
     }
 
@@ -64,6 +67,7 @@ impl RecentReading {
             remaining: self.remaining,
             wait: self.turn_at.saturating_sub(now),
             reset: self.reset_at.saturating_sub(now),
+            at: now.saturating_add_signed(self.skew),
             ..Reading::default()
         })
     }

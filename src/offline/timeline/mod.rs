@@ -165,6 +165,16 @@ fn step(written: &format::Step, line: u32, time: &mut Millis, report: &Report) -
         retry_after: written.retry_after.value.map(|span| span.0),
         rule: written.rule.value.map(String::from),
     };
+    let blanks = [
+        (written.expect.is_null(), written.expect.line),
+        (written.allowed.is_null(), written.allowed.line),
+        (written.left.is_null(), written.left.line),
+        (written.retry_after.is_null(), written.retry_after.line),
+        (written.rule.is_null(), written.rule.line),
+    ];
+    if let Some((_, line)) = blanks.iter().find(|(is_blank, _)| *is_blank) {
+        report.refuse(*line, "an expectation here is blank");
+    }
     let has_call = written
         .call
         .value

@@ -68,7 +68,7 @@ impl App {
 pub struct Envoy {
     pub port: u16,
     pub app: App,
-    admin_port: u16,
+    pub admin_port: u16,
     _process: Process,
     _folder: TempDir,
 }

@@ -53,6 +53,13 @@ pub fn run(command: &mut Command) -> (i32, String) {
     )
 }
 
+/// Runs a command in a new folder with these files in it.
+pub fn run_with(files: &[(&str, &str)], args: &str) -> (i32, String) {
+    run(command()
+        .current_dir(&folder_with(files))
+        .args(args.split(' ')))
+}
+
 /// Descriptors are separated by spaces.
 pub fn request(descriptors: &str) -> RateLimitRequest {
     let entry = |text: &str| {
@@ -172,8 +179,7 @@ pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
 }
 
 pub fn check_rules(rules: &str) -> (i32, String) {
-    let folder = folder_with(&[("config/a.yaml", rules)]);
-    run(command().current_dir(&folder).arg("check"))
+    run_with(&[("config/a.yaml", rules)], "check")
 }
 
 impl Weir {

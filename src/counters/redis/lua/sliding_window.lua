@@ -126,7 +126,8 @@ local function remove_part(tally, limit, cost, at)
   tally.level = max(tally.level - cost, 0)
   if holder then
     local entry = pack(limit.entry, held_at % limit.cycle, count - cost)
-    set_log(tally, sub(tally.raw, tally.from, holder - 1) .. entry .. sub(tally.raw, holder + size, tally.to))
+    tally.raw = sub(tally.raw, 1, holder - 1) .. entry .. sub(tally.raw, holder + size)
+    tally.edited_from = min(holder, tally.edited_from or holder)
   else
     tally.fresh = count - cost
   end

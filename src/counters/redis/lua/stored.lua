@@ -70,6 +70,8 @@ local function save(key, counter, limit)
     local size, level, time = (to + fresh_size) % 256, counter.level, counter.time
     local patch = fresh > 0 and pack(limit.patch, now % limit.cycle, fresh, PLAIN, size, from, step, level, time)
       or pack(TRAILER, PLAIN, size, from, step, level, time)
+    local edited = counter.edited_from
+    if edited and edited <= to then to, patch = edited - 1, sub(counter.raw, edited, to) .. patch end
     return redis.call('SETRANGE', key, digits[to], patch)
   end
   local size = (#marks + to + 1 - from + fresh_size) % 256
