@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::offline::replay::log::{Event, LineCounts, Log};
+use crate::offline::replay::log::{Batch, Event, LineCounts, Log};
 
 #[derive(Default)]
 struct Progress {
@@ -65,11 +65,7 @@ pub fn each_event(paths: &[PathBuf], mut take: impl FnMut(&mut Event)) -> Result
     })
 }
 
-fn read(
-    path: &Path,
-    batches: &SyncSender<Vec<Box<Event>>>,
-    progress: &Progress,
-) -> io::Result<LineCounts> {
+fn read(path: &Path, batches: &SyncSender<Batch>, progress: &Progress) -> io::Result<LineCounts> {
     let input: Box<dyn Read> = if path == "-" {
         Box::new(io::stdin())
     } else {

@@ -20,6 +20,9 @@ const BATCH: usize = 1 << 12;
 /// Above any line that Weir writes for a call that Envoy makes.
 const LONGEST_LINE: u64 = 16 << 20;
 
+/// Boxed, since events are sorted and handed on several times.
+pub type Batch = Vec<Box<Event>>;
+
 pub struct Event {
     pub at: Millis,
     pub kind: Kind,
@@ -132,7 +135,7 @@ impl<R: BufRead> Log<R> {
     }
 
     /// `None` at the end.
-    pub fn next_batch(&mut self) -> io::Result<Option<Vec<Box<Event>>>> {
+    pub fn next_batch(&mut self) -> io::Result<Option<Batch>> {
         let (mut is_at_end, enough) = (false, self.waiting.len() + BATCH);
         let mut line = std::mem::take(&mut self.line);
         while !is_at_end && self.waiting.len() < enough {

@@ -65,7 +65,8 @@ impl<'r> Matcher<'r> {
                 if clues.has_same_rules && clue.is_hidden && clue.pattern.is_none() {
                     return Ok(level.bare(&entry.key));
                 }
-                if !clue.is_hidden && !(clues.has_same_rules && clue.pattern.is_some()) {
+                let knows_pattern = clues.has_same_rules && clue.pattern.is_some();
+                if !clue.is_hidden && !knows_pattern {
                     let node = level.find_sent(entry, sent)?;
                     self.seen.extend(
                         node.filter(|node| matches!(node.selector, Selector::Exact(_)))

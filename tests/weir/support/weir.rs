@@ -56,7 +56,7 @@ pub fn run(command: &mut Command) -> (i32, String) {
 /// Runs a command in a new folder with these files in it.
 pub fn run_with(files: &[(&str, &str)], args: &str) -> (i32, String) {
     run(command()
-        .current_dir(&folder_with(files))
+        .current_dir(folder_with(files))
         .args(args.split(' ')))
 }
 
