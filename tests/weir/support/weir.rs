@@ -55,9 +55,8 @@ pub fn run(command: &mut Command) -> (i32, String) {
 
 /// Runs a command in a new folder with these files in it.
 pub fn run_with(files: &[(&str, &str)], args: &str) -> (i32, String) {
-    run(command()
-        .current_dir(folder_with(files))
-        .args(args.split(' ')))
+    let folder = folder_with(files);
+    run(command().current_dir(&folder).args(args.split(' ')))
 }
 
 /// Descriptors are separated by spaces.
