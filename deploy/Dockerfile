@@ -6,7 +6,7 @@ COPY . .
 RUN cargo install --locked --path . --root /image/usr --no-track
 
 # Beside the binary go only the libraries that it links, and the CA roots for rediss://.
-# Called as ratelimit, Weir reads envoyproxy/ratelimit's settings.
+# Called as ratelimit, or in its environment, Weir reads envoyproxy/ratelimit's settings.
 WORKDIR /image
 RUN ldd usr/bin/weir | grep -o '/[^ ]*' | xargs cp --parents -t . /etc/ssl/certs/ca-certificates.crt \
     && ln -s usr/bin bin \
@@ -16,7 +16,7 @@ FROM scratch
 COPY --from=build /image /
 USER 65534:65534
 # The admin port stays on loopback: reach it by running `weir` inside the container.
-ENV WEIR_RULES=/etc/weir WEIR_GRPC=0.0.0.0:8081 WEIR_HTTP=0.0.0.0:8080
+ENV WEIR_RULES=/etc/weir WEIR_GRPC=[::]:8081 WEIR_HTTP=[::]:8080
 EXPOSE 8080 8081
 HEALTHCHECK --interval=5s --timeout=3s CMD ["weir", "health"]
 ENTRYPOINT ["weir"]

@@ -4,6 +4,8 @@
 #
 # x-user-id and x-plan come from your authentication filter: docs/envoy.md has one for JWTs. A
 # client's own are dropped, except that curl on this machine may name a user, to try the limits.
+#
+# Needs Envoy 1.36 or later.
 
 static_resources:
   listeners:
@@ -68,7 +70,7 @@ static_resources:
                             - {key: weir-store-timeout, value: 50ms}
                             # Costs are settled by lease, so no call is a report after the response.
                             - {key: weir-leases, value: "1"}
-                            - {key: x-request-id, value: "%REQ(x-request-id)%"}
+                            - {key: x-request-id, value: "%REQ(x-request-id):128%"}
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
                             retry_on: connect-failure,refused-stream

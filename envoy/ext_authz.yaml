@@ -3,6 +3,8 @@
 #   envoy -c envoy/ext_authz.yaml      clients on :10000, Weir on :8081, the app on :3000
 #
 # The app gets x-weir-account and x-weir-plan, and never the API key.
+#
+# Needs Envoy 1.36 or later.
 
 static_resources:
   listeners:

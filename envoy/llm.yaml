@@ -5,6 +5,8 @@
 #
 # A call reserves the most that it can cost, and is settled at its true cost.
 # x-tenant-id comes from your authentication filter, except that curl on this machine may name one.
+#
+# Needs Envoy 1.38 or later.
 
 static_resources:
   listeners:
@@ -147,7 +149,7 @@ static_resources:
                             - {key: weir-store-timeout, value: 50ms}
                             # Costs are settled by lease, so no call is a report after the response.
                             - {key: weir-leases, value: "1"}
-                            - {key: x-request-id, value: "%REQ(x-request-id)%"}
+                            - {key: x-request-id, value: "%REQ(x-request-id):128%"}
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
                             retry_on: connect-failure,refused-stream

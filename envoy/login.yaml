@@ -3,6 +3,8 @@
 #   envoy -c envoy/login.yaml      clients on :10000, Weir on :8081, the app on :3000
 #
 # A login is a POST of {"username": …} to /login. The app must answer 2xx only if it has succeeded.
+#
+# Needs Envoy 1.36 or later.
 
 static_resources:
   listeners:
@@ -53,7 +55,7 @@ static_resources:
                             - {key: weir-store-timeout, value: 50ms}
                             # Costs are settled by lease, so no call is a report after the response.
                             - {key: weir-leases, value: "1"}
-                            - {key: x-request-id, value: "%REQ(x-request-id)%"}
+                            - {key: x-request-id, value: "%REQ(x-request-id):128%"}
                           # Only where the call never reached Weir, so nothing is charged twice.
                           retry_policy:
                             retry_on: connect-failure,refused-stream

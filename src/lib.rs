@@ -50,10 +50,10 @@ pub use counters::redis::{Network, RedisSettings, RedisUrl};
 pub use counters::{BackendKind, BackendStatus, Backlog, CounterSettings, Counters, SharedSecret};
 pub use limiter::{Limiter, LimiterSettings};
 pub use model::{
-    Algorithm, Clock, Decision, Descriptor, Entry, Hits, Millis, Outcome, Request, Role, Unit,
-    Verdict,
+    Algorithm, Clock, Decision, Descriptor, Entry, FailurePolicy, Hits, Millis, Outcome, Request,
+    Role, Unit, Verdict,
 };
 pub use net::{Address, Identity, Stream, TlsFiles};
-pub use rules::{Problems, Rule, RuleFile, Rules, compile};
+pub use rules::{Defaults, Problems, Rule, RuleFile, Rules, compile};
 pub use source::{Bundle, LiveRules, SourceHandle};
 pub use telemetry::Observer;

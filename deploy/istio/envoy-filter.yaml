@@ -1,6 +1,7 @@
 # Has Istio's ingress gateway ask Weir about every request, by client address. It expects:
 #
 #   helm install weir deploy/helm --namespace weir --set-file rules=deploy/istio/rules.yaml …
+# Needs Envoy 1.36 or later.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:

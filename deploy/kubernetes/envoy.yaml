@@ -1,4 +1,5 @@
 # The least that an app needs. envoy/envoy.yaml adds limits by path, plan, cost and concurrency.
+# Needs Envoy 1.36 or later.
 
 # A flood gets 503 before it takes Envoy past its memory limit, which is in deployment.yaml.
 overload_manager:
@@ -17,7 +18,8 @@ overload_manager:
 static_resources:
   listeners:
     - name: ingress
-      address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
+      # IPv4 and IPv6. On nodes whose kernel has no IPv6, write 0.0.0.0.
+      address: {socket_address: {address: "::", ipv4_compat: true, port_value: 10000}}
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager

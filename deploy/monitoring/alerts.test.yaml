@@ -28,6 +28,23 @@ tests:
       - {eval_time: 2m, expr: *firing, exp_samples: []}
       - {eval_time: 6m, expr: *firing, exp_samples: [{labels: '{alertname="WeirRedisErrors", job="bad"}', value: 1}]}
 
+  - name: a Redis that has never answered, and not one that is down
+    interval: 1m
+    input_series:
+      - {series: 'weir_store_misconfigured{job="bad"}', values: 1 1}
+      - {series: 'weir_store_misconfigured{job="outage"}', values: 0 0}
+    promql_expr_test:
+      - {eval_time: 1m, expr: *firing, exp_samples: [{labels: '{alertname="WeirRedisMisconfigured", job="bad"}', value: 1}]}
+
+  - name: evictions, until they stop
+    interval: 1m
+    input_series:
+      - {series: 'weir_redis_evicted_keys_total{job="bad"}', values: 0 0 7x20}
+      - {series: 'weir_redis_evicted_keys_total{job="long_ago"}', values: 7x22}
+    promql_expr_test:
+      - {eval_time: 3m, expr: *firing, exp_samples: [{labels: '{alertname="WeirRedisEvicting", job="bad"}', value: 1}]}
+      - {eval_time: 20m, expr: *firing, exp_samples: []}
+
   - name: a refused change, until it is fixed
     interval: 1m
     input_series:

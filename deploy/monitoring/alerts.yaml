@@ -25,6 +25,24 @@ groups:
             Weir's log has the error. Check Redis's address, password, ACL and memory, and the
             network in between.
 
+      - alert: WeirRedisMisconfigured
+        expr: max by (namespace, job) (weir_store_misconfigured) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Redis has never answered a replica, which therefore counts alone.
+          description: >-
+            This is a wrong password, certificate or ACL, and not an outage, so waiting will not
+            help. `weir top` and the status page have the error.
+
+      - alert: WeirRedisEvicting
+        expr: max by (namespace, job) (increase(weir_redis_evicted_keys_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Redis is evicting keys, so callers may get fresh allowances.
+          description: >-
+            Replicas restore only the counters that they know. Give Redis more memory, and set
+            maxmemory-policy to noeviction. The status page shows the policy.
+
       - alert: WeirReloadFailed
         expr: max by (namespace, job) (weir_rules_stale) == 1
         for: 1m

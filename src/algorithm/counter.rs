@@ -100,12 +100,12 @@ impl Counter {
                     now,
                 );
             }
-        } else if check.action != Action::Watch || passed {
+        } else if !matches!(check.action, Action::Watch { .. }) || passed {
             reading.missed = !self.change(limit, check.action, now);
         }
         if let Some(penalty) = limit.penalty
             && reading.standing == Standing::Over
-            && check.action != Action::Peek
+            && !matches!(check.action, Action::Peek { .. })
         {
             reading.standing = self.strike(limit, penalty, 1, now);
         }
@@ -209,8 +209,8 @@ impl Counter {
             lease,
         };
         match action {
-            Action::Spend { .. } | Action::Peek => {}
-            Action::Watch => self.admit(limit, 0, 1, Unmarked::CHECK, now),
+            Action::Spend { .. } | Action::Peek { .. } => {}
+            Action::Watch { .. } => self.admit(limit, 0, 1, Unmarked::CHECK, now),
             Action::Admit { cost, calls, kind } => self.admit(limit, cost, calls, kind, now),
             Action::Refund { cost, at } => {
                 self.tally()

@@ -20,7 +20,7 @@ impl Tally for FixedWindow {
     }
 
     fn wait(&self, limit: &Limit, cost: u64, now: Millis) -> Millis {
-        if cost <= self.remaining(limit) {
+        if self.used.saturating_add(cost) <= limit.amount.into() {
             0
         } else {
             self.end - now

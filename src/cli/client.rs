@@ -8,7 +8,9 @@ use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 
+use super::compat;
 use super::output::{self, Format, table};
+use crate::counters::BackendStatus;
 use crate::net::Address;
 use crate::rules::Explanation;
 use crate::server::{InspectRequest, Top};
@@ -148,17 +150,37 @@ pub fn top(admin: &AdminOptions) -> Result<ExitCode> {
         }
     };
     let in_words = |top: &Top| {
-        [
+        let rankings = [
             ("DENIED", &top.most_denied),
             ("CALLS", &top.most_active),
             ("UNMATCHED", &top.unmatched),
-        ]
-        .map(section)
-        .join("\n\n")
+        ];
+        let troubles = top.redis.iter().filter_map(trouble);
+        troubles
+            .chain(rankings.map(section))
+            .collect::<Vec<_>>()
+            .join("\n\n")
     };
     admin.format.print(&top, in_words, true)
 }
 
+fn trouble(
+    BackendStatus {
+        name,
+        mistake,
+        failure,
+        ..
+    }: &BackendStatus,
+) -> Option<String> {
+    match (mistake, failure) {
+        (Some(cause), _) => Some(format!(
+            "{name} has never answered. This is a mistake in Weir's settings, and not an outage: {cause}"
+        )),
+        (None, cause) => Some(format!("{name} is down: {}", cause.as_ref()?)),
+    }
+}
+
 pub fn health(options: &HealthOptions) -> Result<ExitCode> {
-    call(&options.http, Method::GET, "/ready", |request| request).map(|_| ExitCode::SUCCESS)
+    let address = compat::http_address().unwrap_or_else(|| options.http.clone());
+    call(&address, Method::GET, "/ready", |request| request).map(|_| ExitCode::SUCCESS)
 }

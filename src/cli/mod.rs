@@ -11,17 +11,16 @@ mod serve;
 mod setup;
 mod test;
 
-use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::compat::Launch;
 use self::output::print;
 use self::serve::ServeOptions;
-use crate::model::Algorithm;
-use crate::rules;
+use crate::model::{Algorithm, FailurePolicy};
+use crate::rules::{self, Defaults};
 
 /// An exact, fast rate limit service for Envoy.
 ///
@@ -83,16 +82,11 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let mut args: Vec<OsString> = std::env::args_os().collect();
-    // Some manifests name envoyproxy/ratelimit's binary in `args`, after the image's entry point.
-    let alias = args
-        .iter()
-        .take(2)
-        .rposition(|arg| Path::new(arg).ends_with("ratelimit"));
-    let cli = Cli::parse_from(args.drain(alias.unwrap_or(0)..));
+    let launch = Launch::new(std::env::args_os().collect(), Cli::command());
+    let cli = Cli::parse_from(&launch.args);
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
-        Command::Serve(options) if alias.is_some() => {
-            compat::as_ratelimit(*options).and_then(serve::run)
+        Command::Serve(options) if launch.is_ratelimit => {
+            compat::as_ratelimit(*options, &launch.ignored).and_then(serve::run)
         }
         Command::Serve(options) => serve::run(*options),
         Command::Init(options) => setup::init(&options),
@@ -121,7 +115,7 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
 }
 
 #[derive(clap::Args, Clone, Copy)]
-struct DefaultAlgorithm {
+struct DefaultOptions {
     /// For limits that name no algorithm. fixed_window resets on the clock, as envoyproxy/ratelimit does
     #[arg(
         long,
@@ -130,6 +124,14 @@ struct DefaultAlgorithm {
         default_value = "sliding_window"
     )]
     default_algorithm: Windowed,
+    /// While Redis is slow or down, for rules that name no policy
+    #[arg(
+        long,
+        env = "WEIR_ON_STORE_FAILURE",
+        value_name = "POLICY",
+        default_value = "local"
+    )]
+    on_store_failure: FailurePolicy,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -139,11 +141,15 @@ enum Windowed {
     FixedWindow,
 }
 
-impl DefaultAlgorithm {
-    fn get(self) -> Algorithm {
-        match self.default_algorithm {
-            Windowed::SlidingWindow => Algorithm::SlidingWindow,
-            Windowed::FixedWindow => Algorithm::FixedWindow,
+impl DefaultOptions {
+    fn get(self) -> Defaults {
+        Defaults {
+            algorithm: match self.default_algorithm {
+                Windowed::SlidingWindow => Algorithm::SlidingWindow,
+                Windowed::FixedWindow => Algorithm::FixedWindow,
+            },
+            on_store_failure: self.on_store_failure,
+            may_omit_amount: false,
         }
     }
 }

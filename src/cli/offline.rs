@@ -4,9 +4,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use super::DefaultAlgorithm;
-use crate::rules::{self, Problem, Problems, RuleFile, Rules};
-use crate::source::Files;
+use super::DefaultOptions;
+use crate::rules::{self, Defaults, Problem, Problems, RuleFile, Rules};
+use crate::source::{Files, RulePath, Selection};
 use crate::yaml;
 
 const STANDARD_INPUT: &str = "-";
@@ -14,8 +14,8 @@ const STANDARD_INPUT: &str = "-";
 #[derive(clap::Args)]
 pub struct Offline {
     #[command(flatten)]
-    pub algorithm: DefaultAlgorithm,
-    /// Read files of any name, and subfolders too, as envoyproxy/ratelimit does
+    pub defaults: DefaultOptions,
+    /// Read as envoyproxy/ratelimit does: files of any name, subfolders too, and no amount as 0
     #[arg(long)]
     all_files: bool,
 }
@@ -55,12 +55,24 @@ impl Offline {
             .iter()
             .cloned()
             .partition(|path| path == STANDARD_INPUT);
-        let mut files = Files::new(on_disk, self.algorithm.get());
-        files.takes_all = self.all_files;
-        let mut found = files.load_with_manifests();
+        let selection = match self.all_files {
+            true => Selection::All {
+                with_hidden: true,
+                with_namesakes: false,
+            },
+            false => Selection::Yaml,
+        };
+        let defaults = Defaults {
+            may_omit_amount: self.all_files,
+            ..self.defaults.get()
+        };
+        let on_disk = on_disk
+            .into_iter()
+            .map(|path| RulePath::new(path, selection));
+        let mut found = Files::new(on_disk.collect(), defaults).load_with_manifests();
         if let Some(path) = piped.first() {
             let (name, bytes) = read(path)?;
-            found.extend(RuleFile::find_all(&name, &bytes, self.algorithm.get()));
+            found.extend(RuleFile::find_all(&name, &bytes, defaults));
         }
         if let Some(path) = paths.first().filter(|_| found.is_empty()) {
             let message =

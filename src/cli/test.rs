@@ -8,7 +8,7 @@ use super::offline::{self, Offline};
 use super::output::{self, Format, counted};
 use crate::offline::timeline::{self, Failure, Suite};
 use crate::rules::{Location, Problem, Rules, printable};
-use crate::source::list;
+use crate::source::{RulePath, Selection};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,7 +41,9 @@ struct Tested {
 pub fn run(options: Options) -> Result<ExitCode> {
     let mut tests = Vec::new();
     for path in &options.files {
-        let files = list(path, false).with_context(|| format!("cannot read {}", path.display()))?;
+        let files = RulePath::new(path, Selection::Yaml)
+            .list()
+            .with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(
             !files.is_empty(),
             "{} has no .yaml or .yml file",
@@ -73,7 +75,12 @@ fn run_suite(suite: &Suite, file: &Path, options: &Options) -> Result<Vec<Tested
     let tests = suite.tests.iter().map(|test| Tested {
         name: test.name.clone(),
         location: test.location.clone(),
-        failure: timeline::run(test, domain, &rules, options.offline.algorithm.get()),
+        failure: timeline::run(
+            test,
+            domain,
+            &rules,
+            options.offline.defaults.get().algorithm,
+        ),
     });
     Ok(tests.collect())
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::heartbeat::ReplicaCounts;
-use super::redis::Redis;
+use super::redis::{Eviction, Redis};
 use crate::model::{CounterKey, Limit, Millis, Unit};
 
 /// Which limits a Redis takes.
@@ -31,11 +32,16 @@ pub(super) struct Backend {
 }
 
 /// For the status page and metrics.
+#[derive(Serialize, Deserialize)]
 pub struct BackendStatus {
     /// Its URL, without credentials.
     pub name: String,
     /// Why some of its servers are down, if any are.
     pub failure: Option<String>,
+    /// Why it has never answered, if Weir's settings are to blame.
+    pub mistake: Option<String>,
+    pub eviction_policy: Option<String>,
+    pub evicted_keys: u64,
     /// The most that share any one domain with this one.
     pub replicas: u32,
 }
@@ -53,7 +59,11 @@ impl Backend {
     }
 
     pub fn status(&self) -> BackendStatus {
+        let Eviction { policy, keys } = self.redis.eviction();
         BackendStatus {
+            mistake: self.redis.health.mistake(),
+            eviction_policy: policy,
+            evicted_keys: keys,
             name: self.redis.settings.url.to_string(),
             failure: self.redis.health.failure(),
             replicas: self.replicas.load().most(),

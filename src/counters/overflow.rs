@@ -65,7 +65,7 @@ impl Overflow {
         }
         let mut capacity = limit.capacity();
         match &mut shared.action {
-            action @ Action::Watch => *action = Action::Peek,
+            &mut Action::Watch { room } => shared.action = Action::Peek { room },
             _ if limit.algorithm == Algorithm::Concurrency => {
                 limit.amount = limit.amount.div_ceil(replicas);
                 // A lease does not know the amount.

@@ -74,7 +74,9 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
         limit.algorithm == Algorithm::Concurrency,
     ) {
         (0, _) => Action::Reset,
-        (1..10, _) => Action::Peek,
+        (room @ 1..10, _) => Action::Peek {
+            room: room as u64 % 2,
+        },
         (10..70, true) => Action::Release { lease },
         (70..90, true) => Action::Occupy { lease },
         (_, true) => Action::Spend {
@@ -82,7 +84,9 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
             charging: Charging::IfAdmitted,
             lease,
         },
-        (10 | 68..75, _) => Action::Watch,
+        (room @ (10 | 68..75), _) => Action::Watch {
+            room: room as u64 % 2,
+        },
         (75..80, _) => Action::Admit {
             cost: pick(random, &[0, cost]),
             calls: pick(random, &[0, 1, 3]),

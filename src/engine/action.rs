@@ -32,8 +32,10 @@ impl Reporting {
     }
 }
 
+/// `room` is what must be left for a check with cost 0 to pass.
 pub(super) fn action(
     hits: Hits,
+    room: u64,
     limit: &RuleLimit,
     reporting: Reporting,
     lease_id: impl FnOnce() -> u64,
@@ -63,8 +65,9 @@ pub(super) fn action(
         }),
     };
     Some(match hits {
-        0 if matches!(charging, Charging::Unmarked(_)) => Action::Watch,
-        0 => Action::Peek,
+        0 if holds_slots => Action::PEEK,
+        0 if matches!(charging, Charging::Unmarked(_)) => Action::Watch { room },
+        0 => Action::Peek { room },
         _ if holds_slots => Action::Spend {
             cost: 1,
             charging,

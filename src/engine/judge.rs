@@ -90,13 +90,11 @@ pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
         let enforced = counting().filter(|finding| finding.part.role == Role::Enforced);
         (decision.refusal, decision.headline) = refusal(plan, enforced.chain(quota), false);
     }
-    for (item, _) in plan
-        .items
-        .iter()
-        .zip(&decision.statuses)
-        .filter(|(_, status)| !status.outcome.denies())
-    {
-        merge(&mut decision.metadata, &item.found.rule.effect.metadata);
+    for (item, status) in plan.items.iter().zip(&decision.statuses) {
+        let metadata = &item.found.rule.effect.metadata;
+        if !metadata.is_empty() && gives_metadata(plan, status) {
+            merge(&mut decision.metadata, metadata);
+        }
     }
     (decision, Duration::from_millis(hold))
 }
@@ -138,6 +136,7 @@ fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
         let status = &mut statuses[limits[0].part.item];
         for finding in limits {
             status.outcome = status.outcome.max(finding.outcome());
+            status.is_over |= !finding.count.fits() && !finding.part.is_written_as_shadow;
             status.charged = status.charged.max(finding.charged());
             status.new_counters += u8::from(
                 finding
@@ -205,6 +204,11 @@ fn refusal<'a>(
         Some(refusal),
         longest.usage().filter(|_| verdict != Verdict::Unavailable),
     )
+}
+
+fn gives_metadata(plan: &Plan, status: &Status) -> bool {
+    let has_limit = status.usage.is_some() || status.outcome == Outcome::FailedOpen;
+    !status.outcome.denies() && (!plan.as_ratelimit || has_limit && !status.is_over)
 }
 
 /// The first rule to set a field wins, and maps are merged.

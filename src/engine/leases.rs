@@ -28,7 +28,7 @@ pub fn grant(plan: &Plan, counts: &[Count], now: impl FnOnce() -> Millis) -> Opt
             (Action::Spend { cost, .. }, Some(reading)) if reading.is_charged() => cost,
             (Action::Spend { cost, .. }, None) if count.fits() => cost,
             // The true cost is owed all the same: on a shadow limit that is full, for one.
-            (Action::Spend { .. } | Action::Peek, _) => 0,
+            (Action::Spend { .. } | Action::Peek { .. }, _) => 0,
             _ => continue,
         };
         if lease

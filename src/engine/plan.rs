@@ -17,6 +17,7 @@ const MAX_CHECKS: usize = 2048;
 
 pub struct Plan<'r> {
     pub rules: &'r Rules,
+    pub as_ratelimit: bool,
     /// One for each descriptor.
     pub items: Few<Item<'r>>,
     /// One for each limit that applies, in the order of the descriptors.
@@ -44,6 +45,8 @@ pub struct Part<'r> {
     /// As the rule has it.
     pub limit: Limit,
     pub role: Role,
+    /// Its rule is in shadow mode, whatever the settings say.
+    pub is_written_as_shadow: bool,
     pub cost: u64,
     pub terms: Option<&'r SettlementTerms>,
 }
@@ -55,8 +58,9 @@ pub struct PlanSettings {
     pub strictest_role: Role,
     /// For a limit that a descriptor brings.
     pub default_algorithm: Algorithm,
-    /// A limit in shadow mode may replace one that is enforced, as in envoyproxy/ratelimit.
-    pub shadow_replaces_enforced: bool,
+    /// With envoyproxy/ratelimit's meanings: a limit in shadow mode may replace one that is enforced,
+    /// a check with cost 0 passes at exactly the limit, and only a limit that passed gives metadata.
+    pub as_ratelimit: bool,
 }
 
 /// `None` if the request is past the limits of size. `new_lease` is called at most once.
@@ -87,6 +91,7 @@ pub fn plan_with<'r>(
         .unwrap_or_default();
     let mut plan = Plan {
         rules,
+        as_ratelimit: settings.as_ratelimit,
         items: Few::new(),
         parts: Few::new(),
         checks: Few::new(),
@@ -104,8 +109,7 @@ pub fn plan_with<'r>(
         }
         let lease = Lease::returned_by(descriptor);
         for Replacement { name, is_by_shadow } in &found.rule.effect.replaces {
-            *replaced.entry(name).or_default() |=
-                !is_by_shadow || settings.shadow_replaces_enforced;
+            *replaced.entry(name).or_default() |= !is_by_shadow || settings.as_ratelimit;
         }
         plan.items.push(Item {
             reject: found
@@ -123,6 +127,7 @@ pub fn plan_with<'r>(
         plan.returned.extend(lease);
     }
     let (is_rejected, reporting) = (plan.is_rejected(), Reporting::of(request));
+    let room = u64::from(!settings.as_ratelimit);
 
     for (item, descriptor) in request.descriptors.iter().enumerate() {
         let found = &plan.items[item].found;
@@ -148,7 +153,8 @@ pub fn plan_with<'r>(
                 continue;
             }
             let lease_id = || *plan.lease_id.get_or_insert_with(&new_lease);
-            let Some(action) = action(descriptor.hits, rule_limit, reporting, lease_id) else {
+            let Some(action) = action(descriptor.hits, room, rule_limit, reporting, lease_id)
+            else {
                 continue;
             };
             let check = Check {
@@ -160,13 +166,20 @@ pub fn plan_with<'r>(
             let terms = written
                 .get(position)
                 .and_then(|limit| limit.settlement.as_deref());
-            plan.add(
+            let part = Part {
                 item,
+                check: plan.checks.len(),
                 name,
+                limit: check.limit,
+                role: check.role,
+                is_written_as_shadow: rule_limit.role == Role::Shadow,
+                cost: match action {
+                    Action::Spend { cost, .. } => cost,
+                    _ => 0,
+                },
                 terms,
-                check,
-                rule_limit.on_store_failure.unwrap_or(policy),
-            );
+            };
+            plan.add(part, check, rule_limit.on_store_failure.unwrap_or(policy));
         }
     }
     let held = |(lease, _): &(Lease, _)| lease.slots.len() + lease.reservations.len();
@@ -175,27 +188,8 @@ pub fn plan_with<'r>(
 }
 
 impl<'r> Plan<'r> {
-    fn add(
-        &mut self,
-        item: usize,
-        name: Option<&'r Arc<str>>,
-        terms: Option<&'r SettlementTerms>,
-        mut check: Check,
-        policy: FailurePolicy,
-    ) {
-        let cost = match check.action {
-            Action::Spend { cost, .. } => cost,
-            _ => 0,
-        };
-        self.parts.push(Part {
-            item,
-            check: self.checks.len(),
-            name,
-            limit: check.limit,
-            role: check.role,
-            cost,
-            terms,
-        });
+    fn add(&mut self, part: Part<'r>, mut check: Check, policy: FailurePolicy) {
+        self.parts.push(part);
         if check.demand().is_none() {
             // A refund has no say in whether the call passes.
             check.role = Role::Shadow;

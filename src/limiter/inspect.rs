@@ -14,7 +14,7 @@ impl Limiter {
 
     /// With what is left of each limit. `None` if Redis does not answer.
     pub async fn usage(&self, domain: &str, descriptor: &Descriptor) -> Option<Explanation> {
-        self.inspect(domain, descriptor, Action::Peek).await
+        self.inspect(domain, descriptor, Action::PEEK).await
     }
 
     /// Forgets the usage and any penalty, on every replica. `None` if Redis does not answer.

@@ -21,8 +21,8 @@ pub struct LimiterSettings {
     pub store_timeout: Duration,
     /// No limit is stricter than this.
     pub role: Role,
-    /// A limit in shadow mode may replace one that is enforced, as in envoyproxy/ratelimit.
-    pub shadow_replaces_enforced: bool,
+    /// Where the two differ, calls have envoyproxy/ratelimit's meaning.
+    pub as_ratelimit: bool,
 }
 
 impl Limiter {
@@ -35,8 +35,8 @@ impl Limiter {
         Arc::new(Self {
             planning: PlanSettings {
                 strictest_role: settings.role,
-                default_algorithm: rules.default_algorithm,
-                shadow_replaces_enforced: settings.shadow_replaces_enforced,
+                default_algorithm: rules.defaults.algorithm,
+                as_ratelimit: settings.as_ratelimit,
             },
             rules,
             observer,

@@ -22,8 +22,10 @@ pub enum Action {
         charging: Charging,
         lease: u64,
     },
-    /// Is anything left? The true cost follows in a later call, for which this one earns a credit.
-    Watch,
+    /// As `Peek`, but the true cost follows in a later call, for which this one earns a credit.
+    Watch {
+        room: u64,
+    },
     /// Keep the account of credits for calls that were admitted without this store.
     Admit {
         cost: u64,
@@ -65,9 +67,16 @@ pub enum Action {
     Release {
         lease: u64,
     },
-    /// Is anything left? Changes nothing.
-    Peek,
+    /// Is this much left? With 0, only an overdraft says no. Changes nothing.
+    Peek {
+        room: u64,
+    },
     Reset,
+}
+
+impl Action {
+    /// Is anything left?
+    pub const PEEK: Self = Self::Peek { room: 1 };
 }
 
 /// When a `Spend` is charged.
@@ -130,7 +139,7 @@ impl Check {
     pub fn demand(&self) -> Option<u64> {
         match self.action {
             Action::Spend { cost, .. } => Some(cost),
-            Action::Watch | Action::Peek => Some(1),
+            Action::Watch { room } | Action::Peek { room } => Some(room),
             _ => None,
         }
     }

@@ -27,6 +27,8 @@ impl Decision {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Status {
     pub outcome: Outcome,
+    /// It is over a limit that its rule enforces, even if every rule has been put in shadow mode.
+    pub is_over: bool,
     pub usage: Option<Usage>,
     /// The cost that was charged for it.
     pub charged: u64,
@@ -37,6 +39,7 @@ impl From<Outcome> for Status {
     fn from(outcome: Outcome) -> Self {
         Self {
             outcome,
+            is_over: false,
             usage: None,
             charged: 0,
             new_counters: 0,

@@ -124,7 +124,7 @@ pub struct Penalty {
 }
 
 // What a limit does while its store does not answer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename = "on_store_failure", rename_all = "snake_case")]
 pub enum FailurePolicy {
     #[default]

@@ -11,6 +11,8 @@ use super::Window;
 pub struct Request {
     pub domain: Bytes,
     pub descriptors: Vec<Descriptor>,
+    /// The whole call's `hits_addend`, as it was sent. The descriptors have taken it into account.
+    pub hits_addend: u32,
     pub received: Instant,
     /// How long after `received` the caller gives up.
     pub timeout: Option<Duration>,
@@ -55,6 +57,7 @@ impl Request {
         Self {
             domain: domain.into(),
             descriptors,
+            hits_addend: 0,
             received: Instant::now(),
             timeout: None,
             store_timeout: None,

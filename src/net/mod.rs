@@ -1,11 +1,14 @@
 //! Sockets and TLS, for every server and client in Weir.
 
 mod address;
+mod dial;
 mod listener;
 mod seats;
 mod tls;
+mod trust;
 
 pub use address::Address;
+pub use dial::connector;
 pub use listener::{Accepted, Listener};
 pub use seats::Seat;
 pub use tls::{Identity, ServerTls, TlsFiles};

@@ -8,10 +8,12 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, InconsistentKeys, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::Stream;
+use super::trust::{ClientVerifier, Listed, ServerVerifier};
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -31,12 +33,18 @@ pub struct Identity {
 }
 
 impl Identity {
-    fn load(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
-        let key = PrivateKeyDer::from_pem_file(&self.key);
-        Ok((
-            certificates(&self.cert)?,
-            key.with_context(|| format!("cannot read a key from {}", self.key.display()))?,
-        ))
+    /// It is for the peer to judge the certificate, so one of version 1, which rustls cannot read, is shown too.
+    fn load(&self) -> Result<Arc<SingleCertAndKey>> {
+        let key = PrivateKeyDer::from_pem_file(&self.key)
+            .with_context(|| format!("cannot read a key from {}", self.key.display()))?;
+        let key = crypto().key_provider.load_private_key(key)?;
+        let certified = CertifiedKey::new(certificates(&self.cert)?, key);
+        ensure!(
+            certified.keys_match() != Err(InconsistentKeys::KeyMismatch.into()),
+            "{} does not fit its key",
+            self.cert.display()
+        );
+        Ok(Arc::new(certified.into()))
     }
 }
 
@@ -52,14 +60,15 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
-fn roots(path: &Path) -> Result<Arc<RootCertStore>> {
-    let mut roots = RootCertStore::empty();
-    for certificate in certificates(path)? {
+/// Adds a CA file to `roots`.
+fn trust(path: &Path, mut roots: RootCertStore) -> Result<(Arc<RootCertStore>, Listed)> {
+    let listed = certificates(path)?;
+    for certificate in &listed {
         roots
-            .add(certificate)
+            .add(certificate.clone())
             .with_context(|| format!("bad CA certificate in {}", path.display()))?;
     }
-    Ok(Arc::new(roots))
+    Ok((Arc::new(roots), Listed(listed)))
 }
 
 /// A client's TLS settings. The files are read for each new connection, so they may be rotated.
@@ -67,33 +76,49 @@ fn roots(path: &Path) -> Result<Arc<RootCertStore>> {
 pub struct TlsFiles {
     /// With none, the system's.
     pub ca: Option<PathBuf>,
+    /// `ca` adds to the system's, where it would otherwise replace them.
+    pub keeps_system_roots: bool,
     pub identity: Option<Identity>,
 }
 
 impl TlsFiles {
-    pub fn load(&self) -> Result<ClientConfig> {
-        let roots = self
-            .ca
-            .as_deref()
-            .map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
+    /// The server's certificate may have one of `other_names` in place of the one that is dialled.
+    pub fn load(&self, other_names: &[ServerName<'static>]) -> Result<ClientConfig> {
+        let (roots, listed) = match &self.ca {
+            None => (SYSTEM_ROOTS.clone(), Listed(Vec::new())),
+            Some(ca) if self.keeps_system_roots => trust(ca, RootCertStore::clone(&SYSTEM_ROOTS))?,
+            Some(ca) => trust(ca, RootCertStore::empty())?,
+        };
+        let verifier = ServerVerifier {
+            roots,
+            listed,
+            other_names: other_names.to_vec(),
+            algorithms: crypto().signature_verification_algorithms,
+        };
         let builder = ClientConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
-        match self.identity.as_ref().map(Identity::load).transpose()? {
-            Some((chain, key)) => Ok(builder.with_client_auth_cert(chain, key)?),
-            None => Ok(builder.with_no_client_auth()),
-        }
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        Ok(match &self.identity {
+            Some(identity) => builder.with_client_cert_resolver(identity.load()?),
+            None => builder.with_no_client_auth(),
+        })
     }
 
-    pub async fn secure(&self, stream: Stream, host: &str, alpn: &[&[u8]]) -> Result<Stream> {
-        let mut config = self.load()?;
+    /// The server's certificate must have one of `hosts`. It is told the first that is no address.
+    pub async fn secure(&self, stream: Stream, hosts: &[&str], alpn: &[&[u8]]) -> Result<Stream> {
+        let names = hosts
+            .iter()
+            .filter_map(|host| ServerName::try_from(*host).ok());
+        let mut names: Vec<_> = names.map(|name| name.to_owned()).collect();
+        names.sort_by_key(|name| matches!(name, ServerName::IpAddress(_)));
+        let (name, others) = names
+            .split_first()
+            .with_context(|| format!("no certificate can have the name {hosts:?}"))?;
+        let mut config = self.load(others)?;
         config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
-        let name = ServerName::try_from(host)?.to_owned();
-        Ok(Box::new(
-            TlsConnector::from(Arc::new(config))
-                .connect(name, stream)
-                .await?,
-        ))
+        let connector = TlsConnector::from(Arc::new(config));
+        Ok(Box::new(connector.connect(name.clone(), stream).await?))
     }
 }
 
@@ -177,18 +202,16 @@ impl ServerTls {
 fn server_config(identity: &Identity, client_ca: Option<&Path>) -> Result<ServerConfig> {
     let verifier = match client_ca {
         Some(path) => {
-            WebPkiClientVerifier::builder_with_provider(roots(path)?, crypto()).build()?
+            let (roots, listed) = trust(path, RootCertStore::empty())?;
+            let usual = WebPkiClientVerifier::builder_with_provider(roots, crypto()).build()?;
+            Arc::new(ClientVerifier { usual, listed })
         }
         None => WebPkiClientVerifier::no_client_auth(),
     };
-    let (chain, key) = identity.load()?;
-    let builder =
-        ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
-    let config = builder
+    let mut config = ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(chain, key);
-    let mut config =
-        config.with_context(|| format!("{} does not fit its key", identity.cert.display()))?;
+        .with_cert_resolver(identity.load()?);
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
 }

@@ -22,7 +22,7 @@ impl Simulator {
             settings: PlanSettings {
                 strictest_role,
                 default_algorithm,
-                shadow_replaces_enforced: false,
+                as_ratelimit: false,
             },
             counters: MemoryCounters::unbounded(Clock::Injected(Arc::new(move || {
                 read.load(Relaxed)

@@ -160,7 +160,7 @@ impl Compiler {
         let domain = Domain {
             authz,
             name: name.clone(),
-            on_store_failure: first.map(|(policy, _)| policy).unwrap_or_default(),
+            on_store_failure: first.map_or(documents[0].1.default_policy, |(policy, _)| policy),
             unmatched: self.stand_in(name, "(unmatched)"),
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),

@@ -7,9 +7,9 @@ use super::authz::AuthzPart;
 use super::format::{self, Descriptor};
 use super::limits::LimitChecker;
 use super::patterns::check_regex;
-use super::{Effect, Form, Selector, parse_network, printable};
+use super::{Defaults, Effect, Form, Selector, parse_network, printable};
 use crate::finding::Id;
-use crate::model::{Algorithm, FailurePolicy};
+use crate::model::FailurePolicy;
 use crate::yaml::{List, Report};
 
 #[derive(Debug)]
@@ -17,6 +17,8 @@ pub(super) struct Document {
     pub line: u32,
     pub domain: Arc<str>,
     pub on_store_failure: Option<FailurePolicy>,
+    /// For a domain none of whose documents names one.
+    pub default_policy: FailurePolicy,
     /// Each with its line and descriptor key.
     pub forms: Vec<(u32, Arc<str>, Form)>,
     /// `None` where the field is absent, as it is in a file that was cut short.
@@ -42,12 +44,9 @@ impl Document {
         written: &format::Document,
         line: u32,
         report: &Report,
-        default_algorithm: Algorithm,
+        defaults: Defaults,
     ) -> Option<Self> {
-        let checker = LimitChecker {
-            report,
-            default_algorithm,
-        };
+        let checker = LimitChecker { report, defaults };
         let descriptors = &written.descriptors;
         let descriptors = descriptors
             .is_given()
@@ -60,6 +59,7 @@ impl Document {
             line,
             domain: (*report.need(&written.domain, "document", "domain")?).into(),
             on_store_failure: written.on_store_failure.value,
+            default_policy: defaults.on_store_failure,
             forms: forms.collect(),
             descriptors,
             authz,

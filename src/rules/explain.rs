@@ -68,7 +68,7 @@ impl Rules {
                 Check::upkeep(
                     digest.key(&rule.limit, rule.ordinal),
                     rule.limit,
-                    Action::Peek,
+                    Action::PEEK,
                 )
             })
             .collect();

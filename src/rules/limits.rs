@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::format::{self, AlgorithmName, Charge, Consistency, Descriptor};
-use super::{Effect, Replacement, RuleLimit};
+use super::{Defaults, Effect, Replacement, RuleLimit};
 use crate::finding::Id;
 use crate::model::{Algorithm, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window};
 use crate::yaml::{Field, Positive, Report, Span};
@@ -24,7 +24,7 @@ macro_rules! given {
 #[derive(Clone, Copy)]
 pub(super) struct LimitChecker<'r> {
     pub report: &'r Report,
-    pub default_algorithm: Algorithm,
+    pub defaults: Defaults,
 }
 
 impl LimitChecker<'_> {
@@ -248,7 +248,7 @@ impl LimitChecker<'_> {
             }
         }
         Some(match name {
-            None => self.default_algorithm,
+            None => self.defaults.algorithm,
             Some(AlgorithmName::SlidingWindow) => Algorithm::SlidingWindow,
             Some(AlgorithmName::FixedWindow) => Algorithm::FixedWindow,
             Some(AlgorithmName::TokenBucket) => Algorithm::TokenBucket {
@@ -265,9 +265,7 @@ impl LimitChecker<'_> {
 
     fn rate(self, written: &format::Limit, algorithm: Algorithm) -> Option<Limit> {
         let format::Limit { unit, window, .. } = written;
-        let amount = self
-            .report
-            .need(&written.requests_per_unit, "limit", "requests_per_unit");
+        let amount = self.amount(&written.requests_per_unit);
         let window = match (unit.is_given(), window.is_given()) {
             (true, false) => unit.value.map(Window::from),
             (false, true) => self.window(window, "window"),
@@ -278,7 +276,7 @@ impl LimitChecker<'_> {
                 .report
                 .none(unit.line, "this limit is missing `unit` (or `window`)"),
         };
-        let limit = Limit::new(algorithm, *amount?, window?);
+        let limit = Limit::new(algorithm, amount?, window?);
         if u128::from(limit.capacity()) * u128::from(limit.window.millis())
             > u128::from(limit.amount) * u128::from(10 * Window::LONGEST)
         {
@@ -291,6 +289,18 @@ impl LimitChecker<'_> {
                 .none(written.max_delay.line, "`max_delay` must be at most 60s");
         }
         Some(limit)
+    }
+
+    fn amount(self, amount: &Field<u32>) -> Option<u32> {
+        if amount.is_given() || !self.defaults.may_omit_amount {
+            return self
+                .report
+                .need(amount, "limit", "requests_per_unit")
+                .copied();
+        }
+        let note = "this limit has no `requests_per_unit`, which means 0, so every call is denied";
+        self.report.note(Id::Blank, amount.line, note);
+        Some(0)
     }
 
     fn concurrency(self, limit: &format::Limit) -> Option<Limit> {

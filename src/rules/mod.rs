@@ -2,6 +2,7 @@
 
 mod authz;
 mod compile;
+mod defaults;
 mod document;
 mod explain;
 pub mod format;
@@ -21,6 +22,7 @@ pub use crate::problem::{Location, Problem, Problems};
 pub use crate::yaml::nearest;
 pub use authz::{ANONYMOUS_NAME, Attribute, Authz, Identity, JwtClaims, Source};
 pub use compile::compile;
+pub use defaults::Defaults;
 pub use explain::{Explanation, LimitSummary};
 pub use level::Level;
 pub use matcher::{Domain, Match, Node, Rules, printable};

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::document::Document;
-use super::{Location, Problem, format, nearest};
+use super::{Defaults, Location, Problem, format, nearest};
 use crate::finding::Finding;
-use crate::model::Algorithm;
 use crate::yaml::manifest::{self, HeldFile};
 use crate::yaml::{Node, Report, Tree};
 
@@ -22,15 +21,15 @@ pub struct RuleFile {
 }
 
 impl RuleFile {
-    pub fn parse(name: &str, bytes: &[u8], default_algorithm: Algorithm) -> Self {
+    pub fn parse(name: &str, bytes: &[u8], defaults: Defaults) -> Self {
         match Tree::parse(name, bytes) {
-            Ok(tree) => Self::read(name, bytes, tree.documents(), default_algorithm),
+            Ok(tree) => Self::read(name, bytes, tree.documents(), defaults),
             Err(problem) => Self::broken(problem, bytes),
         }
     }
 
     /// The file's own rules, and those that its Kubernetes manifests hold. There may be none.
-    pub fn find_all(name: &str, bytes: &[u8], default_algorithm: Algorithm) -> Vec<Self> {
+    pub fn find_all(name: &str, bytes: &[u8], defaults: Defaults) -> Vec<Self> {
         let tree = match Tree::parse(name, bytes) {
             Ok(tree) => tree,
             Err(problem) => return vec![Self::broken(problem, bytes)],
@@ -40,15 +39,15 @@ impl RuleFile {
             .partition(|document| manifest::kind(*document).is_some());
         let mut files = Vec::new();
         if manifests.is_empty() || !own.is_empty() {
-            files.push(Self::read(name, bytes, own.into_iter(), default_algorithm));
+            files.push(Self::read(name, bytes, own.into_iter(), defaults));
         }
         let held = manifests.into_iter().flat_map(manifest::held_files);
-        files.extend(held.filter_map(|held| Self::if_rules(&held, default_algorithm)));
+        files.extend(held.filter_map(|held| Self::if_rules(&held, defaults)));
         files
     }
 
     /// A ConfigMap may hold anything.
-    fn if_rules(held: &HeldFile, default_algorithm: Algorithm) -> Option<Self> {
+    fn if_rules(held: &HeldFile, defaults: Defaults) -> Option<Self> {
         let has_rules = |document: Node| {
             let mut names = document.fields().filter_map(|(name, _)| name.text());
             let is_ours = |name: &str| {
@@ -78,7 +77,7 @@ impl RuleFile {
             Ok(tree) => tree
                 .documents()
                 .any(has_rules)
-                .then(|| Self::read(&tree.file, &held.bytes, tree.documents(), default_algorithm)),
+                .then(|| Self::read(&tree.file, &held.bytes, tree.documents(), defaults)),
             Err(problem) => held
                 .contains("descriptors:")
                 .then(|| Self::broken(problem, &held.bytes)),
@@ -90,10 +89,10 @@ impl RuleFile {
         name: &str,
         bytes: &[u8],
         document: &format::Document,
-        default_algorithm: Algorithm,
+        defaults: Defaults,
     ) -> Self {
         let report = Report::new(name);
-        let document = Document::check(document, 0, &report, default_algorithm);
+        let document = Document::check(document, 0, &report, defaults);
         Self::new(report, bytes, Vec::from_iter(document))
     }
 
@@ -111,7 +110,7 @@ impl RuleFile {
         name: &str,
         bytes: &[u8],
         nodes: impl Iterator<Item = Node<'a>>,
-        default_algorithm: Algorithm,
+        defaults: Defaults,
     ) -> Self {
         let (report, mut nodes) = (Report::new(name), nodes.peekable());
         if nodes.peek().is_none() {
@@ -121,7 +120,7 @@ impl RuleFile {
             if let Some(mistake) = other_kind(node) {
                 return report.none(node.line(), mistake);
             }
-            Document::check(&report.read(node)?, node.line(), &report, default_algorithm)
+            Document::check(&report.read(node)?, node.line(), &report, defaults)
         };
         let documents = nodes.filter_map(read).collect();
         Self::new(report, bytes, documents)

@@ -9,7 +9,9 @@ use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
 use smallvec::SmallVec;
 
-use crate::model::{Algorithm, Clock, Decision, Lease, Refusal, Usage, Verdict, whole_seconds};
+use crate::model::{
+    Algorithm, Clock, Decision, Lease, Outcome, Refusal, Usage, Verdict, whole_seconds,
+};
 use crate::proto::json::to_struct;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -30,6 +32,9 @@ pub struct AnswerStyle {
     pub has_body: bool,
     /// Dynamic metadata repeats the request.
     pub echoes: bool,
+    /// As envoyproxy/ratelimit's do, answers show what shadow mode lets pass, and are errors until
+    /// the rules have arrived.
+    pub as_ratelimit: bool,
 }
 
 impl AnswerStyle {
@@ -62,9 +67,21 @@ fn retry_seconds(refusal: &Refusal) -> Option<u64> {
     Some(whole_seconds(refusal.retry_after?).max(1))
 }
 
+fn headline<'d>(decision: &'d Decision, style: &AnswerStyle) -> Option<&'d Usage> {
+    if style.header_names.is_none() || decision.denial().is_some() {
+        return decision.headline.as_ref();
+    }
+    // Those headers are envoyproxy/ratelimit's, and so tell of limits in shadow mode too.
+    let statuses = decision.statuses.iter();
+    let usages = statuses.filter_map(|status| Some((status.usage.as_ref()?, status.outcome)));
+    let tightest =
+        usages.min_by_key(|(usage, outcome)| (*outcome < Outcome::Shadow, usage.remaining));
+    tightest.map(|(usage, _)| usage)
+}
+
 pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> SmallVec<[Header; 6]> {
     let mut headers = SmallVec::new();
-    match (&decision.headline, style.headers) {
+    match (headline(decision, style), style.headers) {
         (Some(usage), _) if let Some(names) = &style.header_names => {
             let values = [
                 usage.limit.capacity().into(),

@@ -13,6 +13,7 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 
 use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
@@ -90,7 +91,8 @@ impl Grpc {
             // `h2` hangs up past this much overhead of small frames, at 256 bytes each. A burst has
             // one or two for every stream.
             .data_frame_budget(MAX_STREAMS as usize * 512)
-            .max_header_list_size(64 << 10)
+            // A config may pass on a client's header, and Envoy's HTTP/2 takes one of up to 100 KB.
+            .max_header_list_size(128 << 10)
             .handshake(AuthorityMask::new(stream));
         Ok(timeout(HANDSHAKE, handshake).await??)
     }
@@ -146,6 +148,7 @@ impl Grpc {
         let request = Request {
             domain: Bytes::new(),
             descriptors: Vec::new(),
+            hits_addend: 0,
             received,
             timeout: metadata.timeout,
             store_timeout: metadata.store_timeout,
@@ -184,6 +187,9 @@ impl Grpc {
             .await
             .and_then(|message| {
                 rls::read(message, &mut request).map_err(Unread::invalid)?;
+                if self.style.as_ratelimit && !self.limiter.rules.have_arrived() {
+                    return Err(Unread::Failed(Status::unknown(rls::NO_RULES_YET)));
+                }
                 Ok(rls::reserve_for(&request, &mut claim)?)
             });
         let decision = match read {
@@ -192,7 +198,7 @@ impl Grpc {
                 let refusal = self.limiter.refuse(reason, 0);
                 return refuse(&seat, respond, &rls::response(None, &refusal, &self.style));
             }
-            Err(Unread::Malformed(status)) => return unary::fail(respond, status),
+            Err(Unread::Failed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
         let has_gone = unary::reply(
@@ -238,7 +244,7 @@ impl Grpc {
                     &ext_authz::response(&refusal, None, &self.style),
                 );
             }
-            Err(Unread::Malformed(status)) => return unary::fail(respond, status),
+            Err(Unread::Failed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
         let _ = unary::reply(respond, &ext_authz::response(&decision, authz, &self.style));

@@ -8,6 +8,7 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use metrics::{counter, describe_counter};
 
 use super::{JsonApi, Readiness};
 use crate::background;
@@ -61,6 +62,12 @@ fn publish(limiter: &Limiter) {
     let (backends, backlog) = (limiter.counters().backends(), limiter.counters().backlog());
     let is_up = backends.iter().all(|backend| backend.failure.is_none());
     let replicas = backends.iter().map(|backend| backend.replicas).max();
+    describe_counter!(
+        "weir_redis_evicted_keys_total",
+        "Keys of any client that Redis has evicted, as this replica has seen."
+    );
+    counter!("weir_redis_evicted_keys_total")
+        .absolute(backends.iter().map(|backend| backend.evicted_keys).sum());
     let gauges = [
         (
             "weir_rules_stale",
@@ -71,6 +78,14 @@ fn publish(limiter: &Limiter) {
             "weir_store_up",
             "1 while every Redis server answers, or there is none.",
             is_up.into(),
+        ),
+        (
+            "weir_store_misconfigured",
+            "1 while a Redis has never answered, for a wrong password, certificate or ACL.",
+            backends
+                .iter()
+                .any(|backend| backend.mistake.is_some())
+                .into(),
         ),
         (
             "weir_replicas",

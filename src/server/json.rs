@@ -67,6 +67,9 @@ async fn answer(State(api): State<Arc<JsonApi>>, headers: HeaderMap, body: Bytes
         Ok(None) => return api.respond(None, &api.limiter.refuse(Undecided::TooLarge, 0)),
         Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
     };
+    if api.style.as_ratelimit && !api.limiter.rules.have_arrived() {
+        return error_response(StatusCode::INTERNAL_SERVER_ERROR, rls::NO_RULES_YET);
+    }
     // A task of its own, since this one is dropped if the client hangs up.
     let answered = tokio::spawn(async move {
         let mut claim = api.budget.empty_claim();

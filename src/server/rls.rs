@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use envoy_types::pb::google::protobuf::Struct;
-use serde_json::json;
+use serde_json::{Map, json};
 
 use super::answer::{self, AnswerStyle, Header};
 use super::budget::{Claim, OverBudget, SMALL_CALL};
@@ -21,6 +21,7 @@ use crate::proto::rls::{RateLimitRequest, RateLimitResponse};
 pub const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 pub const PATH: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 pub const REQUEST: &str = "envoy.service.ratelimit.v3.RateLimitRequest";
+pub const NO_RULES_YET: &str = "no rate limit configuration loaded";
 
 const UNITS: [(Unit, WireUnit); 7] = [
     (Unit::Second, WireUnit::Second),
@@ -43,6 +44,7 @@ pub fn read(message: RateLimitRequest, request: &mut Request) -> Result<(), &'st
     // Envoy sends 0 for an ordinary request.
     let hits = Some(message.hits_addend.into()).filter(|hits| *hits > 0);
     request.domain = message.domain;
+    request.hits_addend = message.hits_addend;
     request.descriptors = message
         .descriptors
         .into_iter()
@@ -112,7 +114,11 @@ pub fn response(
     }
     RateLimitResponse {
         overall_code: code(decision.denial().is_some()),
-        statuses: decision.statuses.iter().map(status).collect(),
+        statuses: decision
+            .statuses
+            .iter()
+            .map(|each| status(each, style))
+            .collect(),
         // No content-type: a filter that is not enforced would append it to the app's own.
         response_headers_to_add: answer::headers(decision, style)
             .drain(..)
@@ -138,36 +144,39 @@ fn header(Header { name, value }: Header) -> HeaderValue {
     }
 }
 
+/// In envoyproxy/ratelimit's form, which has only the costs and limits that were sent.
 fn echo(request: &Request) -> Struct {
     let text = String::from_utf8_lossy;
     let descriptors = request.descriptors.iter().map(|descriptor| {
-        let entries: Vec<_> = descriptor
-            .entries
-            .iter()
-            .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)))
-            .collect();
-        match descriptor.hits {
-            Hits::Unstated | Hits::Inherited(1) | Hits::Spend(1) => json!({"entries": entries}),
-            Hits::Inherited(hits) | Hits::Spend(hits) | Hits::Refund(hits) => {
-                json!({"entries": entries, "hitsAddend": hits})
-            }
+        let entries = descriptor.entries.iter();
+        let entries = entries.map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)));
+        let mut echoed = json!({"entries": entries.collect::<Vec<_>>()});
+        if let Hits::Spend(hits) | Hits::Refund(hits) = descriptor.hits {
+            echoed["hitsAddend"] = hits.into();
         }
+        if let Some((amount, window)) = descriptor.limit {
+            let unit = window.to_string().to_uppercase();
+            echoed["limit"] = match amount {
+                0 => format!("unit:{unit}").into(),
+                _ => format!("requests_per_unit:{amount} unit:{unit}").into(),
+            };
+        }
+        echoed
     });
-    to_struct(
-        &[
-            ("domain".into(), text(&request.domain).into()),
-            ("descriptors".into(), descriptors.collect()),
-        ]
-        .into_iter()
-        .collect(),
-    )
+    let mut fields = Map::new();
+    fields.insert("domain".into(), text(&request.domain).into());
+    fields.insert("descriptors".into(), descriptors.collect());
+    if request.hits_addend > 0 {
+        fields.insert("hitsAddend".into(), request.hits_addend.into());
+    }
+    to_struct(&fields)
 }
 
 fn code(denied: bool) -> i32 {
     (if denied { Code::OverLimit } else { Code::Ok }).into()
 }
 
-fn status(status: &Status) -> DescriptorStatus {
+fn status(status: &Status, style: &AnswerStyle) -> DescriptorStatus {
     let usage = status.usage.as_ref();
     let unlimited = if status.outcome == Outcome::Unlimited {
         u32::MAX
@@ -175,7 +184,7 @@ fn status(status: &Status) -> DescriptorStatus {
         0
     };
     DescriptorStatus {
-        code: code(status.outcome.denies()),
+        code: code(status.outcome.denies() || style.as_ratelimit && status.is_over),
         current_limit: usage.map(current_limit),
         limit_remaining: usage.map_or(unlimited, |usage| usage.remaining),
         // Envoy would round down.

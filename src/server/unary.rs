@@ -38,7 +38,7 @@ fn one_header(name: &'static str, value: &'static str) -> HeaderMap {
 
 pub enum Unread {
     Refused(Undecided),
-    Malformed(Status),
+    Failed(Status),
     /// The caller has given up.
     Reset,
 }
@@ -51,7 +51,7 @@ impl From<OverBudget> for Unread {
 
 impl Unread {
     pub fn invalid(reason: impl ToString) -> Self {
-        Self::Malformed(Status::invalid_argument(reason.to_string()))
+        Self::Failed(Status::invalid_argument(reason.to_string()))
     }
 }
 
@@ -72,7 +72,7 @@ pub async fn read<M: Message + Default>(
     match (bytes.try_get_u8(), bytes.try_get_u32()) {
         (Ok(0), Ok(length)) if length as usize == bytes.len() => {}
         (Ok(1), _) => {
-            return Err(Unread::Malformed(Status::unimplemented(
+            return Err(Unread::Failed(Status::unimplemented(
                 "compressed messages are not supported",
             )));
         }
@@ -203,7 +203,7 @@ fn grpc_timeout(value: &HeaderValue) -> Option<Duration> {
         "n" => 1,
         _ => return None,
     };
-    Some(Duration::from_nanos(
-        nanos_in_unit.saturating_mul(digits.parse().ok()?),
-    ))
+    // Up to 1.37, Envoy sends 0 for `timeout: 0s`, by which it means none.
+    let count = digits.parse().ok().filter(|count| *count > 0)?;
+    Some(Duration::from_nanos(nanos_in_unit.saturating_mul(count)))
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
+use prost::Message;
 use sha2::{Digest, Sha256};
+use tonic::Status;
 
 use super::remote::{Client, Dialer};
 use super::{Bundle, Remote, SourceHandle};
@@ -19,7 +21,10 @@ use crate::throttle::Throttle;
 
 /// etcd hangs up on a client that pings more often than every five seconds.
 const PING: Duration = Duration::from_secs(6);
-const PAGE: i64 = 10_000;
+/// etcd counts a page in keys, so each is sized by the last. A value is at most 1.5 MiB by default.
+const FIRST_PAGE_KEYS: i64 = 16;
+const MAX_PAGE_KEYS: i64 = 10_000;
+const PAGE_BYTES: usize = 4 << 20;
 
 pub struct Etcd {
     pub remote: Remote,
@@ -55,10 +60,17 @@ impl Etcd {
                 name: name.into(),
                 password: password.into(),
             };
-            let answer: AuthenticateResponse = client
+            match client
                 .call("/etcdserverpb.Auth/Authenticate", request)
-                .await?;
-            client.headers.insert("token", answer.token.try_into()?);
+                .await
+            {
+                Ok(AuthenticateResponse { token }) => {
+                    client.headers.insert("token", token.try_into()?);
+                }
+                // Clients get their logins first, so that none is locked out when it is enabled.
+                Err(error) if says(&error, "authentication is not enabled") => {}
+                Err(error) => return Err(error),
+            }
         }
         let (listed, revision) = self.list(&mut client).await?;
         static EMPTY: Throttle = Throttle::new();
@@ -120,14 +132,21 @@ impl Etcd {
             RangeRequest {
                 key: self.prefix.clone(),
                 range_end: self.range_end(),
-                limit: PAGE,
+                limit: FIRST_PAGE_KEYS,
                 revision: 0,
             },
         );
         loop {
-            let page: RangeResponse = client
-                .call("/etcdserverpb.KV/Range", request.clone())
-                .await?;
+            let page: RangeResponse =
+                match client.call("/etcdserverpb.KV/Range", request.clone()).await {
+                    Err(error) if request.limit > 1 && is_too_large(&error) => {
+                        request.limit = FIRST_PAGE_KEYS.min(request.limit / 2);
+                        continue;
+                    }
+                    page => page?,
+                };
+            let fitting = PAGE_BYTES * page.kvs.len() / page.encoded_len().max(1);
+            request.limit = (fitting as i64).clamp(1, MAX_PAGE_KEYS.min(request.limit * 4));
             if request.revision == 0 {
                 request.revision = page.header.unwrap_or_default().revision;
             }
@@ -154,13 +173,24 @@ impl Etcd {
     }
 }
 
+fn says(error: &anyhow::Error, words: &str) -> bool {
+    error
+        .downcast_ref()
+        .is_some_and(|status: &Status| status.message().contains(words))
+}
+
+/// For Weir to take, or for etcd to send.
+fn is_too_large(error: &anyhow::Error) -> bool {
+    says(error, "message length too large") || says(error, "message larger than max")
+}
+
 /// A change with no value is a deletion.
 async fn apply(
     changes: Vec<(Bytes, Option<Bytes>)>,
     keys: &mut Keys,
     handle: &SourceHandle,
 ) -> Result<()> {
-    let (mut known, algorithm) = (std::mem::take(keys), handle.default_algorithm());
+    let (mut known, defaults) = (std::mem::take(keys), handle.defaults());
     let parse = move || {
         let mut is_changed = false;
         for (key, value) in changes {
@@ -174,7 +204,7 @@ async fn apply(
                     let rule_file = Arc::new(RuleFile::parse(
                         &format!("etcd:{}", printable(&key)),
                         &value,
-                        algorithm,
+                        defaults,
                     ));
                     known.insert(
                         key,

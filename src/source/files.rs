@@ -1,21 +1,19 @@
 //! Reads rule files and folders.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
 use sha2::{Digest, Sha256};
 
-use crate::model::Algorithm;
-use crate::rules::RuleFile;
+use super::RulePath;
+use crate::rules::{Defaults, RuleFile};
 use crate::yaml;
 
 pub struct Files {
-    pub(super) paths: Vec<PathBuf>,
-    /// Takes files of any name, and goes into subfolders.
-    pub takes_all: bool,
-    default_algorithm: Algorithm,
+    pub(super) paths: Vec<RulePath>,
+    defaults: Defaults,
     /// The last rule files, so that a change to one file parses one file.
     parsed: HashMap<Arc<str>, Arc<RuleFile>>,
 }
@@ -25,11 +23,10 @@ pub struct Files {
 pub(super) struct Contents(Vec<(PathBuf, Result<Vec<u8>, String>)>);
 
 impl Files {
-    pub fn new(paths: Vec<PathBuf>, default_algorithm: Algorithm) -> Self {
+    pub fn new(paths: Vec<RulePath>, defaults: Defaults) -> Self {
         Self {
             paths,
-            takes_all: false,
-            default_algorithm,
+            defaults,
             parsed: HashMap::new(),
         }
     }
@@ -40,7 +37,7 @@ impl Files {
         let find = |(path, bytes): (PathBuf, Result<Vec<u8>, String>)| {
             let name = path.display().to_string();
             match bytes {
-                Ok(bytes) => RuleFile::find_all(&name, &bytes, self.default_algorithm),
+                Ok(bytes) => RuleFile::find_all(&name, &bytes, self.defaults),
                 Err(message) => vec![unreadable(&name, message)],
             }
         };
@@ -49,16 +46,24 @@ impl Files {
 
     /// There is no file at all, as opposed to a wrong one.
     pub fn are_absent(&self) -> bool {
-        self.paths.iter().all(|path| {
-            !path.exists() || list(path, self.takes_all).is_ok_and(|files| files.is_empty())
+        self.paths.iter().all(|path| match path.list() {
+            Ok(files) => files.is_empty(),
+            Err(_) => !path.path.exists(),
         })
+    }
+
+    /// Every folder is there, and has no file.
+    pub fn are_empty(&self) -> bool {
+        self.paths
+            .iter()
+            .all(|path| path.list().is_ok_and(|files| files.is_empty()))
     }
 
     pub(super) fn read(&self) -> Contents {
         let (mut contents, mut seen) = (Vec::new(), HashSet::new());
         let mut empty_folders = Vec::new();
-        for path in &self.paths {
-            match list(path, self.takes_all) {
+        for rule_path @ RulePath { path, .. } in &self.paths {
+            match rule_path.list() {
                 Ok(files) if files.is_empty() => empty_folders.push(path.clone()),
                 Ok(files) => {
                     let unseen = files
@@ -85,7 +90,7 @@ impl Files {
                 (Ok(bytes), Some(known)) if known.digest[..] == Sha256::digest(&bytes)[..] => {
                     known.clone()
                 }
-                (Ok(bytes), _) => Arc::new(RuleFile::parse(&name, &bytes, self.default_algorithm)),
+                (Ok(bytes), _) => Arc::new(RuleFile::parse(&name, &bytes, self.defaults)),
                 (Err(message), _) => Arc::new(unreadable(&name, message)),
             }
         };
@@ -122,39 +127,6 @@ fn unreadable(name: &str, message: String) -> RuleFile {
 
 pub(super) fn real_path(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
-}
-
-/// Hidden names are editors' scratch files and a ConfigMap's machinery.
-fn is_hidden(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-}
-
-pub(super) fn is_rule_file(path: &Path) -> bool {
-    !is_hidden(path)
-        && path
-            .extension()
-            .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
-}
-
-/// The path itself, unless it is a folder.
-pub fn list(path: &Path, takes_all: bool) -> io::Result<Vec<PathBuf>> {
-    if !fs::metadata(path)?.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut files = Vec::new();
-    for entry in fs::read_dir(path)? {
-        let entry = entry?.path();
-        if takes_all && !is_hidden(&entry) || is_rule_file(&entry) && !entry.is_dir() {
-            files.extend(if entry.is_dir() {
-                list(&entry, takes_all)?
-            } else {
-                vec![entry]
-            });
-        }
-    }
-    files.sort();
-    Ok(files)
 }
 
 fn cannot_read(error: io::Error) -> String {

@@ -1,6 +1,7 @@
 //! The rules in force, swapped whole.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -10,8 +11,7 @@ use serde_json::json;
 use super::Bundle;
 use super::resolve::{Source, resolve};
 use crate::finding::Finding;
-use crate::model::Algorithm;
-use crate::rules::{self, Problems, Rules};
+use crate::rules::{self, Defaults, Problems, Rules};
 use crate::telemetry::{Meters, Observer, totals};
 
 pub struct Active {
@@ -24,8 +24,9 @@ pub struct LiveRules {
     /// Held for the whole of a reload.
     sources: Mutex<Vec<Source>>,
     error: Mutex<Option<Problems>>,
+    have_arrived: AtomicBool,
     observer: Arc<Observer>,
-    pub default_algorithm: Algorithm,
+    pub defaults: Defaults,
 }
 
 /// A first delivery that fails stops the start, which reports it.
@@ -54,8 +55,8 @@ impl SourceHandle {
         self.live.update(self.source, bundles, OnProblems::Report)
     }
 
-    pub fn default_algorithm(&self) -> Algorithm {
-        self.live.default_algorithm
+    pub fn defaults(&self) -> Defaults {
+        self.live.defaults
     }
 
     pub fn has_delivered(&self) -> bool {
@@ -69,7 +70,7 @@ impl SourceHandle {
 
 impl LiveRules {
     /// It has no rules until a source delivers some.
-    pub fn new(observer: Arc<Observer>, default_algorithm: Algorithm) -> Arc<Self> {
+    pub fn new(observer: Arc<Observer>, defaults: Defaults) -> Arc<Self> {
         let rules = rules::compile(&[]).expect("no rules have no problems");
         let active = ArcSwap::from_pointee(Active {
             meters: Meters::new(&rules, None),
@@ -79,14 +80,16 @@ impl LiveRules {
             active,
             sources: Mutex::default(),
             error: Mutex::default(),
+            have_arrived: false.into(),
             observer,
-            default_algorithm,
+            defaults,
         })
     }
 
     pub fn add_source(self: &Arc<Self>) -> SourceHandle {
         let mut sources = self.sources.lock();
         sources.push(Source::default());
+        self.have_arrived.store(false, Ordering::Release);
         SourceHandle {
             live: self.clone(),
             source: sources.len() - 1,
@@ -95,6 +98,11 @@ impl LiveRules {
 
     pub fn active(&self) -> Arc<Active> {
         self.active.load_full()
+    }
+
+    /// Whether every source has delivered good rules, if only once.
+    pub fn have_arrived(&self) -> bool {
+        self.have_arrived.load(Ordering::Acquire)
     }
 
     /// Why the rules in force are not the latest, if they are not.
@@ -124,6 +132,9 @@ impl LiveRules {
             }
             let meters = Meters::new(&rules, Some(&previous.meters));
             self.active.store(Arc::new(Active { meters, rules }));
+            sources[source].was_accepted |= !is_refused;
+            let have_arrived = sources.iter().all(|source| source.was_accepted);
+            self.have_arrived.store(have_arrived, Ordering::Release);
             self.announce(is_reload.then_some(&previous.rules), &previous.rules.notes);
             wait_for_calls(previous);
         }

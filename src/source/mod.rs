@@ -2,6 +2,7 @@
 
 mod etcd;
 mod files;
+mod listing;
 mod live;
 mod remote;
 mod resolve;
@@ -12,7 +13,8 @@ mod xds_rules;
 use std::sync::Arc;
 
 pub use etcd::Etcd;
-pub use files::{Files, list};
+pub use files::Files;
+pub use listing::{RulePath, Selection};
 pub use live::{Active, LiveRules, SourceHandle};
 pub use remote::Remote;
 pub use watch::FileWatch;

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::Stream;
 use http::uri::{Authority, PathAndQuery};
-use hyper_util::rt::TokioIo;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
@@ -94,37 +93,13 @@ impl<'a> Dialer<'a> {
 
 impl Remote {
     async fn connect(&self, host: &Authority, ping: Duration) -> Result<Client> {
-        let (remote, target) = (self.clone(), host.clone());
-        let dial = move |_| {
-            let (
-                Self {
-                    tls, server_name, ..
-                },
-                host,
-            ) = (remote.clone(), target.clone());
-            async move {
-                let socket = tokio::net::TcpStream::connect(host.as_str()).await?;
-                net::tune(&socket)?;
-                let name = server_name
-                    .as_deref()
-                    .unwrap_or(host.host().trim_matches(['[', ']']));
-                let stream: net::Stream = if let Some(tls) = tls {
-                    tls.secure(Box::new(socket), name, &[b"h2"]).await?
-                } else {
-                    Box::new(socket)
-                };
-                anyhow::Ok(TokioIo::new(stream))
-            }
-        };
+        let connector = net::connector(self.tls.clone(), self.server_name.clone());
         let endpoint = Endpoint::try_from(format!("http://{host}"))?
             .http2_keep_alive_interval(ping)
             .keep_alive_timeout(CONNECT_TIMEOUT);
-        let channel = timeout(
-            CONNECT_TIMEOUT,
-            endpoint.connect_with_connector(tower::service_fn(dial)),
-        )
-        .await
-        .context("no answer")??;
+        let channel = timeout(CONNECT_TIMEOUT, endpoint.connect_with_connector(connector))
+            .await
+            .context("no answer")??;
         Ok(Client {
             grpc: Grpc::new(channel).max_decoding_message_size(yaml::MAX_BYTES),
             headers: MetadataMap::new(),

@@ -12,6 +12,7 @@ pub(super) struct Source {
     /// What it last delivered, if it has.
     pub latest: Option<Vec<Bundle>>,
     pub in_force: HashMap<Arc<str>, Bundle>,
+    pub was_accepted: bool,
 }
 
 pub(super) struct Resolution {
@@ -52,7 +53,13 @@ impl<'a> Choice<'a> {
 pub(super) fn resolve(sources: &[Source], before: &Rules) -> Resolution {
     let mut problems = Vec::new();
     let mut choices = Vec::new();
-    for (source, Source { latest, in_force }) in sources.iter().enumerate() {
+    for (
+        source,
+        Source {
+            latest, in_force, ..
+        },
+    ) in sources.iter().enumerate()
+    {
         for latest in latest.iter().flatten() {
             let in_force = in_force.get(&latest.name);
             let known_problems = problems.len();

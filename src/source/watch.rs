@@ -14,7 +14,8 @@ use notify::event::{AccessKind, AccessMode, ModifyKind};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 
-use super::files::{Contents, is_rule_file, real_path};
+use super::files::{Contents, real_path};
+use super::listing::is_rule_file;
 use super::{Bundle, Files, SourceHandle};
 use crate::rules::Problems;
 
@@ -61,7 +62,11 @@ impl FileWatch {
         };
         watcher.watch_folders(&files, &contents);
         if may_be_absent && files.are_absent() {
-            tracing::warn!("there are no rule files yet, so every call is allowed");
+            let folders: Vec<_> = files.paths.iter().map(|given| &given.path).collect();
+            tracing::warn!(?folders, "there are no rule files yet");
+            if files.are_empty() {
+                handle.deliver(Vec::new())?;
+            }
         } else {
             handle.deliver(bundle(&mut files, contents))?;
         }
@@ -162,7 +167,7 @@ impl Poller {
         let given = files
             .paths
             .iter()
-            .map(|path| real_path(path))
+            .map(|given| real_path(&given.path))
             .filter(|path| path.is_dir());
         let folders: HashSet<_> = contents
             .real_paths()

@@ -1,7 +1,6 @@
 //! Rules from an xDS server: `RateLimitConfig` resources, state of the world, over ADS.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,9 +13,10 @@ use tokio::sync::mpsc;
 use tonic::metadata::MetadataMap;
 
 use super::remote::{Client, Dialer};
-use super::xds_rules::rule_file;
+use super::xds_rules::Resources;
 use super::{Bundle, Remote, SourceHandle};
 use crate::proto::json::to_struct;
+use crate::throttle::Throttle;
 
 const METHOD: &str =
     "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
@@ -32,14 +32,22 @@ pub struct Xds {
 
 impl Xds {
     pub async fn follow(self, handle: SourceHandle) {
+        let mut known = Resources::default();
         let mut dialer = Dialer::new(&self.remote, "the xDS server", PING);
         loop {
-            let Err(error) = self.session(dialer.connect().await, &handle).await;
+            let Err(error) = self
+                .session(dialer.connect().await, &handle, &mut known)
+                .await;
             dialer.lost(error).await;
         }
     }
 
-    async fn session(&self, mut client: Client, handle: &SourceHandle) -> Result<Infallible> {
+    async fn session(
+        &self,
+        mut client: Client,
+        handle: &SourceHandle,
+        known: &mut Resources,
+    ) -> Result<Infallible> {
         let fields = self
             .node_metadata
             .iter()
@@ -69,8 +77,20 @@ impl Xds {
                 version_info,
                 resources,
                 nonce,
+                type_url,
                 ..
             } = responses.message().await?.context("the stream ended")?;
+            // Were an empty one taken for ours, it would lift every limit.
+            if type_url != request.type_url && (!type_url.is_empty() || resources.is_empty()) {
+                static STRANGERS: Throttle = Throttle::new();
+                if STRANGERS.is_due() {
+                    tracing::warn!(
+                        type_url,
+                        "ignoring an xDS response of a type that Weir did not ask for"
+                    );
+                }
+                continue;
+            }
             if refused
                 .as_ref()
                 .is_some_and(|(version, _)| *version == version_info)
@@ -78,17 +98,17 @@ impl Xds {
                 // Some servers answer a NACK with the same version at once.
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            let algorithm = handle.default_algorithm();
-            let rule_files = tokio::task::spawn_blocking(move || {
-                resources
-                    .iter()
-                    .map(|resource| Arc::new(rule_file(resource, algorithm)))
-                    .collect::<Vec<_>>()
-            });
-            refused = match handle
-                .deliver_remote(vec![Bundle::new("xds", rule_files.await?)])
-                .await?
-            {
+            let (defaults, mut latest) = (handle.defaults(), known.clone());
+            let read = move || latest.update(resources, defaults).then_some(latest);
+            let outcome = match tokio::task::spawn_blocking(read).await? {
+                Some(latest) => {
+                    let bundle = Bundle::new("xds", latest.rule_files());
+                    let outcome = handle.deliver_remote(vec![bundle]).await?;
+                    outcome.map(|()| *known = latest)
+                }
+                None => Ok(()),
+            };
+            refused = match outcome {
                 Ok(()) => {
                     request.version_info = version_info;
                     None

@@ -1,18 +1,55 @@
 //! From a `RateLimitConfig` resource to the document that a file would give.
 
+use std::sync::Arc;
+
+use envoy_types::pb::envoy::service::discovery::v3::Resource;
 use envoy_types::pb::google::protobuf::Any;
 use envoy_types::pb::ratelimit::config::ratelimit::v3::{
     RateLimitConfig, RateLimitDescriptor, RateLimitPolicy, RateLimitUnit,
 };
+use foldhash::HashMap;
 use prost::{Message, Name};
 
-use crate::model::{Algorithm, Unit};
+use crate::model::Unit;
 use crate::proto::json::from_struct;
 use crate::rules::format::{Descriptor, Document, Limit, Replaced};
-use crate::rules::{RuleFile, printable};
+use crate::rules::{Defaults, RuleFile, printable};
 use crate::yaml::{Field, Json, List};
 
-pub(super) fn rule_file(resource: &Any, default_algorithm: Algorithm) -> RuleFile {
+/// Those of one response. Each that came in a wrapper, as one with a TTL does, has its name.
+#[derive(Clone, Default)]
+pub(super) struct Resources(Vec<(Option<String>, Arc<RuleFile>)>);
+
+impl Resources {
+    /// Returns false for a response that only renews TTLs, which may leave out resources that have none.
+    pub fn update(&mut self, sent: Vec<Any>, defaults: Defaults) -> bool {
+        let read = |resource: &Any| Arc::new(rule_file(resource, defaults));
+        let known = std::mem::take(&mut self.0).into_iter();
+        let known: HashMap<_, _> = known
+            .filter_map(|(name, file)| Some((name?, file)))
+            .collect();
+        let mut has_news = sent.is_empty();
+        for any in sent {
+            let wrapper =
+                (any.type_url == Resource::type_url()).then(|| Resource::decode(&any.value[..]));
+            let (name, resource) = match wrapper {
+                Some(Ok(Resource { name, resource, .. })) => (Some(name), resource),
+                _ => (None, Some(any)),
+            };
+            has_news |= resource.is_some();
+            let renewed = || known.get(name.as_ref()?).cloned();
+            let rule_file = resource.as_ref().map(read).or_else(renewed);
+            self.0.extend(rule_file.map(|rule_file| (name, rule_file)));
+        }
+        has_news
+    }
+
+    pub fn rule_files(&self) -> impl Iterator<Item = Arc<RuleFile>> {
+        self.0.iter().map(|(_, rule_file)| rule_file.clone())
+    }
+}
+
+fn rule_file(resource: &Any, defaults: Defaults) -> RuleFile {
     if resource.type_url != RateLimitConfig::type_url() {
         let (kind, wanted) = (&resource.type_url, RateLimitConfig::full_name());
         return RuleFile::unreadable(
@@ -30,7 +67,7 @@ pub(super) fn rule_file(resource: &Any, default_algorithm: Algorithm) -> RuleFil
         ..Document::default()
     };
     let name = format!("xds:{}", printable(config.name.as_bytes()));
-    RuleFile::from_document(&name, &resource.value, &document, default_algorithm)
+    RuleFile::from_document(&name, &resource.value, &document, defaults)
 }
 
 fn descriptor(sent: &RateLimitDescriptor) -> Descriptor<'_> {

@@ -7,6 +7,7 @@ mod lines;
 pub mod logs;
 mod meters;
 mod observer;
+mod otlp;
 mod prometheus;
 mod top;
 pub mod totals;

@@ -35,7 +35,7 @@ const EVENTS: [(&str, &str); 14] = [
     ),
     (
         "weir_malformed_calls_total",
-        "Calls that got an error, for having no domain or descriptors or for not decoding.",
+        "Calls that got an error, for having no domain or descriptors, not decoding, or coming before the rules.",
     ),
     (
         "weir_audit_dropped_total",

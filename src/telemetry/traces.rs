@@ -7,11 +7,11 @@ use std::time::SystemTime;
 use opentelemetry::KeyValue;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanKind, Tracer, TracerProvider};
-use opentelemetry_otlp::SpanExporter;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
 
+use super::otlp;
 use crate::model::Request;
 
 /// Each field that is set takes the place of its `OTEL_*` variable.
@@ -46,11 +46,7 @@ impl Traces {
         if !settings.enabled.unwrap_or_else(is_asked_for) {
             return Ok(None);
         }
-        let exporter = if settings.use_grpc {
-            SpanExporter::builder().with_tonic().build()
-        } else {
-            SpanExporter::builder().build()
-        };
+        let exporter = otlp::exporter(settings.use_grpc)?;
         let mut resource = Resource::builder();
         if env::var_os("OTEL_SERVICE_NAME").is_none()
             && !env::var("OTEL_RESOURCE_ATTRIBUTES").is_ok_and(|set| set.contains("service.name"))
@@ -64,7 +60,7 @@ impl Traces {
                 .map(|(name, value)| KeyValue::new(*name, value.clone())),
         );
         let mut provider = SdkTracerProvider::builder()
-            .with_batch_exporter(exporter?)
+            .with_batch_exporter(exporter)
             .with_resource(resource.build());
         if let Some(ratio) = settings.ratio {
             provider = provider.with_sampler(Sampler::ParentBased(Box::new(

@@ -26,6 +26,8 @@ pub struct Call<'a> {
     pub denied: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub marked: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub as_ratelimit: bool,
     /// The longest that it could be held.
     #[serde(default, skip_serializing_if = "is_default")]
     pub budget_ms: Option<Millis>,
@@ -116,6 +118,7 @@ impl Call<'_> {
             secret: secret.id().into(),
             denied: decision.denial().is_some(),
             marked: request.is_marked,
+            as_ratelimit: plan.as_ratelimit,
             budget_ms: request.budget().map(|budget| budget.as_millis() as Millis),
             lease: decision.lease.as_ref().map(|lease| lease.id),
         }

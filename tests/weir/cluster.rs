@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures_util::future::join_all;
 use weir::Outcome;
 
-use crate::support::redis::{RedisServer, cluster};
+use crate::support::redis::{RedisServer, cluster, cluster_of, redis_6};
 use crate::support::rig::*;
 use crate::support::{eventually, per_hour, rules};
 
@@ -79,10 +79,7 @@ async fn move_slot(
         .run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1"))
         .pop()
     {
-        from.exec(&format!(
-            "MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE",
-            to.port
-        ));
+        from.exec(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", to.port));
         between_keys().await;
     }
     for node in [to, from, &nodes[0]] {
@@ -93,7 +90,16 @@ async fn move_slot(
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn counts_stay_exact_through_resharding() {
-    let nodes = cluster().await;
+    assert_exact_through_resharding(cluster().await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis 6.2"]
+async fn counts_stay_exact_through_resharding_on_redis_6_from_conda_forge() {
+    assert_exact_through_resharding(cluster_of(&redis_6()).await).await;
+}
+
+async fn assert_exact_through_resharding(nodes: Vec<RedisServer>) {
     let rig = Rig::on_url(&nodes[0].url(), &per_hour(1000)).await;
     let (call, calls) = (users(300), std::cell::Cell::new(0));
     let assert_exact = async || {

@@ -113,8 +113,9 @@ fn every_flag_field_and_variable_is_documented() {
     );
     assert_all_named(
         find_all(
-            r#""([A-Z]+_[A-Z_]+[A-Z])""#,
-            &repo_text("src/cli/compat/settings.rs"),
+            // Not the last part of a name, which `name` completes.
+            r#"(?:[^e]\(|[ \[])"([A-Z]+_[A-Z_]+[A-Z])""#,
+            &(repo_text("src/cli/compat/settings.rs") + &repo_text("src/cli/compat/redis.rs")),
         ),
         "docs/migrating.md",
         40,

@@ -14,7 +14,7 @@ use crate::support::redis::RedisServer;
 use crate::support::weir::Weir;
 
 pub const ANN: &[(&str, &str)] = &[("x-user-id", "ann")];
-const AUTHENTICATION: &str =
+pub const AUTHENTICATION: &str =
     "# Your authentication filter goes here, and sets x-user-id and x-plan.";
 
 pub struct Stack {

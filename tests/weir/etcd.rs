@@ -1,11 +1,13 @@
 //! Rules from a real etcd.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use nix::sys::signal::Signal;
 
 use crate::support::certs::Certs;
 use crate::support::etcd::etcd_cluster;
 use crate::support::proxy::{Link, Proxy};
-use crate::support::weir::{Weir, command, run};
+use crate::support::weir::{Weir, command, http, run};
 use crate::support::{eventually, per_hour, rules};
 
 fn tenant(name: &str, amount: u32) -> String {
@@ -189,4 +191,35 @@ async fn only_bad_rules_or_none_stop_the_start() {
             "{output}"
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn a_login_may_come_before_authentication_and_the_rules_may_outgrow_one_message() {
+    let etcd = &etcd_cluster(1, None).await[0];
+    let padding = format!("#{}\n", "x".repeat(1_400_000));
+    let api = format!("http://127.0.0.1:{}/v3/kv/put", etcd.port);
+    // Small ones first, so that the pages grow before they must shrink.
+    for number in 0..180 {
+        let padding = if number < 80 { "" } else { &padding };
+        let [key, value] = [
+            format!("/weir/{number:03}"),
+            tenant(&number.to_string(), 7) + padding,
+        ];
+        let body = format!(
+            r#"{{"key": "{}", "value": "{}"}}"#,
+            STANDARD.encode(key),
+            STANDARD.encode(value)
+        );
+        assert_eq!(
+            http().post(&api).body(body).send().await.unwrap().status(),
+            200
+        );
+    }
+    let url = format!("etcd://weir:secret@127.0.0.1:{}/weir/", etcd.port);
+    let weir = Weir::start("", &["--rules", &url]).await;
+    assert_eq!(
+        [weir.limit("user=0").await, weir.limit("user=179").await],
+        [Some(7); 2]
+    );
 }

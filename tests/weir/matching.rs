@@ -369,7 +369,7 @@ async fn a_shadow_rule_replaces_no_enforced_limit() {
         "key: plan, shadow_mode: true, rate_limit: {unit: hour, requests_per_unit: 9, replaces: [{name: base}]}",
     ];
     for (as_ratelimit, passing) in [(false, 1), (true, 3)] {
-        let adjust = |setup: &mut Setup| setup.limiter.shadow_replaces_enforced = as_ratelimit;
+        let adjust = |setup: &mut Setup| setup.limiter.as_ratelimit = as_ratelimit;
         let rig = Rig::with(On::Memory, &rules(&descriptors), adjust).await;
         assert_eq!(rig.passing(3, "user=ann plan=pro").await, passing);
     }

@@ -2,58 +2,21 @@
 
 use std::process::Command;
 
-use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
-    TraceService, TraceServiceServer,
-};
-use opentelemetry_proto::tonic::collector::trace::v1::{
-    ExportTraceServiceRequest, ExportTraceServiceResponse,
-};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
 use crate::authority::{CONTOUR, ISTIO, envoy_config};
-use crate::support::certs::Certs;
+use crate::support::certs::{Certs, openssl};
+use crate::support::collector::Collector;
 use crate::support::envoy::{Envoy, header};
 use crate::support::process::{Process, free_port, listener};
+use crate::support::ratelimit::{ratelimit, redis_url, start};
 use crate::support::redis::{RedisServer, cluster};
 use crate::support::weir::*;
 use crate::support::xds::{XdsServer, per_user_config};
 use crate::support::{eventually, per_hour, rules};
 
-/// What Istio, Contour and Envoy Gateway all set.
-const COMMON: &str = "REDIS_SOCKET_TYPE=tcp USE_STATSD=false RUNTIME_ROOT=data RUNTIME_SUBDIRECTORY=ratelimit \
-                      RUNTIME_WATCH_ROOT=false RUNTIME_IGNOREDOTFILES=true LOG_LEVEL=debug";
 const ANN: &[(&str, &str)] = &[("x-user-id", "secret-ann")];
-
-/// Started by a link named `ratelimit`. Later variables override earlier ones.
-fn ratelimit(folder: &TempDir, variables: &str) -> Command {
-    let link = folder.path().join("ratelimit");
-    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_weir"), &link).unwrap();
-    let mut command = Command::new(link);
-    command.env_clear().envs(
-        COMMON
-            .split_whitespace()
-            .chain(variables.split_whitespace())
-            .filter_map(|pair| pair.split_once('=')),
-    );
-    command
-}
-
-/// Its debug port is its `admin_port`.
-async fn start(rules: Option<&str>, variables: &str) -> Weir {
-    let folder = folder_with(&Vec::from_iter(
-        rules.map(|rules| ("data/ratelimit/config/team/rules", rules)),
-    ));
-    let [grpc, http, debug] = [free_port(), free_port(), free_port()];
-    let hosts = "HOST=127.0.0.1 GRPC_HOST=127.0.0.1 DEBUG_HOST=127.0.0.1";
-    let command = ratelimit(
-        &folder,
-        &format!("{hosts} GRPC_PORT={grpc} PORT={http} DEBUG_PORT={debug} {variables}"),
-    );
-    let mut weir = Weir::launch(folder, command, [grpc, http, free_port()]).await;
-    weir.admin_port = debug;
-    weir
-}
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
@@ -68,10 +31,6 @@ async fn json_is_on_beyond_loopback_and_a_shadow_rule_may_replace() {
     let call = serde_json::json!({"domain": "api", "descriptors": [entry("user"), entry("plan")]});
     let post = http().post(format!("http://127.0.0.1:{}/json", weir.http_port));
     assert_eq!(post.json(&call).send().await.unwrap().status(), 200);
-}
-
-fn redis_url(redis: &RedisServer) -> String {
-    format!("REDIS_URL=127.0.0.1:{}", redis.port)
 }
 
 async fn assert_limits_quietly(envoy: &Envoy, weir: &Weir) {
@@ -142,7 +101,7 @@ async fn the_envoy_gateway_environment() {
         "req -x509 -key {key} -CA {ca} -CAkey {ca_key} -subj /CN=ratelimit -addext basicConstraints=CA:FALSE -out {cert}"
     );
     for command in [format!("genrsa -traditional -out {key} 2048"), sign] {
-        assert_eq!(run(Command::new("openssl").args(command.split(' '))).0, 0);
+        openssl(&command);
     }
     let variables = format!(
         "{} CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_SERVER_URL=localhost:{} CONFIG_GRPC_XDS_NODE_ID=envoy-ratelimit
@@ -159,13 +118,9 @@ async fn the_envoy_gateway_environment() {
         weir.grpc_port,
     )
     .await;
-    assert_eq!(
-        (
-            weir.get("/healthcheck").await.0,
-            envoy.status("/", ANN).await
-        ),
-        (200, 200)
-    );
+    assert_eq!(weir.get("/healthcheck").await.0, 200);
+    envoy.status("/", ANN).await;
+    assert_eq!(envoy.stat("cluster.app.ratelimit.error").await, 1);
 
     let (mut session, hello) = xds.accept().await;
     assert_eq!(
@@ -191,7 +146,7 @@ async fn the_envoy_gateway_environment() {
         r#"ratelimit_service_rate_limit_near_limit{domain="api",key1="user"} 1"#,
         r#"ratelimit_service_rate_limit_over_limit{domain="api",key1="user"} 1"#,
         r#"ratelimit_service_total_requests{grpc_method="ShouldRateLimit"} 4"#,
-        r#"ratelimit_service_response_time_seconds_bucket{grpc_method="ShouldRateLimit",le="+Inf"} 4"#,
+        r#"ratelimit_service_response_time_seconds_bucket{grpc_method="ShouldRateLimit",le="+Inf"} 3"#,
         "ratelimit_service_config_load_success 1",
         "process_resident_memory_bytes ",
     ];
@@ -347,7 +302,7 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
         let weir = start(
             Some(&limits),
             &format!(
-                "{} STATSD_HOST=127.0.0.1 STATS_FLUSH_INTERVAL=50ms EXTRA_TAGS=zone:a {variables}",
+                "{} STATSD_HOST=127.0.0.1 STATS_FLUSH_INTERVAL=50ms EXTRA_TAGS=zone:a,app:v1.2 {variables}",
                 redis_url(&redis)
             ),
         )
@@ -375,8 +330,8 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
             .read_to_string(&mut received)
             .await
             .unwrap();
-        received.contains(&format!("{name}.__zone=a:2|c\n"))
-            && received.contains("ShouldRateLimit.response_time.__zone=a:")
+        received.contains(&format!("{name}.__app=v1_2.__zone=a:2|c\n"))
+            && received.contains("ShouldRateLimit.response_time.__app=v1_2.__zone=a:")
     })
     .await;
 
@@ -391,7 +346,8 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
     .await;
     eventually("DogStatsD has the counts", async || {
         udp.try_recv(&mut datagram).is_ok_and(|length| {
-            String::from_utf8_lossy(&datagram[..length]).contains(&format!("{name}:2|c|#zone:a\n"))
+            String::from_utf8_lossy(&datagram[..length])
+                .contains(&format!("{name}:2|c|#app:v1_2,zone:a\n"))
         })
     })
     .await;
@@ -523,29 +479,11 @@ static_resources:
     .await;
 }
 
-struct Collector(tokio::sync::mpsc::UnboundedSender<ExportTraceServiceRequest>);
-
-#[tonic::async_trait]
-impl TraceService for Collector {
-    async fn export(
-        &self,
-        request: tonic::Request<ExportTraceServiceRequest>,
-    ) -> Result<tonic::Response<ExportTraceServiceResponse>, tonic::Status> {
-        self.0.send(request.into_inner()).unwrap();
-        Ok(ExportTraceServiceResponse::default().into())
-    }
-}
-
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn spans_go_over_grpc_under_the_given_service_name() {
-    let (redis, (collector, port)) = (RedisServer::start().await, listener());
-    let (exports, mut exported) = tokio::sync::mpsc::unbounded_channel();
-    let incoming = tonic::transport::server::TcpIncoming::from(collector);
-    tokio::spawn(
-        tonic::transport::Server::builder()
-            .serve_with_incoming(TraceServiceServer::new(Collector(exports)), incoming),
-    );
+    let (redis, mut collector) = (RedisServer::start().await, Collector::start(None));
+    let port = collector.port;
     let variables = format!(
         "{} TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_NAME=edge-limits
          OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:{port} OTEL_BSP_SCHEDULE_DELAY=20",
@@ -553,8 +491,7 @@ async fn spans_go_over_grpc_under_the_given_service_name() {
     );
     let weir = start(Some(&per_hour(1)), &variables).await;
     weir.ask("user=ann").await;
-    eventually("a span is exported", async || !exported.is_empty()).await;
-    let export = format!("{:?}", exported.recv().await);
+    let export = collector.next_export().await;
     assert!(
         export.contains("edge-limits") && export.contains("weir.decide"),
         "{export}"

@@ -4,7 +4,7 @@ use std::fs;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use weir::{Algorithm, Problems, Role, Rule, RuleFile, Rules};
+use weir::{Problems, Role, Rule, RuleFile, Rules};
 
 use crate::support::process::repo_text;
 use crate::support::weir::{command, run};
@@ -12,7 +12,7 @@ use crate::support::{per_hour, per_user, rules};
 
 fn load(files: &[&[u8]]) -> Result<Rules, Problems> {
     let rule_files = files.iter().zip('a'..).map(|(bytes, name)| {
-        RuleFile::parse(&format!("{name}.yaml"), bytes, Algorithm::SlidingWindow).into()
+        RuleFile::parse(&format!("{name}.yaml"), bytes, weir::Defaults::default()).into()
     });
     weir::compile(&rule_files.collect::<Vec<_>>())
 }

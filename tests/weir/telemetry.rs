@@ -239,7 +239,7 @@ async fn a_span_continues_the_requests_trace() {
         [free_port(), free_port(), free_port()],
     )
     .await;
-    let id = r#"- {key: x-request-id, value: "%REQ(x-request-id)%"}"#;
+    let id = r#"- {key: x-request-id, value: "%REQ(x-request-id):128%"}"#;
     let config = edit(
         &repo_text("envoy/envoy.yaml"),
         id,

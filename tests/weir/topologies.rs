@@ -282,3 +282,9 @@ async fn valkey_from_conda_forge() {
 async fn redis_8_from_conda_forge() {
     assert_every_algorithm_counts("REDIS_8_SERVER", "redis_version:8.").await;
 }
+
+#[tokio::test]
+#[ignore = "needs Redis 6.2"]
+async fn redis_6_from_conda_forge() {
+    assert_every_algorithm_counts("REDIS_6_SERVER", "redis_version:6.2.").await;
+}

@@ -1,9 +1,10 @@
 //! Rules from an xDS server.
 
+use envoy_types::pb::envoy::service::discovery::v3::Resource;
 use envoy_types::pb::ratelimit::config::ratelimit::v3::{RateLimitDescriptor, RateLimitPolicy};
 
 use crate::support::weir::*;
-use crate::support::xds::{TYPE_URL, XdsServer, per_user_config};
+use crate::support::xds::{TYPE_URL, XdsServer, any, per_user_config};
 use crate::support::{eventually, rules};
 
 #[tokio::test]
@@ -81,4 +82,47 @@ async fn good_rules_are_acked_and_bad_ones_nacked_across_reconnections() {
         weir.limit("user=ann").await.is_none()
     })
     .await;
+}
+
+#[tokio::test]
+async fn other_types_are_ignored_and_resources_with_a_ttl_are_unwrapped() {
+    let mut server = XdsServer::start(None);
+    let url = format!("xds://127.0.0.1:{}", server.port);
+    let weir = Weir::start("", &["--rules", &url, "--start-without-rules"]).await;
+    let (mut session, _) = server.accept().await;
+    let wrapped = |resource| {
+        any(&Resource {
+            name: "policy".into(),
+            ttl: Some(Default::default()),
+            resource,
+            ..Default::default()
+        })
+    };
+    let mut other = per_user_config(4, 3);
+    other.descriptors[0].key = "plan".into();
+    let mut limits_after = async |resources| {
+        session.push(
+            "other",
+            "type.googleapis.com/envoy.config.cluster.v3.Cluster",
+            Vec::new(),
+        );
+        session.push("ours", TYPE_URL, resources);
+        let ack = session.request().await;
+        assert_eq!(
+            (&*ack.response_nonce, ack.error_detail),
+            ("nonce-ours", None)
+        );
+        [weir.limit("user=ann").await, weir.limit("plan=a").await]
+    };
+    let policy = wrapped(Some(any(&per_user_config(10, 3))));
+    assert_eq!(
+        limits_after(vec![policy, any(&other)]).await,
+        [Some(10), Some(4)]
+    );
+    assert_eq!(limits_after(vec![wrapped(None)]).await, [Some(10), Some(4)]);
+    assert_eq!(
+        limits_after(vec![wrapped(None), any(&other)]).await,
+        [Some(10), Some(4)]
+    );
+    assert_eq!(limits_after(vec![any(&other)]).await, [None, Some(4)]);
 }

@@ -1,16 +1,18 @@
 //! Reading environment variables as envoyproxy/ratelimit does.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cli::serve::options::positive;
+use crate::cli::serve::options::LONGEST;
 use crate::net::Address;
 
 /// Gathers every problem. An empty variable counts as unset.
 #[derive(Default)]
 pub struct Env {
     pub problems: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Env {
@@ -26,10 +28,12 @@ impl Env {
         self.get(name).map(PathBuf::from)
     }
 
+    pub fn refuse(&mut self, name: &str, reason: impl Display) {
+        self.problems.push(format!("{name}: {reason}"));
+    }
+
     pub fn checked<T>(&mut self, name: &str, outcome: Result<T, impl Display>) -> Option<T> {
-        outcome
-            .map_err(|error| self.problems.push(format!("{name}: {error}")))
-            .ok()
+        outcome.map_err(|error| self.refuse(name, error)).ok()
     }
 
     pub fn parsed<T: std::str::FromStr<Err: Display>>(
@@ -73,13 +77,20 @@ impl Env {
         )
     }
 
+    /// One that is not above 0, or is above a year, never ends.
     pub fn duration(&mut self, name: &str, default: &str) -> Duration {
-        self.checked(name, positive(&self.text(name, default)))
-            .unwrap_or_default()
+        let text = self.text(name, default);
+        let span = self.checked(
+            name,
+            humantime::parse_duration(text.trim_start_matches(['+', '-'])),
+        );
+        let is_positive = |span: &Duration| !span.is_zero() && !text.starts_with('-');
+        span.filter(is_positive)
+            .map_or(LONGEST, |span| span.min(LONGEST))
     }
 
     /// `a:1,b:2`, or with another mark than the colon.
-    pub fn pairs(&self, name: &str, mark: char) -> Vec<(String, String)> {
+    pub fn pairs(&self, name: &str, mark: char) -> BTreeMap<String, String> {
         let text = self.text(name, "");
         text.split(',')
             .filter_map(|pair| pair.split_once(mark))
@@ -112,17 +123,14 @@ impl Env {
         )
     }
 
-    pub fn identity(
-        &mut self,
-        cert: &str,
-        key: &str,
-        is_needed: bool,
-    ) -> (Option<PathBuf>, Option<PathBuf>) {
+    /// Neither counts without the other.
+    pub fn identity(&mut self, cert: &str, key: &str) -> (Option<PathBuf>, Option<PathBuf>) {
         let (cert_path, key_path) = (self.path(cert), self.path(key));
-        if cert_path.is_some() != key_path.is_some() || is_needed && cert_path.is_none() {
-            self.problems
-                .push(format!("{cert} and {key} must both be set"));
+        if cert_path.is_some() != key_path.is_some() {
+            self.warnings.push(format!(
+                "{cert} and {key} have no effect unless both are set"
+            ));
         }
-        (cert_path, key_path)
+        cert_path.zip(key_path).unzip()
     }
 }

@@ -1,60 +1,95 @@
 //! envoyproxy/ratelimit's environment variables, as Weir's settings. docs/migrating.md lists them.
 
-use std::time::Duration;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::Level;
 
 use super::env::Env;
+use super::redis;
 use super::statsd::{Dialect, Statsd};
-use crate::cli::serve::options::{LONGEST, ServeOptions};
+use crate::cli::serve::ServeOptions;
 use crate::net::Address;
 use crate::server::HeaderStyle;
+use crate::source::{RulePath, Selection};
 use crate::telemetry::{TraceSettings, logs};
 
-pub fn as_ratelimit(mut options: ServeOptions) -> Result<ServeOptions> {
+/// The image sets `WEIR_RULES` to this, whether or not anything is mounted there.
+const IMAGE_RULES: &str = "/etc/weir";
+
+pub fn as_ratelimit(mut options: ServeOptions, ignored: &[OsString]) -> Result<ServeOptions> {
     let mut env = Env::default();
-    for translate in [rules, answers, ports, redis, telemetry, stats] {
+    for translate in [
+        rules,
+        answers,
+        ports,
+        redis::translate,
+        telemetry,
+        traces,
+        stats,
+    ] {
         translate(&mut env, &mut options);
     }
     if !env.problems.is_empty() {
         bail!("{}", env.problems.join("\n"));
     }
+    if !ignored.is_empty() {
+        // Their values may be passwords.
+        let texts = ignored.iter().map(|arg| arg.to_string_lossy());
+        let flags =
+            texts.filter_map(|text| Some(text.strip_prefix('-')?.split('=').next()?.to_owned()));
+        let flags: String = flags.map(|flag| format!(" -{flag}")).collect();
+        env.warnings.push(format!(
+            "ignoring the arguments that Weir does not know{flags}"
+        ));
+    }
+    (options.compat.as_ratelimit, options.compat.warnings) = (true, env.warnings);
     Ok(options)
 }
 
-fn rules(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
+fn rules(env: &mut Env, options: &mut ServeOptions) {
     let is_forced = env.flag("FORCE_START_WITHOUT_INITIAL_CONFIG");
     let needs_rules = env.flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED");
-    if !env.choice("CONFIG_TYPE", &[("FILE", false), ("GRPC_XDS_SOTW", true)]) {
-        let parts = [
-            ("RUNTIME_ROOT", "/srv/runtime_data/current"),
-            ("RUNTIME_SUBDIRECTORY", ""),
-            ("RUNTIME_APPDIRECTORY", "config"),
-        ];
-        rules.rules = vec![
-            parts
-                .map(|(name, default)| env.text(name, default))
-                .join("/")
-                .replace("//", "/"),
-        ];
-        (compat.takes_all_files, rules.start_without_rules) = (true, !needs_rules);
-        return;
+    let is_xds = env.choice("CONFIG_TYPE", &[("FILE", false), ("GRPC_XDS_SOTW", true)]);
+    options
+        .rules
+        .rules
+        .retain(|path| path != IMAGE_RULES || Path::new(path).exists());
+    options.rules.start_without_rules = !needs_rules && (is_forced || !is_xds);
+    options.compat.takes_no_rules = !needs_rules;
+    if is_xds {
+        xds(env, options);
+    } else {
+        options.compat.rule_folder = Some(rule_folder(env));
     }
+}
+
+fn rule_folder(env: &mut Env) -> RulePath {
+    let root = PathBuf::from(env.text("RUNTIME_ROOT", "/srv/runtime_data/current"));
+    let below = [
+        ("RUNTIME_SUBDIRECTORY", ""),
+        ("RUNTIME_APPDIRECTORY", "config"),
+    ];
+    let join =
+        |path: PathBuf, (name, default)| path.join(env.text(name, default).trim_matches('/'));
+    let path = below.into_iter().fold(root, join);
+    let selection = Selection::All {
+        with_hidden: !env.flag("RUNTIME_IGNOREDOTFILES"),
+        with_namesakes: env.get("RUNTIME_WATCH_ROOT").is_none() || env.flag("RUNTIME_WATCH_ROOT"),
+    };
+    RulePath::new(path, selection)
+}
+
+fn xds(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     let is_secure = env.flag("CONFIG_GRPC_XDS_SERVER_USE_TLS");
-    let server = env.text("CONFIG_GRPC_XDS_SERVER_URL", "localhost:18000");
-    rules.rules = vec![format!(
-        "{}://{}",
-        if is_secure { "xdss" } else { "xds" },
-        server.trim_start_matches("dns:///")
-    )];
-    (rules.xds_node, rules.start_without_rules) = (
-        env.text("CONFIG_GRPC_XDS_NODE_ID", "default"),
-        is_forced && !needs_rules,
-    );
-    compat.takes_no_rules = !needs_rules;
-    compat.xds_metadata = env.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '=');
+    let scheme = if is_secure { "xdss" } else { "xds" };
+    let target = env.text("CONFIG_GRPC_XDS_SERVER_URL", "localhost:18000");
+    if let Some(server) = env.checked("CONFIG_GRPC_XDS_SERVER_URL", grpc_target(&target)) {
+        rules.rules.push(format!("{scheme}://{server}"));
+    }
+    rules.xds_node = env.text("CONFIG_GRPC_XDS_NODE_ID", "default");
+    compat.xds_metadata = Vec::from_iter(env.pairs("CONFIG_GRPC_XDS_NODE_METADATA", '='));
     let name = "CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS";
     let headers: std::collections::HashMap<_, _> = env.pairs(name, ':').into_iter().collect();
     compat.xds_headers = env
@@ -64,7 +99,6 @@ fn rules(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
         (rules.rules_cert, rules.rules_key) = env.identity(
             "CONFIG_GRPC_XDS_CLIENT_TLS_CERT",
             "CONFIG_GRPC_XDS_CLIENT_TLS_KEY",
-            false,
         );
         (rules.rules_ca, compat.rules_server_name) = (
             env.path("CONFIG_GRPC_XDS_SERVER_TLS_CACERT"),
@@ -73,9 +107,26 @@ fn rules(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     }
 }
 
+/// `host:port`, from a target as gRPC names one.
+fn grpc_target(target: &str) -> Result<String, &'static str> {
+    if target.starts_with("unix:") {
+        return Err("Weir reaches an xDS server only over TCP");
+    }
+    let server = target.rsplit('/').next().unwrap_or_default();
+    let host = if server.starts_with(':') {
+        "localhost"
+    } else {
+        ""
+    };
+    let lacks_port = server.ends_with(']') || !server.contains(':');
+    Ok(format!(
+        "{host}{server}{}",
+        if lacks_port { ":443" } else { "" }
+    ))
+}
+
 fn answers(env: &mut Env, ServeOptions { rules, compat, .. }: &mut ServeOptions) {
     rules.shadow |= env.flag("SHADOW_MODE");
-    compat.shadow_replaces_enforced = true;
     (compat.all_quotas, compat.echoes_request) = (
         env.flag("QUOTA_MODE"),
         env.flag("RESPONSE_DYNAMIC_METADATA"),
@@ -107,117 +158,24 @@ fn ports(env: &mut Env, ServeOptions { ports, compat, .. }: &mut ServeOptions) {
         (ports.grpc, ports.http) = addresses;
     }
     ports.http_json = true;
-    (compat.debug, compat.omits_admin) = (env.listen("DEBUG_", "6070"), true);
-    let is_ageless = env
-        .get("GRPC_MAX_CONNECTION_AGE")
-        .is_some_and(|age| humantime::parse_duration(&age) == Ok(Duration::ZERO));
-    ports.max_connection_age = if is_ageless {
-        LONGEST
-    } else {
-        env.duration("GRPC_MAX_CONNECTION_AGE", "24h")
-    };
-    if env.flag("GRPC_SERVER_USE_TLS") {
-        (ports.grpc_cert, ports.grpc_key) =
-            env.identity("GRPC_SERVER_TLS_CERT", "GRPC_SERVER_TLS_KEY", true);
-        (ports.grpc_client_ca, ports.grpc_client_name) = (
-            env.path("GRPC_CLIENT_TLS_CACERT"),
-            env.get("GRPC_CLIENT_TLS_SAN"),
+    compat.debug = env.listen("DEBUG_", "6070");
+    ports.max_connection_age = env.duration("GRPC_MAX_CONNECTION_AGE", "24h");
+    if !env.flag("GRPC_SERVER_USE_TLS") {
+        return;
+    }
+    (ports.grpc_cert, ports.grpc_key) = env.identity("GRPC_SERVER_TLS_CERT", "GRPC_SERVER_TLS_KEY");
+    if ports.grpc_cert.is_none() {
+        env.refuse(
+            "GRPC_SERVER_USE_TLS",
+            "it needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY",
         );
     }
-}
-
-fn redis(env: &mut Env, ServeOptions { store, compat, .. }: &mut ServeOptions) {
-    if !env
-        .text("BACKEND_TYPE", "redis")
-        .eq_ignore_ascii_case("redis")
-    {
-        env.problems.push(
-            "BACKEND_TYPE: Weir counts in Redis or Valkey, and does not support memcached".into(),
-        );
+    ports.grpc_client_ca = env.path("GRPC_CLIENT_TLS_CACERT");
+    ports.grpc_client_name = env.get("GRPC_CLIENT_TLS_SAN");
+    if ports.grpc_client_ca.is_none() && ports.grpc_client_name.take().is_some() {
+        env.warnings
+            .push("GRPC_CLIENT_TLS_SAN has no effect without GRPC_CLIENT_TLS_CACERT".into());
     }
-    store.redis = Some(redis_url(
-        env,
-        "REDIS",
-        "/var/run/nutcracker/ratelimit.sock",
-    ));
-    (store.sentinel_auth, store.redis_prefix) =
-        (env.get("REDIS_SENTINEL_AUTH"), env.get("CACHE_KEY_PREFIX"));
-    let mut uses_tls = env.flag("REDIS_TLS");
-    if env.flag("REDIS_PERSECOND") {
-        let url = redis_url(
-            env,
-            "REDIS_PERSECOND",
-            "/var/run/nutcracker/ratelimitpersecond.sock",
-        )
-        .parse()
-        .ok();
-        compat.per_second_redis = url.map(|url| (url, env.get("REDIS_PERSECOND_SENTINEL_AUTH")));
-        uses_tls |= env.flag("REDIS_PERSECOND_TLS");
-    }
-    if uses_tls {
-        (store.redis_cert, store.redis_key) =
-            env.identity("REDIS_TLS_CLIENT_CERT", "REDIS_TLS_CLIENT_KEY", false);
-        store.redis_ca = env.path("REDIS_TLS_CACERT");
-        if env.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION") {
-            let reason = "Weir always verifies the server: set REDIS_TLS_CACERT, and use a name that the certificate has";
-            env.problems
-                .push(format!("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION: {reason}"));
-        }
-    }
-}
-
-fn redis_url(env: &mut Env, prefix: &str, default: &str) -> String {
-    let name = |rest: &str| format!("{prefix}_{rest}");
-    let (location, auth) = (env.text(&name("URL"), default), env.text(&name("AUTH"), ""));
-    let (user, password) = auth.split_once(':').unwrap_or(("", &auth));
-    let [user, password] =
-        [user, password].map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string());
-    let is_sentinel = env.choice(
-        &name("TYPE"),
-        &[("single", false), ("cluster", false), ("sentinel", true)],
-    );
-    let scheme = if env.flag(&name("TLS")) {
-        "rediss"
-    } else {
-        "redis"
-    };
-    let login = if auth.is_empty() {
-        String::new()
-    } else {
-        format!("{user}:{password}@")
-    };
-    let url = match (
-        location.split_once(',').filter(|_| is_sentinel),
-        location.split_once("://"),
-    ) {
-        (Some((master, sentinels)), _) => {
-            format!("{scheme}+sentinel://{login}{sentinels}/{master}")
-        }
-        (None, _) if is_sentinel => format!("{scheme}+sentinel://{location}"),
-        (None, Some(("rediss", rest))) => format!(
-            "rediss://{}{rest}",
-            if rest.contains('@') { "" } else { &login }
-        ),
-        (None, Some((_, rest))) => format!(
-            "{scheme}://{}{rest}",
-            if rest.contains('@') { "" } else { &login }
-        ),
-        // The socket type defaults to unix, and manifests that give host:port do not all change it.
-        (None, None) if location.contains(':') => format!("{scheme}://{login}{location}"),
-        (None, None) => {
-            let query = [("user", user), ("pass", password)]
-                .map(|(name, value)| (!value.is_empty()).then(|| format!("{name}={value}")));
-            format!(
-                "redis+unix://{location}?{}",
-                query.into_iter().flatten().collect::<Vec<_>>().join("&")
-            )
-        }
-    };
-    env.checked(
-        &name("URL"),
-        url.parse::<crate::counters::redis::RedisUrl>(),
-    );
-    url
 }
 
 fn telemetry(
@@ -242,11 +200,18 @@ fn telemetry(
         ]
         .concat(),
     );
-    telemetry.log_format = env.choice(
-        "LOG_FORMAT",
-        &[("text", logs::Format::Text), ("json", logs::Format::Json)],
-    );
+    telemetry.log_format = match env.text("LOG_FORMAT", "").to_lowercase().as_str() {
+        "json" => logs::Format::Json,
+        _ => logs::Format::Text,
+    };
     compat.near_limit = env.parsed("NEAR_LIMIT_RATIO", "0.8");
+}
+
+fn traces(env: &mut Env, ServeOptions { compat, .. }: &mut ServeOptions) {
+    if !env.flag("TRACING_ENABLED") {
+        compat.traces.enabled = Some(false);
+        return;
+    }
     let resource = [
         (
             "service.name",
@@ -259,7 +224,7 @@ fn telemetry(
         ),
     ];
     compat.traces = TraceSettings {
-        enabled: Some(env.flag("TRACING_ENABLED")),
+        enabled: Some(true),
         use_grpc: env.choice(
             "TRACING_EXPORTER_PROTOCOL",
             &[("http", false), ("grpc", true)],
@@ -291,7 +256,7 @@ fn stats(env: &mut Env, ServeOptions { compat, .. }: &mut ServeOptions) {
             .path("PROMETHEUS_MAPPER_YAML")
             .is_some_and(|path| path.exists())
         {
-            compat.warnings
+            env.warnings
                 .push("PROMETHEUS_MAPPER_YAML is not read: metrics have envoyproxy/ratelimit's default names".into());
         }
         if env.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS") {
@@ -312,23 +277,20 @@ fn stats(env: &mut Env, ServeOptions { compat, .. }: &mut ServeOptions) {
         }),
     };
     if dialect == Some(Dialect::DogStatsd) && env.get("USE_DOG_STATSD_MOGRIFIERS").is_some() {
-        env.problems.push(
-            "USE_DOG_STATSD_MOGRIFIERS: Weir sends the dotted names as they are: map them in the Datadog agent".into(),
-        );
+        let reason = "Weir sends the dotted names as they are: map them in the Datadog agent";
+        env.refuse("USE_DOG_STATSD_MOGRIFIERS", reason);
     }
-    let address = format!(
-        "{}:{}",
-        env.text("STATSD_HOST", "localhost"),
-        env.text("STATSD_PORT", "8125")
-    );
-    let (tags, interval) = (
-        env.pairs("EXTRA_TAGS", ':'),
-        env.duration("STATS_FLUSH_INTERVAL", "10s"),
-    );
-    compat.statsd = dialect.map(|dialect| Statsd {
-        address,
+    let Some(dialect) = dialect else { return };
+    let host = env.text("STATSD_HOST", "localhost");
+    let mut tags = env.pairs("EXTRA_TAGS", ':');
+    tags.retain(|name, value| !name.is_empty() && !value.is_empty());
+    compat.statsd = Some(Statsd {
+        server: (
+            host.trim_matches(['[', ']']).into(),
+            env.parsed("STATSD_PORT", "8125").unwrap_or(0),
+        ),
         dialect,
         tags,
-        interval,
+        interval: env.duration("STATS_FLUSH_INTERVAL", "10s"),
     });
 }

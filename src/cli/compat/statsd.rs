@@ -20,10 +20,10 @@ pub enum Dialect {
 }
 
 pub struct Statsd {
-    /// `host:port`
-    pub address: String,
+    /// Its host and port.
+    pub server: (String, u16),
     pub dialect: Dialect,
-    pub tags: Vec<(String, String)>,
+    pub tags: BTreeMap<String, String>,
     pub interval: Duration,
 }
 
@@ -56,7 +56,7 @@ impl Statsd {
                     }
                 }
                 Err(error) => {
-                    tracing::debug!(address = self.address, %error, "cannot reach statsd")
+                    tracing::debug!(server = ?self.server, %error, "cannot reach statsd")
                 }
             }
         }
@@ -91,9 +91,9 @@ impl Statsd {
 
     fn line(&self, name: &str, value: &str) -> String {
         let tags = |within| {
-            self.tags
-                .iter()
-                .map(move |(tag, value)| format!("{tag}{within}{value}"))
+            self.tags.iter().map(move |(tag, value)| {
+                format!("{tag}{within}{}", value.replace(['.', ':', '|'], "_"))
+            })
         };
         match self.dialect {
             Dialect::DogStatsd if !self.tags.is_empty() => {
@@ -111,12 +111,12 @@ impl Statsd {
 
     async fn send(&self, lines: Vec<String>) -> anyhow::Result<()> {
         if self.dialect == Dialect::Tcp {
-            return Ok(TcpStream::connect(&self.address)
+            return Ok(TcpStream::connect(self.server.clone())
                 .await?
                 .write_all(lines.concat().as_bytes())
                 .await?);
         }
-        let server = lookup_host(&self.address)
+        let server = lookup_host(self.server.clone())
             .await?
             .min()
             .context("the name has no address")?;

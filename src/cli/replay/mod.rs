@@ -79,7 +79,12 @@ pub fn run(options: Options) -> Result<ExitCode> {
     } else {
         Role::Enforced
     };
-    let mut replay = Replay::new(&rules, options.rules.offline.algorithm.get(), role, secret);
+    let mut replay = Replay::new(
+        &rules,
+        options.rules.offline.defaults.get().algorithm,
+        role,
+        secret,
+    );
     let lines = input::each_event(&options.logs, |event| replay.take(event))?;
     let replay = replay.finish();
     if replay.calls == 0 && lines.without_calls > 0 {

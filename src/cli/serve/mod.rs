@@ -140,7 +140,7 @@ fn told_to_stop(drain_delay: Duration) -> Result<impl Future<Output = Duration>>
 async fn assemble(options: &ServeOptions) -> Result<Arc<Limiter>> {
     let observer = Arc::new(options.observer()?);
     let backends = options.redis()?;
-    let rules = LiveRules::new(observer.clone(), options.rules.algorithm.get());
+    let rules = LiveRules::new(observer.clone(), options.rule_defaults());
     sources::follow_rules(options, &rules).await?;
     if backends.is_empty() {
         tracing::warn!(
@@ -177,7 +177,7 @@ fn bind_sites(
         budget: budget.clone(),
     };
     let mut sites = vec![("http", ports.http.clone(), http.router(json))];
-    let default_admin = (!compat.omits_admin).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
+    let default_admin = (!compat.as_ratelimit).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
     if let Some(address) = ports.admin.clone().or(default_admin) {
         let guard = Guard::new(&address, ports.admin_token.as_deref())?;
         sites.push((
@@ -186,29 +186,33 @@ fn bind_sites(
             admin_router(limiter, guard, budget.clone()),
         ));
     }
-    sites.extend(
-        compat
-            .debug
-            .clone()
-            .map(|address| ("debug", address, stats_pages.clone().debug_router())),
-    );
-    sites.extend(compat.metrics.clone().map(|(address, path)| {
-        (
-            "metrics",
-            address,
-            stats_pages.clone().metrics_router(&path),
-        )
-    }));
-    sites
-        .into_iter()
-        .map(|(name, address, router)| {
-            Ok(Site {
-                name,
-                listener: bind(&address, budget.http_connections())?,
-                router,
-            })
+    let open = |(name, address, router)| {
+        let listener = bind(&address, budget.http_connections())?;
+        anyhow::Ok(Site {
+            name,
+            listener,
+            router,
         })
-        .collect()
+    };
+    let mut sites = sites.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+
+    // envoyproxy/ratelimit serves on without these.
+    let pages = || stats_pages.clone();
+    let debug = compat
+        .debug
+        .clone()
+        .map(|address| ("debug", address, pages().debug_router()));
+    let metrics = compat
+        .metrics
+        .clone()
+        .map(|(address, path)| ("metrics", address, pages().metrics_router(&path)));
+    for site in debug.into_iter().chain(metrics) {
+        match open(site) {
+            Ok(site) => sites.push(site),
+            Err(error) => tracing::error!("{error:#}"),
+        }
+    }
+    Ok(sites)
 }
 
 fn start_workers(

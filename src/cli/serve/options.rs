@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use humantime::parse_duration;
 
-use crate::cli::DefaultAlgorithm;
+use crate::cli::DefaultOptions;
 use crate::cli::compat::CompatOptions;
 use crate::model::Window;
 use crate::net::Address;
@@ -34,12 +34,11 @@ pub struct ServeOptions {
 
 #[derive(clap::Args)]
 pub struct RuleOptions {
-    /// A rule file, a folder of .yaml and .yml files, etcd://HOST:PORT/PREFIX or xds://HOST:PORT. Repeatable
+    /// A rule file, a folder of .yaml and .yml files, etcd://HOST:PORT/PREFIX or xds://HOST:PORT. Repeatable [default: config]
     #[arg(
         long,
         env = "WEIR_RULES",
         value_name = "PATH",
-        default_value = "config",
         value_delimiter = ';',
         hide_env_values = true
     )]
@@ -51,7 +50,7 @@ pub struct RuleOptions {
     #[arg(long, env = "WEIR_HEADERS", value_name = "STYLE")]
     pub headers: Option<HeaderStyle>,
     #[command(flatten)]
-    pub algorithm: DefaultAlgorithm,
+    pub defaults: DefaultOptions,
     /// Serve before there are any rules, and so allow everything until they come
     #[arg(long, env = "WEIR_START_WITHOUT_RULES", value_parser = BoolishValueParser::new())]
     pub start_without_rules: bool,
@@ -268,7 +267,7 @@ pub struct ProcessOptions {
 
 pub const LONGEST: Duration = Duration::from_millis(Window::LONGEST);
 
-pub fn positive(text: &str) -> Result<Duration, String> {
+fn positive(text: &str) -> Result<Duration, String> {
     let span = parse_duration(text).map_err(|error| error.to_string())?;
     if span.is_zero() || span > LONGEST {
         Err("it must be above 0, and at most a year".into())

@@ -12,6 +12,7 @@ use crate::counters::{BackendKind, CounterSettings, SharedSecret};
 use crate::limiter::LimiterSettings;
 use crate::model::{Clock, Role};
 use crate::net::{Identity, ServerTls, TlsFiles};
+use crate::rules::Defaults;
 use crate::server::{AnswerStyle, Budget, HeaderStyle};
 use crate::telemetry::{Audit, Observer, Traces};
 
@@ -21,22 +22,31 @@ fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
         .map(|(cert, key)| Identity { cert, key })
 }
 
-/// `None` if no file is named.
-pub fn client_tls(
-    ca: &Option<PathBuf>,
-    cert: &Option<PathBuf>,
-    key: &Option<PathBuf>,
-) -> Result<Option<TlsFiles>> {
-    let files = TlsFiles {
-        ca: ca.clone(),
-        identity: identity(cert, key),
-    };
-    (files.ca.is_some() || files.identity.is_some())
-        .then(|| files.load().map(|_| files))
-        .transpose()
-}
-
 impl ServeOptions {
+    /// `None` if no file is named.
+    pub(super) fn client_tls(
+        &self,
+        ca: &Option<PathBuf>,
+        cert: &Option<PathBuf>,
+        key: &Option<PathBuf>,
+    ) -> Result<Option<TlsFiles>> {
+        let files = TlsFiles {
+            ca: ca.clone(),
+            keeps_system_roots: self.compat.as_ratelimit,
+            identity: identity(cert, key),
+        };
+        (files.ca.is_some() || files.identity.is_some())
+            .then(|| files.load(&[]).map(|_| files))
+            .transpose()
+    }
+
+    pub(super) fn rule_defaults(&self) -> Defaults {
+        Defaults {
+            may_omit_amount: self.compat.as_ratelimit,
+            ..self.rules.defaults.get()
+        }
+    }
+
     pub(super) fn limiter(&self) -> LimiterSettings {
         let role = match (self.rules.shadow, self.compat.all_quotas) {
             (true, _) => Role::Shadow,
@@ -46,7 +56,7 @@ impl ServeOptions {
         LimiterSettings {
             store_timeout: self.store.store_timeout,
             role,
-            shadow_replaces_enforced: self.compat.shadow_replaces_enforced,
+            as_ratelimit: self.compat.as_ratelimit,
         }
     }
 
@@ -102,6 +112,7 @@ impl ServeOptions {
             header_names: compat.header_names.clone(),
             has_body: !compat.omits_body,
             echoes: compat.echoes_request,
+            as_ratelimit: compat.as_ratelimit,
         }
     }
 
@@ -155,12 +166,13 @@ impl ServeOptions {
             !wants_tls || servers.iter().any(|(_, url, _)| url.uses_tls()),
             "--redis-ca and --redis-cert need a rediss:// URL"
         );
-        let tls =
-            client_tls(&store.redis_ca, &store.redis_cert, &store.redis_key)?.unwrap_or_default();
+        let tls = self
+            .client_tls(&store.redis_ca, &store.redis_cert, &store.redis_key)?
+            .unwrap_or_default();
         let prefix = store.redis_prefix.clone().unwrap_or_default();
         ensure!(
-            !prefix.contains('{'),
-            "the Redis prefix must not hold a {{, which would start a cluster hash tag"
+            !prefix.contains("{}"),
+            "the Redis prefix must not hold {{}}, which would leave keys with no cluster hash tag"
         );
 
         let settings = |(kind, url, sentinel_password)| {

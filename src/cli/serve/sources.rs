@@ -1,6 +1,5 @@
 //! Loads the rules from wherever `--rules` points, and keeps them up to date.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,28 +9,29 @@ use percent_encoding::percent_decode_str;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::ServeOptions;
-use super::parts::client_tls;
 use crate::background;
-use crate::source::{Etcd, FileWatch, Files, LiveRules, Remote, SourceHandle, Xds};
+use crate::source::{
+    Etcd, FileWatch, Files, LiveRules, Remote, RulePath, Selection, SourceHandle, Xds,
+};
 
 /// How long the start waits for a server's first rules.
 const FIRST_RULES_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
-    let (urls, paths): (Vec<_>, Vec<_>) = options
-        .rules
-        .rules
-        .iter()
-        .partition(|source| source.contains("://"));
+    let compat = &options.compat;
+    let given = options.rules.rules.iter();
+    let (urls, paths): (Vec<_>, Vec<_>) = given.partition(|source| source.contains("://"));
+    let mut paths: Vec<_> = paths
+        .into_iter()
+        .map(|path| RulePath::new(path, Selection::Yaml))
+        .collect();
+    paths.extend(compat.rule_folder.clone());
+    if urls.is_empty() && paths.is_empty() {
+        paths.push(RulePath::new("config", Selection::Yaml));
+    }
     let watch = (!paths.is_empty())
-        .then(|| {
-            follow_files(
-                options,
-                paths.into_iter().map(PathBuf::from).collect(),
-                live,
-            )
-        })
+        .then(|| follow_files(options, paths, live))
         .transpose()?;
     background::spawn("SIGHUP", async move {
         while hangup.recv().await.is_some() {
@@ -48,7 +48,7 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
     let started = Instant::now();
     while !options.rules.start_without_rules && !handles.iter().all(SourceHandle::has_delivered) {
         ensure!(
-            started.elapsed() < FIRST_RULES_TIMEOUT,
+            compat.as_ratelimit || started.elapsed() < FIRST_RULES_TIMEOUT,
             "no rules came from the server in {FIRST_RULES_TIMEOUT:?}: see --start-without-rules"
         );
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -57,27 +57,35 @@ pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Resu
     if !options.rules.start_without_rules && live.active().rules.domains().is_empty() {
         live.error().map_or(Ok(()), Err)?;
         ensure!(
-            options.compat.takes_no_rules,
-            "the server has no rules: check the URL, or see --start-without-rules"
+            compat.takes_no_rules,
+            "the server has no rules. {}",
+            hint(options, "Check the URL, or see --start-without-rules.")
         );
     }
     Ok(())
 }
 
+/// What to do about having no rules.
+fn hint(options: &ServeOptions, for_weir: &'static str) -> &'static str {
+    if options.compat.as_ratelimit {
+        "With HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED, Weir does not start without any."
+    } else {
+        for_weir
+    }
+}
+
 fn follow_files(
     options: &ServeOptions,
-    paths: Vec<PathBuf>,
+    paths: Vec<RulePath>,
     live: &Arc<LiveRules>,
 ) -> Result<FileWatch> {
-    let mut files = Files::new(paths, live.default_algorithm);
-    files.takes_all = options.compat.takes_all_files;
-    let hint = if files.are_absent() {
-        "\nRun `weir init` for a starter rule file, or point --rules at yours."
-    } else {
-        ""
-    };
+    let files = Files::new(paths, live.defaults);
+    let starter = "Run `weir init` for a starter rule file, or point --rules at yours.";
+    let hint = files
+        .are_absent()
+        .then(|| format!("\n{}", hint(options, starter)));
     FileWatch::start(files, live.add_source(), options.rules.start_without_rules)
-        .map_err(|problems| anyhow!("{problems}{hint}"))
+        .map_err(|problems| anyhow!("{problems}{}", hint.unwrap_or_default()))
 }
 
 /// `<scheme>://[user:password@]host:port[,host:port…][/prefix]`. No error quotes it, for the password's sake.
@@ -100,7 +108,7 @@ fn follow_server(options: &ServeOptions, url: &str, handle: SourceHandle) -> Res
         .context("--rules: each server of a URL must be HOST:PORT")?;
 
     let rules = &options.rules;
-    let files = client_tls(&rules.rules_ca, &rules.rules_cert, &rules.rules_key)?;
+    let files = options.client_tls(&rules.rules_ca, &rules.rules_cert, &rules.rules_key)?;
     let is_secure = matches!(scheme, "etcds" | "xdss");
     ensure!(
         is_secure || files.is_none(),

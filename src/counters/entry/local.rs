@@ -109,12 +109,14 @@ impl Entry {
         }
 
         let action = match check.action {
-            Action::Peek => None,
+            Action::Peek { .. } => None,
             _ if let (Standing::Over, Some(penalty)) = (assessed.standing, check.limit.penalty) => {
                 Some(strike(penalty, &reading))
             }
-            Action::Watch if reading.fits() && terms.may_admit() => Some(admit(0, Unmarked::CHECK)),
-            Action::Watch => None,
+            Action::Watch { .. } if reading.fits() && terms.may_admit() => {
+                Some(admit(0, Unmarked::CHECK))
+            }
+            Action::Watch { .. } => None,
             Action::Spend {
                 cost,
                 charging: Charging::Unmarked(kind),
@@ -192,7 +194,7 @@ impl Entry {
         pending.outage = Outage::Ongoing;
         // A replica that only denies has nothing to write, but must still wait for the others to.
         if weight > 1.0 && debt.is_empty() && pending.unsent.is_empty() {
-            self.defer(Deferred::new(Action::Peek, now.local), Due::Soon, now);
+            self.defer(Deferred::new(Action::PEEK, now.local), Due::Soon, now);
         }
     }
 
@@ -256,7 +258,7 @@ impl Entry {
             .as_ref()
             .is_some_and(|pending| pending.writes_in_flight > 0 || pending.due == Due::Now);
         if (is_urgent || may_have_changed) && !is_asking {
-            self.defer(Deferred::new(Action::Peek, now.local), Due::Now, now);
+            self.defer(Deferred::new(Action::PEEK, now.local), Due::Now, now);
         }
     }
 

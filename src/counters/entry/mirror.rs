@@ -190,7 +190,7 @@ impl Mirror {
 
     /// Gives a counter this one's credit and block, and brings it up to `now`.
     pub fn copy_flags(&self, counter: &mut Counter, limit: &Limit, now: Millis) {
-        counter.apply(limit, Action::Peek, now);
+        counter.apply(limit, Action::PEEK, now);
         let Some(extras) = &self.extras else { return };
         if let Some(credit) = extras.credit {
             counter.set_credit(credit);

@@ -116,7 +116,7 @@ impl RateEstimate {
 
     /// For a bucket, this replica's part of the level.
     pub fn own_level(&mut self, limit: &Limit, now: Millis) -> Option<Hit> {
-        self.counter.apply(limit, Action::Peek, now);
+        self.counter.apply(limit, Action::PEEK, now);
         let all = self.counter.level_as_hit(limit)?;
         Some(Hit::new(
             (all.cost as f32 / self.weight).ceil() as u64,

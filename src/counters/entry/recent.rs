@@ -21,7 +21,7 @@ pub(super) struct RecentReading {
 fn cost_of(check: &Check) -> Option<u64> {
     match check.action {
         Action::Spend { cost, charging, .. } if charging != Charging::Always => Some(cost),
-        Action::Watch => Some(0),
+        Action::Watch { .. } => Some(0),
         _ => None,
     }
 }

@@ -277,7 +277,7 @@ impl Entry {
         if pending.outage == Outage::Ongoing {
             let until = now.local + CATCH_UP;
             pending.outage = Outage::CatchingUp { until };
-            self.defer(Deferred::new(Action::Peek, until), Due::Soon, now);
+            self.defer(Deferred::new(Action::PEEK, until), Due::Soon, now);
         }
     }
 

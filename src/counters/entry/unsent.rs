@@ -55,7 +55,7 @@ impl Deferred {
     pub fn is_safe_to_repeat(&self) -> bool {
         matches!(
             self.action,
-            Action::Occupy { .. } | Action::Release { .. } | Action::Peek
+            Action::Occupy { .. } | Action::Release { .. } | Action::Peek { .. }
         )
     }
 
@@ -73,7 +73,7 @@ impl Deferred {
                 *calls = calls.saturating_add(more);
                 self.made_at = other.made_at;
             }
-            (Action::Peek, Action::Peek) if self.due_at == other.due_at => {}
+            (Action::Peek { .. }, Action::Peek { .. }) if self.due_at == other.due_at => {}
             (
                 Action::Refund { cost, at: Some(at) },
                 Action::Refund {
@@ -155,7 +155,7 @@ impl Unsent {
     /// When the oldest was made. A retry has been written once, and a look writes nothing.
     pub fn oldest(&self) -> Option<Millis> {
         let is_owed =
-            |deferred: &&Deferred| deferred.misses == 0 && deferred.action != Action::Peek;
+            |deferred: &&Deferred| deferred.misses == 0 && deferred.action != Action::PEEK;
         let action = self
             .actions
             .iter()

@@ -81,7 +81,7 @@ impl Entry {
         actions.extend(taken.actions.iter().map(|deferred| deferred.action));
         self.add_records(&taken, &mut actions, now);
         if actions.is_empty() {
-            actions.push(Action::Peek);
+            actions.push(Action::PEEK);
         }
         let check = |action| Check::upkeep(key, *self.limit, action);
         Some(Write {
@@ -171,7 +171,7 @@ impl Entry {
     }
 
     pub fn look_again(&mut self, now: Now) {
-        self.defer(Deferred::new(Action::Peek, now.local), Due::Soon, now);
+        self.defer(Deferred::new(Action::PEEK, now.local), Due::Soon, now);
     }
 
     pub(super) fn must_restore(&self, now: Now) -> bool {

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::topology::Grouping;
 use super::wire::{self, Form};
-use super::{RedisSettings, Reply, Unanswered, reply};
+use super::{Redis, Reply, Unanswered, reply};
 use crate::model::{Check, Few};
 use crate::throttle::Throttle;
 
@@ -67,9 +67,29 @@ pub(super) enum Fault {
         port: u16,
         asking: bool,
     },
-    /// Nothing ran: the slot is on the move, and the script's keys are on both sides.
+    /// Nothing ran: the slot is on the move, and the script's keys may be on both sides.
     Straddling,
 }
+
+/// A script that the server would not run.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Refusal(String);
+
+/// These come before the script's first write.
+const CODES_BEFORE_ANY_WRITE: [&str; 11] = [
+    "OOM",
+    "READONLY",
+    "LOADING",
+    "BUSY",
+    "MISCONF",
+    "MASTERDOWN",
+    "CLUSTERDOWN",
+    "NOREPLICAS",
+    "NOPERM",
+    "NOAUTH",
+    "CROSSSLOT",
+];
 
 impl Job {
     /// Jobs with the same number share a script.
@@ -100,7 +120,7 @@ impl BatchSender {
     /// An error means that the server cannot count just now.
     pub async fn send(
         &self,
-        settings: &RedisSettings,
+        redis: &Redis,
         mut server: MultiplexedConnection,
         jobs: Vec<Job>,
     ) -> Result<()> {
@@ -117,7 +137,7 @@ impl BatchSender {
                 if jobs[0].delivery == Delivery::Asking {
                     pipeline.cmd("ASKING");
                 }
-                pipeline.add_command(wire::command(settings, form, jobs));
+                pipeline.add_command(wire::command(&redis.settings, form, jobs));
             }
             let mut replies = server
                 .send_packed_commands(&pipeline, 0, pipeline.len())
@@ -129,7 +149,7 @@ impl BatchSender {
                         scripts.push(jobs)
                     }
                     Some(Value::ServerError(error)) => {
-                        refusal = refuse(jobs, &error).err().or(refusal)
+                        refusal = refuse(jobs, &error, redis).err().or(refusal)
                     }
                     reply => refusal = answer(jobs, reply).err().or(refusal),
                 }
@@ -182,35 +202,48 @@ fn answer(jobs: Vec<Job>, value: Option<Value>) -> Result<()> {
     Ok(())
 }
 
-fn refuse(jobs: Vec<Job>, error: &ServerError) -> Result<()> {
-    let details = error.details().unwrap_or_default();
+fn refuse(jobs: Vec<Job>, error: &ServerError, redis: &Redis) -> Result<()> {
+    let (code, details) = (error.code(), error.details().unwrap_or_default());
     let target = details
         .split_once(' ')
-        .and_then(|(_slot, address)| address.rsplit_once(':'));
-    let fault = match (
-        error.code(),
-        target.map(|(host, port)| (host.to_owned(), port.parse())),
-    ) {
-        (code @ ("MOVED" | "ASK"), Some((host, Ok(port)))) => Fault::Moved {
+        .and_then(|(_slot, address)| address.rsplit_once(':'))
+        .and_then(|(host, port)| Some((host.to_owned(), port.parse().ok()?)));
+    let mut keys = jobs
+        .iter()
+        .flat_map(|job| &*job.group.checks)
+        .map(|check| check.key);
+    let has_one_key = keys.all(|key| key == jobs[0].group.checks[0].key);
+    // Redis 6 wraps the error of a script's command in one of its own.
+    let is_cause = |cause: &&str| code == *cause || details.contains(&format!(" -{cause} "));
+    let fault = match (code, target) {
+        ("TRYAGAIN", _) => Fault::Straddling,
+        // Redis 6 says so as soon as one of the keys has left.
+        ("ASK", _) if !has_one_key => Fault::Straddling,
+        ("MOVED" | "ASK", Some((host, port))) => Fault::Moved {
             host,
             port,
             asking: code == "ASK",
         },
-        ("TRYAGAIN", _) => Fault::Straddling,
-        // These come before the script's first write.
-        (
-            "OOM" | "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "MASTERDOWN" | "CLUSTERDOWN"
-            | "NOREPLICAS" | "NOPERM" | "NOAUTH",
-            _,
-        ) => Fault::Unanswered(Unanswered::NotRun),
+        _ if CODES_BEFORE_ANY_WRITE.iter().any(is_cause) => Fault::Unanswered(Unanswered::NotRun),
         // A proxy's time-out, for one, says nothing of what its server did.
         _ => Fault::Unanswered(Unanswered::InDoubt),
     };
     for job in jobs {
         let _ = job.reply.send(Err(fault.clone()));
     }
+    let refusal = Refusal(format!("{code} {details}"));
     match fault {
-        Fault::Unanswered(_) => Err(anyhow!("{} {details}", error.code())),
+        // The server's other slots are unharmed.
+        Fault::Unanswered(_) if is_unserved_slot(code, details) => {
+            redis.health.note_refusal(&refusal);
+            redis.refresh_wanted.notify_one();
+            Ok(())
+        }
+        Fault::Unanswered(_) => Err(refusal.into()),
         _ => Ok(()),
     }
+}
+
+pub(super) fn is_unserved_slot(code: &str, details: &str) -> bool {
+    code == "CLUSTERDOWN" && details.contains("not served")
 }

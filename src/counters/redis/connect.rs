@@ -4,16 +4,21 @@ use std::{fmt, io};
 
 use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesOrdered, StreamExt};
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, RedisConnectionInfo};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::RedisSettings;
+use super::health::is_mistake;
 use super::url::Host;
 use crate::net::{Address, Stream};
 
 /// Enough for TCP, TLS and AUTH to a server on another continent.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// For TCP alone, where a name has other addresses.
+const ADDRESS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How servers are found and reached.
 pub trait Network: Send + Sync {
@@ -35,8 +40,22 @@ impl Network for SystemNetwork {}
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Node {
     pub address: Address,
-    /// The name that its certificate must have.
+    /// The name or address under which it was found.
     pub host: String,
+}
+
+impl Node {
+    /// A server that this one names. No host means the same host.
+    pub fn neighbour(&self, host: &str, port: u16) -> Host {
+        Host::Tcp(
+            if host.is_empty() { &self.host } else { host }.to_owned(),
+            port,
+        )
+    }
+
+    pub fn is_at(&self, host: &Host) -> bool {
+        matches!(self.address, Address::Tcp(address) if *host == self.neighbour("", address.port()))
+    }
 }
 
 impl fmt::Display for Node {
@@ -58,7 +77,24 @@ pub(super) async fn with_timeout<T>(attempt: impl Future<Output = Result<T>>) ->
         .context("no answer")?
 }
 
+/// Makes the attempts at once, but their order and not their speed decides, so that replicas agree.
+pub(super) async fn first_in_order<T>(
+    attempts: impl Iterator<Item = impl Future<Output = Result<T>>>,
+) -> Result<T> {
+    let mut attempts: FuturesOrdered<_> = attempts.collect();
+    let mut errors = Vec::new();
+    while let Some(outcome) = attempts.next().await {
+        match outcome {
+            Ok(value) => return Ok(value),
+            Err(error) => errors.push(error),
+        }
+    }
+    let most_telling = errors.into_iter().min_by_key(|error| !is_mistake(error));
+    Err(most_telling.context("the name has no address")?)
+}
+
 impl RedisSettings {
+    /// IPv4 first, and in the same order each time.
     pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<Node>> {
         let (name, port) = match host {
             Host::Unix(path) => {
@@ -69,13 +105,15 @@ impl RedisSettings {
             }
             Host::Tcp(name, port) => (name.clone(), *port),
         };
-        let addresses = if let Ok(ip) = name.parse::<IpAddr>() {
+        let mut addresses = if let Ok(ip) = name.parse::<IpAddr>() {
             vec![SocketAddr::new(ip, port)]
         } else {
             let (network, asked) = (self.network.clone(), name.clone());
             let found = tokio::task::spawn_blocking(move || network.resolve(&asked, port)).await?;
             found.with_context(|| format!("cannot resolve {name}"))?
         };
+        addresses.sort();
+        addresses.dedup();
         Ok(addresses
             .into_iter()
             .map(|address| Node {
@@ -85,17 +123,19 @@ impl RedisSettings {
             .collect())
     }
 
-    /// IPv4 first, and the same one each time.
+    /// The first address that takes a connection, or else the first.
     pub(super) async fn resolve_one(&self, host: &Host) -> Result<Node> {
-        let nodes = self.resolve(host).await?.into_iter();
-        let order = |node: &Node| {
-            if let Address::Tcp(address) = node.address {
-                Some(address)
-            } else {
-                None
-            }
+        let nodes = self.resolve(host).await?;
+        let reach = async |node: &Node| {
+            tokio::time::timeout(ADDRESS_TIMEOUT, self.network.connect(&node.address)).await??;
+            Ok(node.clone())
         };
-        nodes.min_by_key(order).context("the name has no address")
+        if nodes.len() > 1
+            && let Ok(node) = first_in_order(nodes.iter().map(reach)).await
+        {
+            return Ok(node);
+        }
+        nodes.into_iter().next().context("the name has no address")
     }
 
     pub(super) async fn connect(&self, node: &Node) -> Result<Connection> {
@@ -106,6 +146,7 @@ impl RedisSettings {
         let mut login = RedisConnectionInfo::default().set_skip_set_lib_name();
         if let Some(secret) = &self.sentinel_password {
             login = match secret.split_once(':') {
+                Some(("", password)) => login.set_password(password),
                 Some((user, password)) => login.set_username(user).set_password(password),
                 None => login.set_password(secret),
             };
@@ -130,7 +171,14 @@ impl RedisSettings {
     async fn connect_as(&self, node: &Node, login: &RedisConnectionInfo) -> Result<Connection> {
         let mut stream = self.network.connect(&node.address).await?;
         if self.url.tls {
-            stream = self.tls.secure(stream, &node.host, &[]).await?;
+            // A cluster or a Sentinel announces addresses, which few certificates have.
+            let mut names = vec![node.host.as_str()];
+            for host in &self.url.hosts {
+                if let Host::Tcp(name, _) = host {
+                    names.push(name);
+                }
+            }
+            stream = self.tls.secure(stream, &names, &[]).await?;
         }
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
         let (commands, driver) =

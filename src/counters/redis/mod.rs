@@ -8,12 +8,14 @@
 mod batch;
 mod client;
 mod connect;
+mod discovery;
 mod fleet;
 mod health;
 mod latency;
 mod queue;
 mod reply;
 mod server;
+mod survey;
 mod topology;
 mod url;
 mod wire;
@@ -27,12 +29,13 @@ use tokio::sync::{Notify, watch};
 pub use self::batch::CheckGroup;
 pub use self::client::{RedisClient, Sent, ServerMap, Unanswered};
 pub use self::connect::{Network, SystemNetwork};
+use self::discovery::Discovery;
 use self::health::Health;
 pub use self::latency::Outlook;
 pub use self::reply::{Reply, Shown, Snapshot};
-pub use self::server::ServerState;
 use self::server::Servers;
-use self::topology::{Discovery, Topology};
+pub use self::server::{Eviction, ServerState};
+use self::topology::Topology;
 pub use self::url::RedisUrl;
 use crate::background;
 use crate::model::Clock;
@@ -94,5 +97,9 @@ impl Redis {
         discovery.refresh().await;
         background::spawn("finding Redis's servers", discovery.keep_watch());
         redis
+    }
+
+    pub fn eviction(&self) -> Eviction {
+        self.servers.eviction()
     }
 }

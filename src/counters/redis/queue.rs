@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
+use rand::seq::IteratorRandom;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -182,6 +183,9 @@ impl Link {
             drop(connection);
             self.server.note_lost_connection();
             self.note(&error);
+            if let Some(refusal) = error.downcast_ref() {
+                self.redis.health.note_refusal(refusal);
+            }
             sleep(PAUSE_AFTER_REFUSAL.saturating_sub(connected.elapsed())).await;
         }
     }
@@ -192,6 +196,7 @@ impl Link {
             tracing::debug!(server = %self.server.node, error = format!("{error:#}"), "Redis failed");
         }
         metrics::counter!("weir_redis_errors_total").increment(1);
+        self.redis.health.note_error(error);
         self.redis.refresh_wanted.notify_one();
     }
 
@@ -247,6 +252,7 @@ impl Link {
     }
 
     fn close_breaker(&self, connection: Connection) -> Connection {
+        self.redis.health.note_answer();
         let mut state = self.state.lock();
         state.down = false;
         state.connection = Some(connection.commands.clone());
@@ -259,7 +265,7 @@ impl Link {
         with_timeout(async {
             let connection = settings.connect(&self.server.node).await?;
             self.sender
-                .send(settings, connection.commands.clone(), self.probe())
+                .send(&self.redis, connection.commands.clone(), self.probe())
                 .await?;
             // Before any call, so that none is decided by a server that has lost its counters.
             self.server
@@ -286,10 +292,16 @@ impl Link {
     fn spare_key(&self) -> CounterKey {
         let topology = self.redis.topology.borrow();
         let is_mine = |owner: &Option<Node>| owner.as_ref() == Some(&self.server.node);
-        let tag = topology
-            .as_ref()
-            .and_then(|topology| topology.owners.iter().position(is_mine));
-        spare_key(tag.unwrap_or(0))
+        let Some(cluster) = topology.as_ref().filter(|topology| topology.is_cluster) else {
+            return spare_key(0);
+        };
+        // At random, since the server may refuse any one of its slots.
+        let tags = cluster
+            .owners
+            .iter()
+            .enumerate()
+            .filter(|(_, owner)| is_mine(owner));
+        spare_key(tags.choose(&mut rand::rng()).map_or(0, |(tag, _)| tag))
     }
 
     /// A write, since a replica and a server out of memory both answer PING.
@@ -310,7 +322,7 @@ impl Link {
             self.state.lock().latency.batch_left(checks, Instant::now());
             let trip = self
                 .sender
-                .send(settings, connection.commands.clone(), jobs);
+                .send(&self.redis, connection.commands.clone(), jobs);
             async {
                 timeout(STALL.max(settings.timeout), trip)
                     .await

@@ -1,18 +1,19 @@
 //! What each server says of itself: the evidence that it has lost counters, and its time.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use redis::RedisError;
 use redis::aio::MultiplexedConnection;
 use tokio::time::Instant;
 
 use super::Redis;
+use super::batch::is_unserved_slot;
 use super::connect::Node;
-use super::topology::Grouping;
 use super::wire::{key_name, small_script};
 use crate::model::{Clock, CounterKey, Millis};
 
@@ -39,17 +40,28 @@ impl ServerState {
     }
 }
 
+/// How a Redis makes room.
+#[derive(Clone, Debug, Default)]
+pub struct Eviction {
+    /// `maxmemory-policy`, if any server says. Where they differ, one that evicts.
+    pub policy: Option<String>,
+    /// Since this process first asked, of every client's keys.
+    pub keys: u64,
+}
+
 /// The servers of one Redis, which every thread's queues share.
 pub(super) struct Servers {
     known: Mutex<HashMap<Node, Weak<Server>>>,
     clock: Clock,
     clock_offset: AtomicI64,
+    evicted_keys: AtomicU64,
 }
 
 pub(super) struct Server {
     pub node: Node,
     id: AtomicU32,
     evictions: AtomicU32,
+    eviction_policy: Mutex<String>,
     lost_connections: AtomicU32,
     /// Held during a check, so that callers who want one at the same time share it.
     pub checked_at: tokio::sync::Mutex<Option<Instant>>,
@@ -61,6 +73,7 @@ impl Servers {
             known: Mutex::default(),
             clock,
             clock_offset: 0.into(),
+            evicted_keys: 0.into(),
         }
     }
 
@@ -74,11 +87,29 @@ impl Servers {
             node: node.clone(),
             id: 0.into(),
             evictions: 0.into(),
+            eviction_policy: Mutex::default(),
             lost_connections: 0.into(),
             checked_at: Default::default(),
         });
         known.insert(node, Arc::downgrade(&server));
         server
+    }
+
+    pub fn eviction(&self) -> Eviction {
+        let servers: Vec<_> = self
+            .known
+            .lock()
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
+        let policies = servers
+            .iter()
+            .map(|server| server.eviction_policy.lock().clone());
+        let said = policies.filter(|policy| !policy.is_empty());
+        Eviction {
+            policy: said.min_by_key(|policy| policy == "noeviction"),
+            keys: self.evicted_keys.load(Relaxed),
+        }
     }
 
     pub fn state(&self, server: Option<&Server>) -> ServerState {
@@ -110,11 +141,10 @@ impl Server {
             &[],
         );
         let asked = servers.clock.now();
-        let (time, run_id, evictions): (i64, String, u64) =
+        let (time, run_id, evictions, policy): (i64, String, u64, String) =
             match script.query_async(&mut connection).await {
                 Ok(answer) => answer,
-                // A node that is still importing its first slot holds no key to ask with.
-                Err(error) if matches!(error.code(), Some("MOVED" | "ASK")) => return Ok(()),
+                Err(error) if is_elsewhere(&error) => return Ok(()),
                 Err(error) => return Err(error.into()),
             };
         let answered = servers.clock.now();
@@ -131,15 +161,26 @@ impl Server {
             .topology
             .borrow()
             .as_ref()
-            .is_some_and(|topology| topology.grouping == Grouping::SameKey);
+            .is_some_and(|topology| topology.is_proxy());
         let breaks = if run_id.is_empty() || is_proxy {
             self.lost_connections.load(Relaxed)
         } else {
             0
         };
         let id = foldhash::quality::FixedState::default().hash_one((&self.node, run_id, breaks));
-        self.id.store(id as u32, Relaxed);
-        self.evictions.store(evictions as u32, Relaxed);
+        let is_same_server = self.id.swap(id as u32, Relaxed) == id as u32;
+        let before = self.evictions.swap(evictions as u32, Relaxed);
+        if is_same_server {
+            let evicted = (evictions as u32).saturating_sub(before);
+            servers.evicted_keys.fetch_add(evicted.into(), Relaxed);
+        }
+        *self.eviction_policy.lock() = policy;
         Ok(())
     }
+}
+
+/// A node that is still importing its first slot, for one, holds no key to ask with.
+fn is_elsewhere(error: &RedisError) -> bool {
+    let code = error.code().unwrap_or_default();
+    matches!(code, "MOVED" | "ASK") || is_unserved_slot(code, error.detail().unwrap_or_default())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use redis::{ConnectionAddr, ConnectionInfo, RedisConnectionInfo};
 
 /// Where a server is, before its name is resolved.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Host {
     Tcp(String, u16),
     Unix(PathBuf),

@@ -50,8 +50,18 @@ fn tag_name(tag: usize) -> &'static [u8] {
     &TAG_NAMES[2 * tag..][..2]
 }
 
-pub fn slot_of(tag: usize) -> u16 {
-    crc::Crc::<u16>::new(&crc::CRC_16_XMODEM).checksum(tag_name(tag)) % 16384
+/// A cluster goes by what stands in a key's first braces, and the prefix may have some.
+pub fn slot_of(prefix: &str, tag: usize) -> u16 {
+    let name = key_name(prefix, spare_key(tag));
+    let after_brace = name
+        .splitn(2, |byte| *byte == b'{')
+        .last()
+        .unwrap_or_default();
+    let hashed = after_brace
+        .split(|byte| *byte == b'}')
+        .next()
+        .unwrap_or_default();
+    crc::Crc::<u16>::new(&crc::CRC_16_XMODEM).checksum(hashed) % 16384
 }
 
 /// `<prefix>weir1{<tag>}<rest>`, where 1 is the format's version and the tag stands for the key's
@@ -196,8 +206,8 @@ fn action_code(action: Action) -> (u8, u64, u64) {
             Charging::IfAdmitted => (1, cost, lease),
             Charging::Always => (2, cost, lease),
         },
-        Action::Watch => (3, 1, 0),
-        Action::Peek => (4, 1, 0),
+        Action::Watch { room } => (3, room, 0),
+        Action::Peek { room } => (4, room, 0),
         Action::Record { cost, at } => (5, cost, at.min(MAX_WIDE)),
         Action::Refund { cost, at } => (6, cost, at.unwrap_or(MAX_WIDE)),
         Action::Release { lease } => (7, 0, lease),
@@ -245,6 +255,6 @@ mod tests {
 
     #[test]
     fn each_64th_of_a_cluster_has_one_tag() {
-        assert!((0..TAGS).all(|tag| usize::from(slot_of(tag)) / 256 == tag));
+        assert!((0..TAGS).all(|tag| usize::from(slot_of("", tag)) / 256 == tag));
     }
 }

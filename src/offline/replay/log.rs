@@ -54,6 +54,7 @@ pub struct Call {
     pub secret: Arc<str>,
     pub was_denied: bool,
     pub is_marked: bool,
+    pub as_ratelimit: bool,
     pub budget: Option<Millis>,
     pub lease: Option<u64>,
 }
@@ -243,6 +244,7 @@ impl<R: BufRead> Log<R> {
             secret: shared(&call.secret),
             was_denied: call.denied,
             is_marked: call.marked,
+            as_ratelimit: call.as_ratelimit,
             budget: call.budget_ms,
             lease: call.lease,
         }

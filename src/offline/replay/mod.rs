@@ -123,6 +123,7 @@ impl<'r> Replay<'r> {
         std::mem::swap(&mut self.request.domain, &mut call.domain);
         std::mem::swap(&mut self.request.descriptors, &mut call.descriptors);
         self.request.is_marked = call.is_marked;
+        self.simulator.settings.as_ratelimit = call.as_ratelimit;
         let has_same_rules = call.rules_version == self.rules.version;
         let find = |domain, index: usize| {
             let clues = Clues {

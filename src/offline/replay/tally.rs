@@ -155,15 +155,16 @@ impl<'r> Tally<'r> {
                 Action::Occupy { lease }
             }
             Action::Spend { cost, .. } => Action::Record { cost, at: now },
-            Action::Watch => Action::Peek,
+            Action::Watch { room } => Action::Peek { room },
             other => other,
         };
         caller.demand.apply(&limit, action, now);
         if check.demand().is_some() {
-            // A check with cost 0 needs something to be left.
-            caller.peak = caller
-                .peak
-                .max(caller.demand.used(&limit) + u64::from(action == Action::Peek));
+            let room = match action {
+                Action::Peek { room } => room,
+                _ => 0,
+            };
+            caller.peak = caller.peak.max(caller.demand.used(&limit) + room);
             tallied.peak = tallied.peak.max(caller.peak);
         }
     }

@@ -5,9 +5,10 @@ use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::counters::BackendStatus;
 use crate::limiter::Limiter;
 use crate::model::Outcome;
-use crate::telemetry::{Observer, Ranked, RuleMeter};
+use crate::telemetry::{Ranked, RuleMeter};
 
 const RANKED: usize = 20;
 
@@ -17,10 +18,12 @@ pub struct Top {
     pub most_denied: Vec<Ranked>,
     pub most_active: Vec<Ranked>,
     pub unmatched: Vec<Ranked>,
+    pub redis: Vec<BackendStatus>,
 }
 
-impl From<&Observer> for Top {
-    fn from(observer: &Observer) -> Self {
+impl From<&Limiter> for Top {
+    fn from(limiter: &Limiter) -> Self {
+        let observer = &limiter.observer;
         let [most_denied, most_active, unmatched] = [
             &observer.most_denied,
             &observer.most_active,
@@ -31,27 +34,25 @@ impl From<&Observer> for Top {
             most_denied,
             most_active,
             unmatched,
+            redis: limiter.counters().backends(),
         }
     }
 }
 
 pub(super) async fn top(State(limiter): State<Arc<Limiter>>) -> Json<Top> {
-    Json(Top::from(&*limiter.observer))
+    Json(Top::from(&*limiter))
 }
 
 pub(super) async fn status(State(limiter): State<Arc<Limiter>>) -> Json<Value> {
     let active = limiter.rules.active();
-    let stores = limiter.counters().backends().into_iter().map(|backend| {
-        json!({"name": backend.name, "failure": backend.failure, "replicas": backend.replicas})
-    });
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "redis": stores.collect::<Vec<_>>(),
+        "redis": limiter.counters().backends(),
         "shadow": limiter.observer.shadow,
         "rules_version": active.rules.version,
         "reload_error": limiter.rules.error().map(|problems| problems.to_string()),
         "rules": active.meters.all().filter(|meter| meter.is_shown()).map(rule).collect::<Vec<_>>(),
-        "top": Top::from(&*limiter.observer),
+        "top": Top::from(&*limiter),
     }))
 }
 

@@ -1,5 +1,6 @@
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair,
@@ -8,8 +9,15 @@ use rcgen::{
 use tempfile::TempDir;
 use weir::{Identity, TlsFiles};
 
+use super::weir::run;
+
 /// A private CA, with `ca.pem`, and a `.pem` and `.key` for `server` and for `client`.
 pub struct Certs(TempDir);
+
+pub fn openssl(args: &str) {
+    let (code, output) = run(Command::new("openssl").args(args.split(' ')));
+    assert_eq!(code, 0, "{output}");
+}
 
 impl Certs {
     pub fn new() -> Self {
@@ -44,6 +52,15 @@ impl Certs {
         Self(folder)
     }
 
+    /// Adds `NAME.pem` and `NAME.key` for `localhost`, as the usual one-liner makes them: marked as a CA.
+    pub fn self_signed(&self, name: &str) -> [String; 2] {
+        let [cert, key] = ["pem", "key"].map(|end| self.path(&format!("{name}.{end}")));
+        openssl(&format!(
+            "req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {cert} -subj /CN={name} -addext subjectAltName=DNS:localhost"
+        ));
+        [cert, key]
+    }
+
     pub fn path(&self, file: &str) -> String {
         self.0.path().join(file).display().to_string()
     }
@@ -56,6 +73,7 @@ impl Certs {
         TlsFiles {
             ca: Some(self.path("ca.pem").into()),
             identity: Some(identity),
+            ..TlsFiles::default()
         }
     }
 

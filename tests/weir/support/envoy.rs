@@ -86,14 +86,19 @@ impl Envoy {
     }
 
     pub async fn in_front_of(routes: axum::Router, config: &str, weir_port: u16) -> Self {
+        Self::launch("envoy", routes, config, weir_port).await
+    }
+
+    pub async fn launch(program: &str, routes: axum::Router, config: &str, weir_port: u16) -> Self {
         let (port, admin_port, app, folder) = (
             free_port(),
             free_port(),
             App::start(routes),
             TempDir::new().unwrap(),
         );
+        let config = config.replace(r#""::", ipv4_compat: true"#, "0.0.0.0");
         let config = edit(
-            config,
+            &config,
             "0.0.0.0, port_value: 10000}",
             &format!("127.0.0.1, port_value: {port}}}"),
         );
@@ -103,7 +108,7 @@ impl Envoy {
         let admin = format!(
             "admin: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {admin_port}}}}}}}"
         );
-        let mut command = Command::new("envoy");
+        let mut command = Command::new(program);
         command.current_dir(&folder).args([
             "-c",
             "envoy.yaml",

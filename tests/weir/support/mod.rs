@@ -4,6 +4,7 @@
 pub mod rig;
 pub mod browser;
 pub mod certs;
+pub mod collector;
 pub mod envoy;
 pub mod etcd;
 pub mod jwt;
@@ -11,6 +12,7 @@ pub mod process;
 pub mod provider;
 pub mod proxy;
 pub mod random;
+pub mod ratelimit;
 pub mod redis;
 pub mod weir;
 pub mod xds;

@@ -15,11 +15,23 @@ use super::eventually;
 /// Below the range that the system hands out, so nothing takes it before its server does.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> =
-        LazyLock::new(|| AtomicU16::new(rand::random_range(11_000..29_000)));
+        LazyLock::new(|| AtomicU16::new(rand::random_range(12_000..29_000)));
     let ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::SeqCst));
-    // Connecting and not binding, since a child that another test forks would inherit the socket.
-    let is_free = |port: &u16| std::net::TcpStream::connect(("127.0.0.1", *port)).is_err();
     ports.take(1000).find(is_free).expect("a free port")
+}
+
+/// For a cluster node, whose bus is 10,000 above its port.
+pub fn free_node_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| AtomicU16::new(rand::random_range(1100..1800)));
+    let ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::SeqCst));
+    let are_free = |port: &u16| is_free(port) && is_free(&(port + 10_000));
+    ports.take(100).find(are_free).expect("a free port")
+}
+
+/// Connecting and not binding, since a child that another test forks would inherit the socket.
+fn is_free(port: &u16) -> bool {
+    std::net::TcpStream::connect(("127.0.0.1", *port)).is_err()
 }
 
 pub fn listener() -> (tokio::net::TcpListener, u16) {

@@ -5,7 +5,7 @@ use redis::FromRedisValue;
 use tempfile::TempDir;
 
 use super::eventually;
-use super::process::{Process, free_port};
+use super::process::{Process, free_node_port, free_port};
 
 pub struct RedisServer {
     pub port: u16,
@@ -33,7 +33,13 @@ impl RedisServer {
     }
 
     pub async fn launch(program: &str, config: &str, args: &[&str]) -> Self {
-        let (port, folder) = (free_port(), TempDir::new().unwrap());
+        let is_node = config.contains("cluster-enabled");
+        let port = if is_node {
+            free_node_port()
+        } else {
+            free_port()
+        };
+        let folder = TempDir::new().unwrap();
         let common = if args.is_empty() {
             "save ''\nrepl-diskless-sync-delay 0"
         } else {
@@ -136,29 +142,39 @@ impl RedisServer {
 
 /// Three primaries, and a fourth node that replicates the first.
 pub async fn cluster() -> Vec<RedisServer> {
+    cluster_of("redis-server").await
+}
+
+pub fn redis_6() -> String {
+    std::env::var("REDIS_6_SERVER").expect("tests/run.sh sets it")
+}
+
+/// A cluster of one.
+pub async fn lone_node(config: &str) -> RedisServer {
+    let node = RedisServer::with(&format!("cluster-enabled yes\n{config}")).await;
+    node.exec("CLUSTER ADDSLOTSRANGE 0 16383");
+    let is_up = async || {
+        node.run::<String>("CLUSTER INFO")
+            .contains("cluster_state:ok")
+    };
+    eventually("the node serves", is_up).await;
+    node
+}
+
+pub async fn cluster_of(program: &str) -> Vec<RedisServer> {
     let mut nodes = Vec::new();
-    let mut buses = Vec::new();
     for _ in 0..4 {
-        buses.push(free_port());
-        let config = format!(
-            "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 4000",
-            buses[nodes.len()]
-        );
-        nodes.push(RedisServer::with(&config).await);
+        let config = "cluster-enabled yes\ncluster-node-timeout 4000";
+        nodes.push(RedisServer::launch(program, config, &[]).await);
     }
-    for (index, range) in ["0 5460", "5461 10922", "10923 16383"]
-        .into_iter()
-        .enumerate()
-    {
-        nodes[index].exec(&format!("CLUSTER ADDSLOTSRANGE {range}"));
+    for (index, range) in [0..5461, 5461..10923, 10923..16384].into_iter().enumerate() {
+        let slots: String = range.map(|slot| format!(" {slot}")).collect();
+        nodes[index].exec(&format!("CLUSTER ADDSLOTS{slots}"));
         nodes[index].exec(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
     }
     for (index, node) in nodes.iter().enumerate() {
-        for other in 0..index {
-            node.exec(&format!(
-                "CLUSTER MEET 127.0.0.1 {} {}",
-                nodes[other].port, buses[other]
-            ));
+        for other in &nodes[..index] {
+            node.exec(&format!("CLUSTER MEET 127.0.0.1 {}", other.port));
         }
     }
     let all_say = |command: &str, holds: fn(&str) -> bool| {

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 use weir::{
-    Algorithm, BackendKind, Bundle, Clock, CounterSettings, Counters, Decision, Descriptor, Hits,
-    Limiter, LimiterSettings, LiveRules, Millis, Observer, Outcome, RedisSettings, Request, Role,
-    RuleFile, SharedSecret, SourceHandle, Verdict,
+    BackendKind, Bundle, Clock, CounterSettings, Counters, Decision, Descriptor, Hits, Limiter,
+    LimiterSettings, LiveRules, Millis, Observer, Outcome, RedisSettings, Request, Role, RuleFile,
+    SharedSecret, SourceHandle, Verdict,
 };
 
 use super::redis::RedisServer;
@@ -75,7 +75,7 @@ impl Setup {
             limiter: LimiterSettings {
                 store_timeout: PATIENT,
                 role: Role::Enforced,
-                shadow_replaces_enforced: false,
+                as_ratelimit: false,
             },
             counters: CounterSettings {
                 sync_interval: Duration::from_millis(100),
@@ -162,7 +162,7 @@ impl Rig {
             Counters::start(setup.counters, kinds.into_iter().zip(setup.redis).collect()).await;
         counters.agree_on_secret().await;
         let observer = Arc::<Observer>::default();
-        let live = LiveRules::new(observer.clone(), Algorithm::SlidingWindow);
+        let live = LiveRules::new(observer.clone(), weir::Defaults::default());
         let source = live.add_source();
         let limiter = Limiter::new(live, observer, counters, setup.limiter);
         let upkeep = AbortOnDropHandle::new(tokio::spawn(limiter.clone().run_upkeep()));
@@ -218,7 +218,7 @@ impl Rig {
     }
 
     pub fn reload(&self, rules: &str) {
-        let rule_file = RuleFile::parse("rules.yaml", rules.as_bytes(), Algorithm::SlidingWindow);
+        let rule_file = RuleFile::parse("rules.yaml", rules.as_bytes(), weir::Defaults::default());
         self.rules
             .deliver(vec![Bundle::new("files", [rule_file.into()])])
             .unwrap_or_else(|problems| panic!("{problems}"));

@@ -84,7 +84,7 @@ pub fn channel(address: Address, tls: Option<TlsFiles>) -> Channel {
         async move {
             let stream = address.connect().await?;
             let stream = if let Some(tls) = tls {
-                tls.secure(stream, "localhost", &[]).await?
+                tls.secure(stream, &["localhost"], &[]).await?
             } else {
                 stream
             };

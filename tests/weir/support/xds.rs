@@ -9,7 +9,7 @@ use envoy_types::pb::ratelimit::config::ratelimit::v3::{
     RateLimitConfig, RateLimitDescriptor, RateLimitPolicy,
 };
 use futures_util::stream::{self, BoxStream, StreamExt};
-use prost::Message;
+use prost::Name;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
@@ -104,7 +104,7 @@ impl XdsServer {
 }
 
 impl Session {
-    async fn request(&mut self) -> DiscoveryRequest {
+    pub async fn request(&mut self) -> DiscoveryRequest {
         tokio::time::timeout(PATIENT, self.requests.get_mut().message())
             .await
             .unwrap()
@@ -114,24 +114,26 @@ impl Session {
 
     /// Returns the ACK or NACK.
     pub async fn send(&mut self, version: &str, configs: &[RateLimitConfig]) -> DiscoveryRequest {
-        let resources = configs
-            .iter()
-            .map(|config| Any {
-                type_url: TYPE_URL.into(),
-                value: config.encode_to_vec(),
-            })
-            .collect();
-        let (version_info, nonce) = (version.into(), format!("nonce-{version}"));
-        self.responses
-            .send(DiscoveryResponse {
-                version_info,
-                nonce,
-                resources,
-                type_url: TYPE_URL.into(),
-                ..Default::default()
-            })
-            .unwrap();
+        self.push(version, TYPE_URL, configs.iter().map(any).collect());
         self.request().await
+    }
+
+    pub fn push(&self, version: &str, type_url: &str, resources: Vec<Any>) {
+        let response = DiscoveryResponse {
+            version_info: version.into(),
+            nonce: format!("nonce-{version}"),
+            resources,
+            type_url: type_url.into(),
+            ..Default::default()
+        };
+        self.responses.send(response).unwrap();
+    }
+}
+
+pub fn any<M: Name>(message: &M) -> Any {
+    Any {
+        type_url: M::type_url(),
+        value: message.encode_to_vec(),
     }
 }
 
