@@ -29,6 +29,8 @@ const FROM_ENVOY_TYPES: [(&str, &str); 6] = [
         "envoy::service::auth::v3::OkHttpResponse",
     ),
 ];
+/// Weir makes these afresh for each answer, and a `String` is cheaper to encode.
+const ONLY_WRITTEN: [(&str, &str); 2] = [("HeaderValue", "value"), ("RateLimit", "name")];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={FOLDER}");
@@ -76,8 +78,11 @@ fn strings_to_bytes(message: &mut DescriptorProto) {
         message.options = None;
     }
     // An HTTP request has many headers and few matter, so server/ext_authz.rs reads it in place.
+    let name = message.name().to_owned();
     let is_raw = |field: &FieldDescriptorProto| {
-        field.r#type() == Type::String || field.type_name().ends_with(".HttpRequest")
+        let is_only_written = ONLY_WRITTEN.contains(&(&name, field.name()));
+        field.r#type() == Type::String && !is_only_written
+            || field.type_name().ends_with(".HttpRequest")
     };
     for field in message.field.iter_mut().filter(|field| is_raw(field)) {
         field.set_type(Type::Bytes);

@@ -35,8 +35,13 @@ impl Clock {
     }
 
     pub fn now(&self) -> Millis {
+        self.at(Instant::now())
+    }
+
+    /// For a caller who has just read the monotonic clock.
+    pub fn at(&self, instant: Instant) -> Millis {
         match self {
-            Self::System { epoch, started } => epoch + started.elapsed().as_millis() as Millis,
+            Self::System { epoch, started } => epoch + (instant - *started).as_millis() as Millis,
             Self::Injected(now) => now(),
         }
     }

@@ -2,15 +2,18 @@
 //! each than deciding it takes, so they are answered straight from the `h2` crate's streams.
 
 use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, CatchUnwind};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use h2::RecvStream;
-use h2::server::SendResponse;
+use tokio::task::unconstrained;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -19,7 +22,7 @@ use super::answer::AnswerStyle;
 use super::authority::AuthorityMask;
 use super::budget::Budget;
 use super::standard::StandardServices;
-use super::unary::{self, Metadata, Unread};
+use super::unary::{self, Metadata, Outgoing, Responder, Unread};
 use super::{ext_authz, rls};
 use crate::engine::Undecided;
 use crate::limiter::Limiter;
@@ -34,7 +37,9 @@ const WINDOW: u32 = 512 << 10;
 /// For the GOAWAY of a connection that must make room.
 const GOAWAY_TIMEOUT: Duration = Duration::from_millis(50);
 
-type Connection = h2::server::Connection<AuthorityMask<Stream>, Bytes>;
+type Connection = h2::server::Connection<AuthorityMask<Stream>, Outgoing>;
+/// A connection's own task runs its calls, which costs far less than a task for each. A panic ends only its call.
+type Calls<'a> = FuturesUnordered<CatchUnwind<AssertUnwindSafe<BoxFuture<'a, ()>>>>;
 
 /// What one worker needs to serve the port.
 pub struct Grpc {
@@ -45,13 +50,15 @@ pub struct Grpc {
     pub budget: Arc<Budget>,
     pub max_connection_age: Duration,
     pub draining: CancellationToken,
-    /// Those whose tasks are yet to have their first turn.
-    pub unstarted_calls: AtomicU32,
 }
 
 impl Grpc {
-    pub async fn serve_connection(self: Arc<Self>, stream: Stream, seat: Seat) {
-        if let Err(error) = self.carry(stream, &Arc::new(seat)).await {
+    pub async fn serve_connection(&self, stream: Stream, seat: Seat) {
+        let mut calls = Calls::new();
+        let outcome = self.carry(stream, &mut calls, &seat).await;
+        // A decision must be run to its end, even with nobody left to hear it.
+        while calls.next().await.is_some() {}
+        if let Err(error) = outcome {
             static ERRORS: Throttle = Throttle::new();
             if ERRORS.is_due() {
                 tracing::info!(
@@ -62,18 +69,27 @@ impl Grpc {
         }
     }
 
-    async fn carry(self: &Arc<Self>, stream: Stream, seat: &Arc<Seat>) -> anyhow::Result<()> {
+    async fn carry<'a>(
+        &'a self,
+        stream: Stream,
+        calls: &mut Calls<'a>,
+        seat: &'a Seat,
+    ) -> anyhow::Result<()> {
         let mut connection = tokio::select! {
             connection = Box::pin(self.shake_hands(stream)) => connection?,
             () = seat.evicted() => return Ok(()),
         };
         tokio::select! {
             biased;
-            closed = self.serve_calls(&mut connection, seat) => return closed,
+            closed = self.serve_calls(&mut connection, calls, seat) => return closed,
             () = seat.evicted() => {}
         }
         connection.abrupt_shutdown(h2::Reason::NO_ERROR);
-        let _ = timeout(GOAWAY_TIMEOUT, self.accept_calls(&mut connection, seat)).await;
+        let _ = timeout(
+            GOAWAY_TIMEOUT,
+            self.accept_calls(&mut connection, calls, seat),
+        )
+        .await;
         Ok(())
     }
 
@@ -97,51 +113,72 @@ impl Grpc {
         Ok(timeout(HANDSHAKE, handshake).await??)
     }
 
-    async fn serve_calls(
-        self: &Arc<Self>,
+    async fn serve_calls<'a>(
+        &'a self,
         connection: &mut Connection,
-        seat: &Arc<Seat>,
+        calls: &mut Calls<'a>,
+        seat: &'a Seat,
     ) -> anyhow::Result<()> {
         tokio::select! {
             biased;
-            closed = self.accept_calls(connection, seat) => return closed,
+            closed = self.accept_calls(connection, calls, seat) => return closed,
             () = self.draining.cancelled() => {}
             // At random, so that connections made together do not all end together.
             () = sleep(self.max_connection_age.mul_f32(rand::random_range(0.9..1.0))) => {}
         }
         // Its GOAWAY covers every call in flight, which Envoy would not retry.
         connection.graceful_shutdown();
-        self.accept_calls(connection, seat).await
+        self.accept_calls(connection, calls, seat).await
     }
 
-    async fn accept_calls(
-        self: &Arc<Self>,
+    async fn accept_calls<'a>(
+        &'a self,
         connection: &mut Connection,
-        seat: &Arc<Seat>,
+        calls: &mut Calls<'a>,
+        seat: &'a Seat,
     ) -> anyhow::Result<()> {
         poll_fn(|context| {
-            // Headers have no flow control, so nothing else bounds the calls that are read ahead.
-            if self.unstarted_calls.load(Relaxed) > MAX_STREAMS {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            while let Some((call, respond)) = ready!(connection.poll_accept(context)).transpose()? {
-                seat.note_use();
-                self.spawn_call(call, respond, seat.clone());
-            }
-            Poll::Ready(Ok(()))
+            let closed = self.poll_accept(context, connection, calls, seat);
+            // Past tokio's budget for one task, each call would be polled only to be put off.
+            let advance = poll_fn(|context| {
+                while let Some(_answered) = ready!(calls.poll_next_unpin(context)) {}
+                Poll::Ready(())
+            });
+            let _ = pin!(unconstrained(advance)).poll(context);
+            closed
         })
         .await
     }
 
-    fn spawn_call(
-        self: &Arc<Self>,
+    fn poll_accept<'a>(
+        &'a self,
+        context: &mut Context,
+        connection: &mut Connection,
+        calls: &mut Calls<'a>,
+        seat: &'a Seat,
+    ) -> Poll<anyhow::Result<()>> {
+        let mut received = None;
+        while let Some((call, respond)) = ready!(connection.poll_accept(context)).transpose()? {
+            seat.note_use();
+            let answer = self.answer(
+                call,
+                respond,
+                *received.get_or_insert_with(Instant::now),
+                seat,
+            );
+            calls.push(AssertUnwindSafe(answer).catch_unwind());
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn answer<'a>(
+        &'a self,
         call: http::Request<RecvStream>,
-        respond: SendResponse<Bytes>,
-        seat: Arc<Seat>,
-    ) {
-        let (this, headers) = (self.clone(), call.headers());
-        let (received, metadata) = (Instant::now(), Metadata::read(headers));
+        respond: Responder,
+        received: Instant,
+        seat: &'a Seat,
+    ) -> BoxFuture<'a, ()> {
+        let (headers, metadata) = (call.headers(), Metadata::read(call.headers()));
         let wants_origin = self.limiter.observer.wants_origin();
         let origin = wants_origin
             .then(|| Origin::read(|name| headers.get(name).map(http::HeaderValue::as_bytes)));
@@ -155,33 +192,20 @@ impl Grpc {
             is_marked: metadata.is_marked,
             origin,
         };
-        self.unstarted_calls.fetch_add(1, Relaxed);
-        // Boxed, or spawning would copy these large futures several times.
         match call.uri().path() {
-            rls::PATH => tokio::spawn(Box::pin(this.rate_limit(
-                call.into_body(),
-                request,
-                respond,
-                seat,
-            ))),
-            ext_authz::PATH => tokio::spawn(Box::pin(this.authorize(
-                call.into_body(),
-                request,
-                respond,
-                seat,
-            ))),
-            _ => tokio::spawn(this.serve_standard(call, respond)),
-        };
+            rls::PATH => Box::pin(self.rate_limit(call.into_body(), request, respond, seat)),
+            ext_authz::PATH => Box::pin(self.authorize(call.into_body(), request, respond, seat)),
+            _ => Box::pin(self.serve_standard(call, respond)),
+        }
     }
 
     async fn rate_limit(
-        self: Arc<Self>,
+        &self,
         body: RecvStream,
         mut request: Request,
-        respond: SendResponse<Bytes>,
-        seat: Arc<Seat>,
+        respond: Responder,
+        seat: &Seat,
     ) {
-        self.unstarted_calls.fetch_sub(1, Relaxed);
         let mut claim = self.budget.empty_claim();
         let read = unary::read(body, rls::REQUEST, &mut claim)
             .await
@@ -196,7 +220,7 @@ impl Grpc {
             Ok(()) => self.limiter.decide(&request).await,
             Err(Unread::Refused(reason)) => {
                 let refusal = self.limiter.refuse(reason, 0);
-                return refuse(&seat, respond, &rls::response(None, &refusal, &self.style));
+                return refuse(seat, respond, &rls::response(None, &refusal, &self.style));
             }
             Err(Unread::Failed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
@@ -214,13 +238,12 @@ impl Grpc {
     }
 
     async fn authorize(
-        self: Arc<Self>,
+        &self,
         body: RecvStream,
         mut request: Request,
-        respond: SendResponse<Bytes>,
-        seat: Arc<Seat>,
+        respond: Responder,
+        seat: &Seat,
     ) {
-        self.unstarted_calls.fetch_sub(1, Relaxed);
         let mut claim = self.budget.empty_claim();
         let read = unary::read(body, ext_authz::REQUEST, &mut claim)
             .await
@@ -239,7 +262,7 @@ impl Grpc {
             Err(Unread::Refused(reason)) => {
                 let refusal = self.limiter.refuse(reason, 0);
                 return refuse(
-                    &seat,
+                    seat,
                     respond,
                     &ext_authz::response(&refusal, None, &self.style),
                 );
@@ -251,12 +274,7 @@ impl Grpc {
     }
 
     /// A health check that has arrived whole is answered whatever is left of the budget.
-    async fn serve_standard(
-        self: Arc<Self>,
-        call: http::Request<RecvStream>,
-        respond: SendResponse<Bytes>,
-    ) {
-        self.unstarted_calls.fetch_sub(1, Relaxed);
+    async fn serve_standard(&self, call: http::Request<RecvStream>, respond: Responder) {
         let mut served = Box::pin(self.standard.serve(call, respond, &self.draining));
         if served.as_mut().now_or_never().is_some() {
             return;
@@ -269,7 +287,7 @@ impl Grpc {
 }
 
 /// A refusal has no share of the budget, so it cannot wait for a caller who is not reading.
-fn refuse(seat: &Seat, respond: SendResponse<Bytes>, answer: &impl prost::Message) {
+fn refuse(seat: &Seat, respond: Responder, answer: &impl prost::Message) {
     if !unary::reply_at_once(respond, answer) {
         seat.evict();
     }

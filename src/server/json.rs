@@ -97,7 +97,7 @@ impl JsonApi {
         let mut response = json_response(status, &message);
         for header in answer.response_headers_to_add {
             let name = HeaderName::from_bytes(&header.key);
-            if let (Ok(name), Ok(value)) = (name, HeaderValue::from_maybe_shared(header.value)) {
+            if let (Ok(name), Ok(value)) = (name, HeaderValue::try_from(header.value)) {
                 response.headers_mut().insert(name, value);
             }
         }

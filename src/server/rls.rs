@@ -139,7 +139,7 @@ fn header(Header { name, value }: Header) -> HeaderValue {
     };
     HeaderValue {
         key,
-        value: value.into(),
+        value,
         raw_value: Bytes::new(),
     }
 }
@@ -205,8 +205,6 @@ fn current_limit(Usage { limit, name, .. }: &Usage) -> RateLimit {
         requests_per_unit: limit.amount,
         unit: unit.map_or(WireUnit::Unknown, |(_, wire)| wire).into(),
         unit_multiplier: span.map(|(_, times)| times).filter(|times| *times > 1),
-        name: name
-            .as_ref()
-            .map_or_else(Bytes::new, |name| Bytes::copy_from_slice(name.as_bytes())),
+        name: name.as_deref().unwrap_or_default().to_owned(),
     }
 }

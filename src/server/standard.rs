@@ -1,12 +1,11 @@
 //! gRPC health and reflection, which tonic serves.
 
+use std::io::Cursor;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
 use futures_util::stream;
 use h2::RecvStream;
-use h2::server::SendResponse;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use tokio_util::sync::CancellationToken;
@@ -17,6 +16,7 @@ use tonic_health::server::{HealthReporter, HealthService};
 use tower::ServiceExt;
 
 use super::budget::BODY_TIMEOUT;
+use super::unary::Responder;
 use super::{ext_authz, rls};
 use crate::proto;
 
@@ -76,7 +76,7 @@ impl StandardServices {
     pub(super) async fn serve(
         &self,
         request: http::Request<RecvStream>,
-        mut respond: SendResponse<Bytes>,
+        mut respond: Responder,
         draining: &CancellationToken,
     ) {
         let request = request.map(|mut body| {
@@ -107,7 +107,7 @@ impl StandardServices {
                 () = draining.cancelled() => return,
             };
             match frame.into_data().map_err(Frame::into_trailers) {
-                Ok(data) if stream.send_data(data.clone(), false).is_ok() => {}
+                Ok(data) if stream.send_data(Cursor::new(data.to_vec()), false).is_ok() => {}
                 Err(Ok(trailers)) => return drop(stream.send_trailers(trailers)),
                 _ => return,
             }

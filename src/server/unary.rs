@@ -1,5 +1,6 @@
 //! One gRPC request and its answer, on an `h2` stream.
 
+use std::io::Cursor;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -25,6 +26,10 @@ pub const MAX_PARTS: usize = 16_384;
 const PREFIX: usize = 5;
 /// A stream's state and its task.
 const OPEN_CALL_BYTES: usize = 3 << 10;
+
+/// It is never shared, so `Bytes` would count references for nothing.
+pub type Outgoing = Cursor<Vec<u8>>;
+pub type Responder = SendResponse<Outgoing>;
 
 // To copy these costs less than to build them.
 static HEAD: LazyLock<HeaderMap> = LazyLock::new(|| one_header("content-type", "application/grpc"));
@@ -120,12 +125,12 @@ async fn gather(
     Ok(bytes.into())
 }
 
-pub fn reply(respond: SendResponse<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
+pub fn reply(respond: Responder, message: &impl Message) -> Result<(), h2::Error> {
     send_message(&mut send_head(respond)?, message)
 }
 
 /// Returns false, and sends nothing, if the caller has left its earlier answers unread.
-pub fn reply_at_once(respond: SendResponse<Bytes>, message: &impl Message) -> bool {
+pub fn reply_at_once(respond: Responder, message: &impl Message) -> bool {
     let Ok(mut stream) = send_head(respond) else {
         return true;
     };
@@ -137,13 +142,16 @@ pub fn reply_at_once(respond: SendResponse<Bytes>, message: &impl Message) -> bo
     is_reading
 }
 
-fn send_head(mut respond: SendResponse<Bytes>) -> Result<SendStream<Bytes>, h2::Error> {
+fn send_head(mut respond: Responder) -> Result<SendStream<Outgoing>, h2::Error> {
     let mut head = Response::new(());
     *head.headers_mut() = HEAD.clone();
     respond.send_response(head, false)
 }
 
-fn send_message(stream: &mut SendStream<Bytes>, message: &impl Message) -> Result<(), h2::Error> {
+fn send_message(
+    stream: &mut SendStream<Outgoing>,
+    message: &impl Message,
+) -> Result<(), h2::Error> {
     /// To measure the message first would cost more than the odd reallocation.
     const USUAL_BYTES: usize = 512;
     let mut framed = Vec::with_capacity(USUAL_BYTES);
@@ -151,11 +159,11 @@ fn send_message(stream: &mut SendStream<Bytes>, message: &impl Message) -> Resul
     message.encode(&mut framed).expect("a Vec grows");
     let length = (framed.len() - PREFIX) as u32;
     framed[1..PREFIX].copy_from_slice(&length.to_be_bytes());
-    stream.send_data(framed.into(), false)?;
+    stream.send_data(Cursor::new(framed), false)?;
     stream.send_trailers(TRAILERS.clone())
 }
 
-pub fn fail(mut respond: SendResponse<Bytes>, status: Status) {
+pub fn fail(mut respond: Responder, status: Status) {
     MALFORMED_CALLS.increment();
     let _ = respond.send_response(status.into_http(), true);
 }

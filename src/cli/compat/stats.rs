@@ -33,7 +33,10 @@ impl Stats {
             Outcome::FailedClosed,
         ];
         let counters = [
-            (format!("{METHOD_STATS}.total_requests"), calls + MALFORMED_CALLS.get()),
+            (
+                format!("{METHOD_STATS}.total_requests"),
+                calls + MALFORMED_CALLS.get(),
+            ),
             (
                 "ratelimit.service.config_load_success".into(),
                 RELOADS.get() + u64::from(rules.written().next().is_some()),

@@ -238,7 +238,6 @@ fn start_workers(
         budget: budget.clone(),
         max_connection_age,
         draining: draining.clone(),
-        unstarted_calls: 0.into(),
     };
     Ok(Workers::start(options.workers(), grpc)?)
 }

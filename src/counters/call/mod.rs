@@ -81,7 +81,8 @@ impl RedisCounters {
 impl<'a> Progress<'a> {
     fn new(counters: &'a Arc<RedisCounters>, call: Call<'a>, deadline: Instant) -> Self {
         let replica = &counters.replica;
-        let (asked_at, started) = (replica.settings.clock.now(), Instant::now());
+        let started = Instant::now();
+        let asked_at = replica.settings.clock.at(started.into_std());
         let mut parts = Few::<Part>::with_capacity(call.checks.len());
         let is_atomic = counters.clients.iter().all(RedisClient::is_atomic);
         for (check, policy) in call.checks.iter().zip(call.policies) {
