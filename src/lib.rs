@@ -15,6 +15,8 @@ mod algorithm;
 
 mod problem;
 
+mod overrides;
+
 mod finding;
 
 mod yaml;
@@ -48,7 +50,7 @@ mod cli;
 pub use cli::run;
 pub use counters::redis::{Network, RedisSettings, RedisUrl};
 pub use counters::{BackendKind, BackendStatus, Backlog, CounterSettings, Counters, SharedSecret};
-pub use limiter::{Limiter, LimiterSettings};
+pub use limiter::{Limiter, LimiterSettings, Order, Refused, Resetting};
 pub use model::{
     Algorithm, Clock, Decision, Descriptor, Entry, FailurePolicy, Hits, Millis, Outcome, Request,
     Role, Unit, Verdict,

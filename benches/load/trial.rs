@@ -13,6 +13,8 @@ pub struct Trial {
     pub limit: Limit,
     pub traffic: Traffic,
     pub pace: Pace,
+    /// Every user has one.
+    pub has_overrides: bool,
 }
 
 pub struct Figures {
@@ -32,12 +34,16 @@ impl Trial {
             limit: Limit::NEVER_REACHED,
             traffic: traffic.clone(),
             pace: Pace::ClosedLoop,
+            has_overrides: false,
         }
     }
 
     pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
         let store = Store::start(self.store)?;
         let service = Service::start(program, self.limit, &self.traffic, store.url.as_deref())?;
+        if self.has_overrides {
+            service.override_limits(&self.traffic)?;
+        }
         let pids = Pids {
             service: Some(service.process.pid()),
             redis: store.pids(),

@@ -16,9 +16,9 @@ pub struct Bucket {
 /// The limit's amount, window and capacity.
 fn terms(limit: &Limit) -> (f64, f64, f64) {
     (
-        limit.amount.into(),
+        limit.amount as f64,
         limit.window.millis() as f64,
-        limit.capacity().into(),
+        limit.capacity() as f64,
     )
 }
 
@@ -52,7 +52,7 @@ impl Bucket {
 
 impl Tally for Bucket {
     fn advance(&mut self, limit: &Limit, now: Millis) {
-        let drained = now.saturating_sub(self.at) as f64 * f64::from(limit.amount);
+        let drained = now.saturating_sub(self.at) as f64 * limit.amount as f64;
         // The limit may have been lowered. Other callers may wait longer than this one.
         let ceiling = ceiling(limit, if is_leaky(limit) { Limit::MAX_DELAY } else { 0 });
         *self = Self {
@@ -99,6 +99,6 @@ impl Tally for Bucket {
     }
 
     fn expiry(&self, limit: &Limit) -> Millis {
-        self.at + (self.level / f64::from(limit.amount.max(1))).ceil() as Millis
+        self.at + (self.level / limit.amount.max(1) as f64).ceil() as Millis
     }
 }

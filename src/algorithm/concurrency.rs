@@ -38,7 +38,7 @@ impl Tally for Concurrency {
     }
 
     fn remaining(&self, limit: &Limit) -> u64 {
-        u64::from(limit.amount).saturating_sub(self.leases.len() as u64)
+        limit.amount.saturating_sub(self.leases.len() as u64)
     }
 
     fn used(&self, _: &Limit, _: Millis) -> u64 {

@@ -130,7 +130,7 @@ impl Counter {
         } else {
             self.tally().remaining(limit)
         };
-        reading.remaining = remaining as u32;
+        reading.remaining = remaining;
         if reading.remaining < limit.capacity() {
             reading.reset = self.wait(limit, remaining + 1, now);
         }
@@ -139,6 +139,19 @@ impl Counter {
     /// The hits that count as of the last check, overdraft included.
     pub fn used(&mut self, limit: &Limit) -> u64 {
         self.tally().used(limit, 0)
+    }
+
+    /// For a calendar quota, the total of the period before.
+    pub fn previous(&self) -> u64 {
+        match &self.usage {
+            AnyTally::Fixed(tally) => tally.previous,
+            _ => 0,
+        }
+    }
+
+    /// It is kept only for that total.
+    pub fn is_history(&self, now: Millis) -> bool {
+        matches!(&self.usage, AnyTally::Fixed(tally) if tally.end <= now) && self.flags.is_none()
     }
 
     /// For a bucket, the one hit that stands for its level.
@@ -248,7 +261,10 @@ impl Counter {
             Action::Release { lease } if !self.holds(lease) => return false,
             Action::Release { lease } => self.tally().remove(limit, slot(lease), now),
             Action::Reset => {
-                *self = Self::new(limit.algorithm);
+                match &mut self.usage {
+                    AnyTally::Fixed(tally) => (tally.used, self.flags) = (0, None),
+                    _ => *self = Self::new(limit.algorithm),
+                }
                 self.tally().advance(limit, now);
             }
         }
@@ -307,7 +323,7 @@ impl Counter {
     }
 
     fn wait(&mut self, limit: &Limit, cost: u64, now: Millis) -> Millis {
-        let turn = if cost > limit.capacity().into() {
+        let turn = if cost > limit.capacity() {
             // Its turn never comes. One window is the least misleading time to give.
             limit.max_delay() + limit.window.millis()
         } else {
@@ -339,7 +355,7 @@ impl Counter {
     }
 
     fn strike(&mut self, limit: &Limit, penalty: Penalty, count: u64, now: Millis) -> Standing {
-        let tolerance = Limit::new(Algorithm::SlidingWindow, penalty.after, limit.window);
+        let tolerance = Limit::new(Algorithm::SlidingWindow, penalty.after.into(), limit.window);
         let state = &mut self.flags.get_or_insert_default().penalty;
         state.strikes.advance(&tolerance, now);
         state.strikes.add(&tolerance, Hit::new(count, now), now);

@@ -8,6 +8,8 @@ use crate::model::{Millis, Unit};
 pub const WATCH: Millis = 15 * Unit::Minute.millis();
 /// A cost and a time share one stored field. This is above any cost, and long past as a time.
 const EARLIEST_TIME: u64 = 1 << 40;
+/// So that a cost fits that field, all greater ones count as this.
+const DEAREST: u64 = 1 << 32;
 
 /// Admitted calls of at most this cost, whose reports may still come.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,11 +65,12 @@ impl Credit {
     }
 
     pub(super) fn covers(&self, cost: u64) -> bool {
-        self.calls > 0 && cost > self.cost
+        self.calls > 0 && cost.min(DEAREST) > self.cost
     }
 
     /// Dearer calls that may be reports each take a credit, and any other call earns one.
     pub(super) fn admit(&mut self, cost: u64, mut calls: u16, may_be_reports: bool, now: Millis) {
+        let cost = cost.min(DEAREST);
         if may_be_reports && cost > self.cost {
             let taken = calls.min(self.calls);
             self.calls -= taken;

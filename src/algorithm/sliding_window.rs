@@ -52,7 +52,7 @@ impl Tally for SlidingWindow {
     }
 
     fn wait(&self, limit: &Limit, cost: u64, now: Millis) -> Millis {
-        let mut excess = (self.total + cost).saturating_sub(limit.amount.into());
+        let mut excess = (self.total + cost).saturating_sub(limit.amount);
         let mut free_at = now;
         for &(at, count) in &self.log {
             if excess == 0 {
@@ -116,7 +116,7 @@ impl Tally for SlidingWindow {
     }
 
     fn remaining(&self, limit: &Limit) -> u64 {
-        u64::from(limit.amount).saturating_sub(self.total)
+        limit.amount.saturating_sub(self.total)
     }
 
     fn used(&self, _: &Limit, since: Millis) -> u64 {

@@ -85,9 +85,10 @@ impl<'a> HttpRequest<'a> {
         // Or a stranger could use up a limit that paying callers share.
         if matches!(caller, Caller::Refused | Caller::Preflight) {
             descriptors.retain_mut(|descriptor| {
-                let is_own = rules
-                    .find(Some(domain), descriptor)
-                    .is_per_address(domain, descriptor);
+                let found = rules.find(Some(domain), descriptor);
+                let mut limits = found.rule.effect.limits.iter().map(Some);
+                let is_own = found.is_per_address(domain, descriptor, None)
+                    && limits.all(|limit| found.is_per_address(domain, descriptor, limit));
                 if !is_own {
                     descriptor.hits = Hits::Spend(0);
                 }

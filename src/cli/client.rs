@@ -1,4 +1,4 @@
-//! The commands that talk to a running Weir.
+//! The way to a running Weir.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::ExitCode;
@@ -7,14 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use reqwest::blocking::{Client, RequestBuilder, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::compat;
-use super::output::{self, Format, table};
-use crate::counters::BackendStatus;
+use super::output::Format;
 use crate::net::Address;
-use crate::rules::Explanation;
-use crate::server::{InspectRequest, Top};
-use crate::telemetry::Ranked;
 
 #[derive(clap::Args)]
 pub struct AdminOptions {
@@ -35,16 +33,7 @@ pub struct AdminOptions {
     )]
     admin_token: Option<String>,
     #[command(flatten)]
-    format: Format,
-}
-
-#[derive(clap::Args)]
-pub struct DescriptorOptions {
-    domain: String,
-    /// key=value,key=value
-    descriptor: String,
-    #[command(flatten)]
-    admin: AdminOptions,
+    pub format: Format,
 }
 
 #[derive(clap::Args)]
@@ -101,82 +90,25 @@ fn call(
 }
 
 impl AdminOptions {
-    fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
-        self.admin_token
-            .iter()
-            .fold(request, |request, token| request.bearer_auth(token.trim()))
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        self.ask(Method::GET, name, |request| request)
     }
-}
 
-pub fn about(
-    action: &str,
-    DescriptorOptions {
-        domain,
-        descriptor,
-        admin,
-    }: DescriptorOptions,
-) -> Result<ExitCode> {
-    let ask = |request| {
-        admin
-            .authorize(request)
-            .json(&InspectRequest { domain, descriptor })
-    };
-    let explanation: Explanation =
-        call(&admin.admin, Method::POST, &format!("/api/{action}"), ask)?.json()?;
-    admin
-        .format
-        .print(&explanation, output::explanation, explanation.matched)
-}
+    pub fn post<T: DeserializeOwned>(&self, name: &str, body: &impl Serialize) -> Result<T> {
+        self.ask(Method::POST, name, |request| request.json(body))
+    }
 
-pub fn top(admin: &AdminOptions) -> Result<ExitCode> {
-    let top: Top = call(&admin.admin, Method::GET, "/api/top", |request| {
-        admin.authorize(request)
-    })?
-    .json()?;
-    let section = |(count, ranking): (&str, &Vec<Ranked>)| {
-        let rows = ranking.iter().map(|Ranked { count, label }| {
-            [
-                count.to_string(),
-                label.domain.clone(),
-                label.rule.clone(),
-                label.descriptor.clone(),
-            ]
-        });
-        let header = [count, "DOMAIN", "RULE", "DESCRIPTOR"].map(String::from);
-        if ranking.is_empty() {
-            format!("{count}  none")
-        } else {
-            table([header].into_iter().chain(rows))
-        }
-    };
-    let in_words = |top: &Top| {
-        let rankings = [
-            ("DENIED", &top.most_denied),
-            ("CALLS", &top.most_active),
-            ("UNMATCHED", &top.unmatched),
-        ];
-        let troubles = top.redis.iter().filter_map(trouble);
-        troubles
-            .chain(rankings.map(section))
-            .collect::<Vec<_>>()
-            .join("\n\n")
-    };
-    admin.format.print(&top, in_words, true)
-}
-
-fn trouble(
-    BackendStatus {
-        name,
-        mistake,
-        failure,
-        ..
-    }: &BackendStatus,
-) -> Option<String> {
-    match (mistake, failure) {
-        (Some(cause), _) => Some(format!(
-            "{name} has never answered. This is a mistake in Weir's settings, and not an outage: {cause}"
-        )),
-        (None, cause) => Some(format!("{name} is down: {}", cause.as_ref()?)),
+    fn ask<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        name: &str,
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<T> {
+        let authorize = |request: RequestBuilder| match &self.admin_token {
+            Some(token) => fill(request.bearer_auth(token.trim())),
+            None => fill(request),
+        };
+        Ok(call(&self.admin, method, &format!("/api/{name}"), authorize)?.json()?)
     }
 }
 

@@ -64,7 +64,7 @@ struct ExplainedRequest {
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let rules = options.rules.load()?;
     if let Some(descriptor) = options.descriptor {
-        let (explanation, _) = rules.explain(&options.domain, &descriptor, None);
+        let explanation = rules.explain(&options.domain, &descriptor);
         return options
             .format
             .print(&explanation, output::explanation, true);
@@ -141,7 +141,7 @@ fn explain_request(
         descriptors: authz
             .descriptors
             .iter()
-            .map(|descriptor| rules.explain(&authz.domain, descriptor, None).0)
+            .map(|descriptor| rules.explain(&authz.domain, descriptor))
             .collect(),
     })
 }

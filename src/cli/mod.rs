@@ -6,10 +6,13 @@ mod compat;
 mod explain;
 mod offline;
 mod output;
+mod overrides;
 mod replay;
 mod serve;
 mod setup;
 mod test;
+mod top;
+mod usage;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -58,15 +61,27 @@ enum Command {
     /// Show whom a change of rules would hit, from an audit log
     #[command(after_help = examples!("replay audit.log --rules config/", "replay a.log b.log --rules next/ --max-calls 0.1%"))]
     Replay(replay::Options),
-    /// Show what a descriptor has left, on a running Weir
+    /// Show who is denied, and by which limit, on every replica
+    #[command(after_help = examples!("top", "top tenant=acme", "top --json"))]
+    Top(top::Options),
+    /// Show what a descriptor has used and has left, on a running Weir
     #[command(after_help = examples!("usage api user=ann", "usage api user=ann --json --admin 127.0.0.1:6070"))]
-    Usage(client::DescriptorOptions),
-    /// Forget a descriptor's usage and penalties, on every replica
-    #[command(after_help = examples!("reset api path=/login,user=ann"))]
-    Reset(client::DescriptorOptions),
-    /// List the keys most denied and most active in the last two minutes
-    #[command(after_help = examples!("top", "top --json"))]
-    Top(client::AdminOptions),
+    Usage(usage::Options),
+    /// Forget a descriptor's usage and penalties, but not its quotas, on every replica
+    #[command(after_help = examples!("reset api path=/login,user=ann", "reset api tenant=acme --limit monthly"))]
+    Reset(usage::ResetOptions),
+    /// Change one limit for one caller, for a time
+    #[command(after_help = examples!("override api tenant=acme --limit rate --amount 900 --for 2d --reason launch"))]
+    Override(overrides::OverrideOptions),
+    /// Refuse every call that has these entries, for a time
+    #[command(after_help = examples!("block api tenant=evil --for 1h --reason scraping"))]
+    Block(overrides::BlockOptions),
+    /// List the overrides and blocks in force
+    #[command(after_help = examples!("overrides", "overrides --json"))]
+    Overrides(client::AdminOptions),
+    /// End the block and the overrides that commands have set for these entries
+    #[command(after_help = examples!("lift api tenant=evil", "lift api tenant=acme --limit rate"))]
+    Lift(overrides::LiftOptions),
     /// Make an API key, and its line for the rules
     #[command(after_help = examples!("keygen --account acme --plan pro --id ci"))]
     Keygen(setup::KeygenOptions),
@@ -94,9 +109,13 @@ pub fn run() -> ExitCode {
         Command::Explain(options) => explain::run(options),
         Command::Test(options) => test::run(options),
         Command::Replay(options) => replay::run(options),
-        Command::Usage(options) => client::about("usage", options),
-        Command::Reset(options) => client::about("reset", options),
-        Command::Top(options) => client::top(&options),
+        Command::Top(options) => top::run(options),
+        Command::Usage(options) => usage::usage(options),
+        Command::Reset(options) => usage::reset(options),
+        Command::Override(options) => overrides::set(options),
+        Command::Block(options) => overrides::block(options),
+        Command::Overrides(options) => overrides::list(&options),
+        Command::Lift(options) => overrides::lift(options),
         Command::Keygen(options) => setup::keygen(options),
         Command::Health(options) => client::health(&options),
         Command::Schema => print(format_args!("{:#}", rules::schema::json_schema())),

@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::io::{ErrorKind, Write, stdout};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-use crate::rules::{Explanation, LimitSummary};
+use crate::overrides::OverrideSummary;
+use crate::rules::{Explanation, LimitSummary, printable};
 
 /// Unlike `println!`, it takes a reader that stops early, such as `head`, in its stride.
 pub fn print(text: impl Display) -> anyhow::Result<ExitCode> {
@@ -64,6 +66,7 @@ pub fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) 
 pub fn explanation(explanation: &Explanation) -> String {
     let Explanation {
         descriptor,
+        counted_as,
         matched,
         summary,
         rule,
@@ -71,6 +74,12 @@ pub fn explanation(explanation: &Explanation) -> String {
         ..
     } = explanation;
     let mut facts = vec![("Descriptor", descriptor.clone())];
+    facts.extend(counted_as.clone().map(|normal| ("Counted as", normal)));
+    let logged_as = explanation
+        .logged_as
+        .as_ref()
+        .filter(|shown| *shown != counted_as.as_ref().unwrap_or(descriptor));
+    facts.extend(logged_as.map(|shown| ("Logged as", shown.clone())));
     facts.extend((!matched).then(|| ("No rule", summary.clone())));
     let heading = if *matched { "Rule" } else { "Nearest rule" };
     facts.extend(
@@ -79,40 +88,84 @@ pub fn explanation(explanation: &Explanation) -> String {
     );
     facts.extend((*matched && limits.is_empty()).then(|| ("Effect", summary.clone())));
     let facts = table(facts.into_iter().map(|(name, fact)| [name.into(), fact]));
-    if limits.is_empty() {
-        return facts;
-    }
-    let columns = if limits[0].remaining.is_some() { 6 } else { 4 };
+    let sections = [
+        Some(facts),
+        limit_table(limits),
+        overrides(&explanation.overrides),
+    ];
+    sections
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("\n\n")
+}
+
+fn limit_table(limits: &[LimitSummary]) -> Option<String> {
+    let columns = match limits.first()?.remaining {
+        None => 4,
+        Some(_) if limits.iter().all(|limit| limit.last_period.is_none()) => 7,
+        Some(_) => 8,
+    };
     let header = [
         "LIMIT",
         "NAME",
         "ON STORE FAILURE",
         "COUNTER",
+        "USED",
         "LEFT",
         "MORE IN",
-    ]
-    .map(String::from);
-    let rows = [header].into_iter().chain(limits.iter().map(row));
-    format!(
-        "{facts}\n\n{}",
-        table(rows.map(|row| row.into_iter().take(columns)))
-    )
+        "LAST PERIOD",
+    ];
+    let rows = [header.map(String::from)]
+        .into_iter()
+        .chain(limits.iter().map(row));
+    Some(table(rows.map(|row| row.into_iter().take(columns))))
 }
 
-fn row(limit: &LimitSummary) -> [String; 6] {
-    let reset = limit
-        .reset_seconds
-        .filter(|seconds| *seconds > 0)
-        .map(std::time::Duration::from_secs);
+fn row(limit: &LimitSummary) -> [String; 8] {
+    let reset = limit.reset_seconds.filter(|seconds| *seconds > 0);
     [
         limit.limit.clone(),
-        limit.name.clone().unwrap_or_else(|| "-".into()),
+        or_dash(limit.name.as_ref()),
         limit.on_store_failure.clone(),
         limit.counter.clone(),
-        limit.remaining.unwrap_or_default().to_string(),
-        reset.map_or_else(
-            || "-".into(),
-            |reset| humantime::format_duration(reset).to_string(),
-        ),
+        or_dash(limit.used),
+        or_dash(limit.remaining),
+        or_dash(reset.map(|seconds| humantime::format_duration(Duration::from_secs(seconds)))),
+        or_dash(limit.last_period),
     ]
+}
+
+/// `None` if there are none.
+pub fn overrides(overrides: &[OverrideSummary]) -> Option<String> {
+    let header = [
+        "OVERRIDE", "DOMAIN", "LIMIT", "EFFECT", "UNTIL", "FROM", "REASON",
+    ]
+    .map(String::from);
+    let row = |each: &OverrideSummary| {
+        let OverrideSummary {
+            domain,
+            descriptor,
+            limit,
+            effect,
+            until,
+            reason,
+            source,
+        } = each;
+        [
+            Some(descriptor),
+            Some(domain),
+            limit.as_ref(),
+            Some(effect),
+            until.as_ref(),
+            Some(source),
+            reason.as_ref(),
+        ]
+        .map(|text| or_dash(text.map(|text| printable(text.as_bytes()))))
+    };
+    (!overrides.is_empty()).then(|| table([header].into_iter().chain(overrides.iter().map(row))))
+}
+
+fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
 }

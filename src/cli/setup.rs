@@ -99,7 +99,7 @@ pub fn keygen(
         .collect();
     let line = format!("- {{{}}}", fields.join(", "));
     let words = format!(
-        "The key, which is shown only now:\n  {key}\n\nIts line, for authz.api_keys.keys:\n  {line}"
+        "The key, which is shown only now:\n  {key}\n\nIts line, for authz.api_keys.keys:\n      {line}"
     );
     format.print(
         &json!({"key": key, "sha256": sha256, "yaml": line}),

@@ -8,21 +8,50 @@ use tokio::time::{sleep, timeout};
 use super::entry::{Debt, Entry};
 use super::heartbeat::RESET_POLL;
 use super::on_redis::RedisCounters;
-use super::redis::CheckGroup;
-use crate::model::{Action, Check, Millis, Reading};
+use super::redis::{CheckGroup, Reply, Shown};
+use crate::model::{Action, Check, Limit, Millis, Reading};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A counter, with what no call needs to know of it.
+#[derive(Clone, Copy)]
+pub struct Inspected {
+    pub reading: Reading,
+    /// It may be more than the limit.
+    pub used: u64,
+    /// For a calendar quota, the total of the period before.
+    pub previous: u64,
+}
+
+impl Inspected {
+    fn from_reply(Reply { reading, shown }: &Reply, limit: &Limit) -> Self {
+        let (used, previous) = match shown {
+            Shown::Counter(counter) => (
+                counter.hits.iter().map(|hit| hit.cost).sum(),
+                counter.previous,
+            ),
+            _ => (limit.capacity().saturating_sub(reading.remaining), 0),
+        };
+        Self {
+            reading: *reading,
+            used,
+            previous,
+        }
+    }
+}
+
 impl RedisCounters {
     /// With no fallback: `None` if Redis does not answer.
-    pub async fn ask_directly(self: &Arc<Self>, checks: &[Check]) -> Option<Vec<Reading>> {
+    pub async fn ask_directly(self: &Arc<Self>, checks: &[Check]) -> Option<Vec<Inspected>> {
         let mut readings = Vec::new();
         for check in checks {
             let at = self.replica.locate(check.key, &check.limit);
             self.write_ahead(at);
-            let mut sent = self.clients[at.backend].send(CheckGroup::new([*check].into()));
+            let mut group = CheckGroup::new([*check].into());
+            group.is_inspection = true;
+            let mut sent = self.clients[at.backend].send(group);
             let reply = timeout(TIMEOUT, sent.replies()).await.ok()?.ok()?.pop()?;
-            readings.push(reply.reading);
+            readings.push(Inspected::from_reply(&reply, &check.limit));
             let now = self.now(at);
             self.update(at, now, |entry: &mut Entry| {
                 if check.action == Action::Reset {

@@ -1,5 +1,6 @@
 //! Counters that live in this process alone.
 
+use super::Inspected;
 use super::overflow::Overflow;
 use super::table::{Budget, Evict, ShardGuard, Table, Value, Worth, fullness};
 use crate::algorithm::Counter;
@@ -24,8 +25,8 @@ impl MemoryCounters {
         }
     }
 
-    pub fn decide(&self, checks: &[Check]) -> Few<Count> {
-        let readings = self.table.decide(checks);
+    pub fn decide(&self, checks: &[Check], is_denied: bool) -> Few<Count> {
+        let readings = self.table.decide_call(checks, is_denied);
         let mut counts = Few::with_capacity(checks.len());
         let mut has_overflowed = false;
         for (check, reading) in checks.iter().zip(&readings) {
@@ -41,7 +42,7 @@ impl MemoryCounters {
                 self.overflow.release(check);
             }
         }
-        if has_overflowed && !super::is_admitted(checks, &counts) {
+        if has_overflowed && (is_denied || !super::is_admitted(checks, &counts)) {
             for ((check, count), own) in checks.iter().zip(&mut counts).zip(&readings) {
                 self.take_back(check, count, own.is_some());
             }
@@ -94,6 +95,24 @@ impl CounterTable {
 
     /// A check has no reading if it fits, but there is no room for its counter.
     pub fn decide(&self, checks: &[Check]) -> Few<Option<Reading>> {
+        self.decide_call(checks, false)
+    }
+
+    pub fn inspect(&self, check: &Check) -> Option<Inspected> {
+        let reading = self.decide(&[*check])[0]?;
+        let mut shard = self.table.lock(check.key);
+        let totals = |stored: &mut StoredCounter| {
+            (stored.counter.used(&check.limit), stored.counter.previous())
+        };
+        let (used, previous) = shard.get_mut(check.key).map(totals).unwrap_or_default();
+        Some(Inspected {
+            reading,
+            used,
+            previous,
+        })
+    }
+
+    fn decide_call(&self, checks: &[Check], is_denied: bool) -> Few<Option<Reading>> {
         let mut indexes: Few<usize> = checks
             .iter()
             .map(|check| self.table.shard_index(check.key))
@@ -116,12 +135,13 @@ impl CounterTable {
                 None => Counter::new(check.limit.algorithm).assess(check, now),
             });
         }
-        let admitted = admits(
-            checks
-                .iter()
-                .zip(&readings)
-                .map(|(check, reading)| (check.role, reading.fits())),
-        );
+        let admitted = !is_denied
+            && admits(
+                checks
+                    .iter()
+                    .zip(&readings)
+                    .map(|(check, reading)| (check.role, reading.fits())),
+            );
         let mut settled = Few::with_capacity(checks.len());
         for (check, reading) in checks.iter().zip(readings) {
             settled.push(self.settle(&mut shards[shard_of(check)], check, reading, admitted));
@@ -188,8 +208,9 @@ impl Value for StoredCounter {
         self.expiry > now
     }
 
-    fn worth(&self, _: Millis) -> Worth {
+    fn worth(&self, now: Millis) -> Worth {
         match self.fullness {
+            _ if self.counter.is_history(now) => Worth::PartlyUsed(0),
             u16::MAX => Worth::Spent { until: self.expiry },
             part => Worth::PartlyUsed(part),
         }

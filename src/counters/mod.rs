@@ -2,6 +2,7 @@
 
 mod backend;
 mod call;
+mod commands;
 mod entry;
 mod heartbeat;
 mod inspect;
@@ -9,6 +10,7 @@ mod leases;
 mod memory;
 mod on_redis;
 mod overflow;
+mod questions;
 pub mod redis;
 mod returns;
 mod secret;
@@ -23,10 +25,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 pub use self::backend::{BackendKind, BackendStatus};
+use self::commands::CommandStore;
+pub use self::commands::{MAX_COMMANDS, MAX_DURATION};
 pub use self::heartbeat::Domains;
+pub use self::inspect::Inspected;
 use self::memory::CounterTable;
 pub use self::memory::MemoryCounters;
 use self::on_redis::RedisCounters;
@@ -35,7 +41,7 @@ use self::redis::RedisSettings;
 pub use self::secret::SharedSecret;
 use self::table::{Budget, Evict};
 pub use self::write_back::Backlog;
-use crate::model::{Action, Check, Clock, Count, FailurePolicy, Few, Millis, Reading, admits};
+use crate::model::{Action, Check, Clock, Count, FailurePolicy, Few, Millis, admits};
 
 /// What `max_counters` allows for each, on average. A counter with one hit takes half of it.
 const BYTES_PER_COUNTER: usize = 256;
@@ -85,6 +91,8 @@ pub struct Call<'a> {
     pub checks: &'a [Check],
     /// One for each check.
     pub policies: &'a [FailurePolicy],
+    /// Whatever the checks say.
+    pub is_denied: bool,
 }
 
 /// One thread's way to the counters.
@@ -92,6 +100,9 @@ pub struct Counters {
     store: Store,
     settings: CounterSettings,
     next_lease: AtomicU64,
+    commands: Arc<CommandStore>,
+    /// For those that this thread has put to the other replicas.
+    questions: Semaphore,
 }
 
 enum Store {
@@ -114,7 +125,7 @@ impl Counters {
         } else {
             Store::Redis(RedisCounters::start(settings.clone(), backends).await)
         };
-        Self::new(store, settings)
+        Self::new(store, settings, Arc::default())
     }
 
     /// The same counters, with connections of their own on the current runtime.
@@ -123,16 +134,18 @@ impl Counters {
             Store::Memory(memory) => Store::Memory(memory.clone()),
             Store::Redis(redis) => Store::Redis(redis.for_this_thread()),
         };
-        Self::new(store, self.settings.clone())
+        Self::new(store, self.settings.clone(), self.commands.clone())
     }
 
-    fn new(store: Store, settings: CounterSettings) -> Self {
+    fn new(store: Store, settings: CounterSettings, commands: Arc<CommandStore>) -> Self {
         // At random, so that threads seldom use the same numbers at the same time.
         let next_lease = AtomicU64::new(rand::random());
         Self {
             store,
             settings,
             next_lease,
+            commands,
+            questions: Semaphore::new(questions::MAX_QUESTIONS),
         }
     }
 
@@ -140,7 +153,7 @@ impl Counters {
     pub async fn decide(&self, call: Call<'_>, deadline: Instant) -> Few<Count> {
         match &self.store {
             _ if call.checks.is_empty() => Few::new(),
-            Store::Memory(memory) => memory.decide(call.checks),
+            Store::Memory(memory) => memory.decide(call.checks, call.is_denied),
             Store::Redis(redis) => redis.decide(call, deadline).await,
         }
     }
@@ -165,9 +178,12 @@ impl Counters {
     }
 
     /// For operators: peeks at counters or resets them. `None` if Redis does not answer.
-    pub async fn inspect(&self, checks: &[Check]) -> Option<Vec<Reading>> {
+    pub async fn inspect(&self, checks: &[Check]) -> Option<Vec<Inspected>> {
         match &self.store {
-            Store::Memory(memory) => memory.table.decide(checks).into_iter().collect(),
+            Store::Memory(memory) => checks
+                .iter()
+                .map(|check| memory.table.inspect(check))
+                .collect(),
             Store::Redis(redis) => {
                 let readings = redis.ask_directly(checks).await?;
                 if checks.iter().any(|check| check.action == Action::Reset) {
@@ -181,12 +197,13 @@ impl Counters {
     /// The work between calls, for one thread of the process. It never ends.
     pub async fn run_upkeep(&self, domains: impl Fn() -> Domains + Sync) {
         match &self.store {
-            Store::Memory(_) => std::future::pending().await,
+            Store::Memory(_) => self.keep_following_commands().await,
             Store::Redis(redis) => {
                 tokio::join!(
                     redis.keep_writing(),
                     redis.keep_beating(&domains),
-                    redis.keep_agreeing_on_secret()
+                    redis.keep_agreeing_on_secret(),
+                    self.keep_following_commands()
                 );
             }
         }

@@ -67,13 +67,14 @@ impl Overflow {
         match &mut shared.action {
             &mut Action::Watch { room } => shared.action = Action::Peek { room },
             _ if limit.algorithm == Algorithm::Concurrency => {
-                limit.amount = limit.amount.div_ceil(replicas);
+                limit.amount = limit.amount.div_ceil(replicas.into());
                 // A lease does not know the amount.
                 capacity = 0;
             }
             Action::Spend { cost, .. } => {
-                *cost = (*cost * u64::from(replicas))
-                    .min(capacity.into())
+                *cost = cost
+                    .saturating_mul(replicas.into())
+                    .min(capacity)
                     .max(*cost);
             }
             _ => {}

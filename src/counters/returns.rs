@@ -62,7 +62,7 @@ impl Counters {
     /// For checks that decide nothing.
     pub(crate) async fn apply(&self, domain: &[u8], checks: &[Check], deadline: Instant) {
         match &self.store {
-            Store::Memory(memory) => drop(memory.decide(checks)),
+            Store::Memory(memory) => drop(memory.decide(checks, false)),
             Store::Redis(redis) => redis.apply(domain, checks, deadline).await,
         }
     }
@@ -85,6 +85,7 @@ impl RedisCounters {
         let policies: &Few<_> = &smallvec![FailurePolicy::Local; checks.len()];
         self.decide(
             Call {
+                is_denied: false,
                 domain,
                 checks,
                 policies,

@@ -237,7 +237,7 @@ impl<V: Value> ShardGuard<'_, V> {
 }
 
 /// How much of `capacity` is used, out of `u16::MAX`.
-pub(super) fn fullness(remaining: u32, capacity: u32) -> u16 {
-    let left = (u64::from(remaining) * u64::from(u16::MAX)).div_ceil(capacity.max(1).into());
+pub(super) fn fullness(remaining: u64, capacity: u64) -> u16 {
+    let left = (u128::from(remaining) * u128::from(u16::MAX)).div_ceil(capacity.max(1).into());
     u16::MAX.saturating_sub(left as u16)
 }

@@ -3,6 +3,7 @@
 #[path = "../../tests/weir/support/random.rs"]
 mod random;
 
+use std::num::NonZeroU8;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -17,7 +18,7 @@ use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapsho
 use super::table::{Budget, Evict};
 use crate::algorithm::Counter;
 use crate::model::{
-    Action, Algorithm, Charging, Check, Clock, CounterKey, Limit, MAX_COST, Millis, Penalty,
+    Action, Algorithm, Calendar, Charging, Check, Clock, CounterKey, Limit, Millis, Penalty,
     Reading, Role, Unit, Unmarked, Window,
 };
 
@@ -38,7 +39,7 @@ fn any_limit(random: &mut SmallRng, window: Window) -> Limit {
     let algorithm = match random.random_range(0..6) {
         0 => Algorithm::FixedWindow,
         1 => Algorithm::TokenBucket {
-            burst: amount * random.random_range(1..4),
+            burst: amount as u32 * random.random_range(1..4),
         },
         2 => Algorithm::LeakyBucket {
             max_delay: pick(random, &[0, 500]),
@@ -50,10 +51,23 @@ fn any_limit(random: &mut SmallRng, window: Window) -> Limit {
         after: pick(random, &[1, 4, 200]),
         block: window.millis() / 3,
     };
-    Limit {
+    let mut limit = Limit {
         penalty: random.random_bool(0.3).then_some(penalty),
         ..Limit::new(algorithm, amount, window)
+    };
+    if algorithm == Algorithm::FixedWindow {
+        limit.amount = pick(random, &[amount, amount, algorithm.max_amount()]);
+        let calendar = Calendar {
+            time_zone: pick(random, &["Europe/Berlin", "America/Santiago", ""])
+                .parse()
+                .ok(),
+            reset_day: NonZeroU8::new(pick(random, &[0, 3, 31])),
+        };
+        if calendar.misfit(window).is_none() {
+            limit.calendar = calendar;
+        }
     }
+    limit
 }
 
 fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -> Action {
@@ -62,7 +76,7 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
     let at = now + 1 - random.random_range(0..=window) / pick(random, &[1, 50]);
     let mut cost = pick(random, &[1, 1, 1, 1, 2, 7, 100]);
     if random.random_bool(0.01) {
-        cost = MAX_COST;
+        cost = pick(random, &[limit.max_cost(), limit.max_cost() / 3]);
     }
     let weight = pick(random, &[1, 1, 2]);
     let kind = Unmarked {
@@ -120,7 +134,7 @@ fn any_action(random: &mut SmallRng, limit: &Limit, now: Millis, always: bool) -
 }
 
 /// What is left of a counter that is rebuilt from the snapshot.
-fn remaining_in(snapshot: &Snapshot, limit: &Limit, now: Millis) -> u32 {
+fn remaining_in(snapshot: &Snapshot, limit: &Limit, now: Millis) -> u64 {
     let mut counter = Counter::new(limit.algorithm);
     for hit in &snapshot.hits {
         let action = match limit.algorithm {
@@ -253,7 +267,7 @@ async fn the_lua_agrees_with_the_rust() {
                     if let Shown::Counter(snapshot) = reply.shown {
                         let rebuilt = remaining_in(&snapshot, &check.limit, now);
                         let is_close = rebuilt.abs_diff(expected.remaining)
-                            <= u32::from(check.limit.is_bucket());
+                            <= u64::from(check.limit.is_bucket());
                         snapshots += usize::from(is_close);
                         assert!(
                             is_close || rebuilt * 64 >= check.limit.capacity() * 63,

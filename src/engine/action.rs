@@ -1,6 +1,6 @@
 //! What a descriptor's hits ask of one limit.
 
-use crate::model::{Action, Algorithm, Charging, Hits, Lease, MAX_COST, Request, Unmarked};
+use crate::model::{Action, Algorithm, Charging, Hits, Lease, Limit, Request, Unmarked};
 use crate::rules::RuleLimit;
 
 /// What a call can have to do with a cost that is reported after the response.
@@ -36,12 +36,16 @@ impl Reporting {
 pub(super) fn action(
     hits: Hits,
     room: u64,
-    limit: &RuleLimit,
+    written: &RuleLimit,
+    limit: &Limit,
     reporting: Reporting,
     lease_id: impl FnOnce() -> u64,
 ) -> Option<Action> {
-    let weigh = |hits: u64| hits.saturating_mul(limit.cost.into()).min(MAX_COST);
-    let holds_slots = limit.limit.algorithm == Algorithm::Concurrency;
+    let weigh = |hits: u64| {
+        hits.saturating_mul(written.cost.into())
+            .min(limit.max_cost())
+    };
+    let holds_slots = limit.algorithm == Algorithm::Concurrency;
     let hits = match hits {
         // Envoy sends a release after a 429 too, so a slot is only given back by its lease.
         Hits::Refund(_) if holds_slots => return None,
@@ -51,16 +55,16 @@ pub(super) fn action(
                 at: None,
             });
         }
-        Hits::Unstated => limit.reserve.unwrap_or(1).into(),
+        Hits::Unstated => written.reserve.unwrap_or(1).into(),
         Hits::Inherited(hits) | Hits::Spend(hits) => hits,
     };
-    let lease = if limit.needs_lease() { lease_id() } else { 0 };
+    let lease = if written.needs_lease() { lease_id() } else { 0 };
     let charging = match reporting {
-        _ if limit.charge_always => Charging::Always,
-        _ if limit.takes_no_reports || holds_slots => Charging::IfAdmitted,
+        _ if written.charge_always => Charging::Always,
+        _ if written.takes_no_reports || holds_slots => Charging::IfAdmitted,
         Reporting::Never => Charging::IfAdmitted,
         _ => Charging::Unmarked(Unmarked {
-            weight: limit.cost,
+            weight: written.cost,
             may_be_report: reporting == Reporting::MayBe,
         }),
     };

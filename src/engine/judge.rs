@@ -15,6 +15,9 @@ use crate::rules::Rules;
 /// The breaker probes ten times a second, so the next second is as good as any.
 const RETRY_WHEN_UNAVAILABLE: Millis = 1000;
 
+/// Stands for the rule, where a block refuses a call.
+pub const BLOCKED: &str = "(blocked)";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Undecided {
     /// The call is past the limits of size.
@@ -36,6 +39,7 @@ impl Undecided {
 /// One limit, and how it came out.
 #[derive(Clone, Copy)]
 struct Finding<'a> {
+    index: u16,
     part: &'a Part<'a>,
     check: &'a Check,
     count: &'a Count,
@@ -44,8 +48,11 @@ struct Finding<'a> {
 /// The decision, and how long to hold it.
 pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
     let roles = plan.checks.iter().map(|check| check.role);
-    let admitted = !plan.is_rejected() && admits(roles.zip(counts.iter().map(Count::fits)));
-    let findings = plan.parts.iter().map(|part| Finding {
+    let admitted = !plan.is_rejected()
+        && !plan.is_blocked
+        && admits(roles.zip(counts.iter().map(Count::fits)));
+    let findings = plan.parts.iter().zip(0..).map(|(part, index)| Finding {
+        index,
         part,
         check: &plan.checks[part.check],
         count: &counts[part.check],
@@ -124,13 +131,16 @@ pub fn refuse(rules: &Rules, reason: Undecided, descriptors: usize) -> Decision 
 }
 
 fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
-    let uncounted = plan.items.iter().map(|item| match item.reject {
-        Some(Role::Shadow) => Outcome::Shadow,
-        Some(_) => Outcome::Denied,
-        None if item.found.rule.effect.unlimited => Outcome::Unlimited,
-        None if item.found.matched || item.returns_lease => Outcome::Allowed,
-        None => Outcome::Unmatched,
-    });
+    let uncounted =
+        plan.items.iter().map(
+            |item| match item.reject.into_iter().chain(item.block).min() {
+                Some(Role::Shadow) => Outcome::Shadow,
+                Some(_) => Outcome::Denied,
+                None if item.found.rule.effect.unlimited => Outcome::Unlimited,
+                None if item.found.matched || item.returns_lease => Outcome::Allowed,
+                None => Outcome::Unmatched,
+            },
+        );
     let mut statuses: Few<Status> = uncounted.map(Status::from).collect();
     for limits in findings.chunk_by(|a, b| a.part.item == b.part.item) {
         let status = &mut statuses[limits[0].part.item];
@@ -149,61 +159,96 @@ fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
             .iter()
             .min_by_key(|finding| (finding.part.role == Role::Shadow, finding.tightness()));
         status.usage = shown.and_then(Finding::usage);
+        if status.outcome >= Outcome::Shadow {
+            let unfit = limits.iter().filter(|finding| !finding.count.fits());
+            let gravest =
+                unfit.max_by_key(|finding| (finding.part.role != Role::Shadow, finding.severity()));
+            status.objection =
+                gravest.and_then(|finding| Some((finding.index, finding.verdict()?)));
+        }
+    }
+    if plan.is_blocked {
+        for (item, status) in plan.items.iter().zip(&mut statuses) {
+            // Envoy makes headers of it, which must not promise room.
+            status
+                .usage
+                .take_if(|_| item.block.is_some() && status.objection.is_none());
+            status.is_over |= item.block.is_some();
+        }
     }
     statuses
 }
 
-/// The gravest objection among these limits and the `reject` rules, with the longest wait of them all.
+/// The gravest objection among these limits, the blocks and the `reject` rules, with the longest
+/// wait of them all.
 fn refusal<'a>(
     plan: &Plan,
     findings: impl Iterator<Item = &'a Finding<'a>>,
     shadow: bool,
 ) -> (Option<Refusal>, Option<Usage>) {
-    let rules_version = || plan.rules.version.clone();
-    if let Some(item) = plan.items.iter().find(|item| {
-        item.reject
-            .is_some_and(|role| shadow == (role == Role::Shadow))
-    }) {
-        let (verdict, rule) = (Verdict::Unauthenticated, item.found.rule.label.clone());
+    let refusal = |verdict, rule, retry_after| {
+        Some(Refusal {
+            verdict,
+            rule,
+            rules_version: plan.rules.version.clone(),
+            retry_after,
+            shadow,
+        })
+    };
+    let holds = |role: Option<Role>| role.is_some_and(|role| shadow == (role == Role::Shadow));
+    if let Some(item) = plan.items.iter().find(|item| holds(item.reject)) {
         return (
-            Some(Refusal {
-                verdict,
-                rule,
-                rules_version: rules_version(),
-                retry_after: None,
-                shadow,
-            }),
+            refusal(
+                Verdict::Unauthenticated,
+                item.found.rule.label.clone(),
+                None,
+            ),
             None,
         );
     }
     let findings: Few<_> = findings.collect();
+    let waits = findings.iter().map(|finding| finding.wait(plan));
+    if plan.items.iter().any(|item| holds(item.block)) {
+        let overrides = plan
+            .items
+            .iter()
+            .filter_map(|item| item.found.overrides.as_ref());
+        let blocks =
+            overrides.filter_map(|overrides| Some(overrides.time_left(overrides.block()?)));
+        return (
+            refusal(
+                Verdict::Blocked,
+                BLOCKED.into(),
+                longest(blocks.chain(waits)),
+            ),
+            None,
+        );
+    }
     let Some(gravest) = findings.iter().max_by_key(|finding| finding.severity()) else {
         return (None, None);
     };
     let Some(verdict) = gravest.verdict() else {
         return (None, None);
     };
-    let longest = findings
+    let slowest = findings
         .iter()
-        .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()))
-        .unwrap_or(gravest);
-    let can_ever_pass = !findings.iter().any(|finding| finding.can_never_fit());
+        .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()));
     let rule = gravest
         .part
         .name
-        .unwrap_or(&plan.items[gravest.part.item].found.rule.label)
-        .clone();
-    let refusal = Refusal {
-        verdict,
-        rule,
-        rules_version: rules_version(),
-        retry_after: can_ever_pass.then(|| longest.retry_after()),
-        shadow,
-    };
+        .unwrap_or(&plan.items[gravest.part.item].found.rule.label);
     (
-        Some(refusal),
-        longest.usage().filter(|_| verdict != Verdict::Unavailable),
+        refusal(verdict, rule.clone(), longest(waits)),
+        slowest
+            .unwrap_or(gravest)
+            .usage()
+            .filter(|_| verdict != Verdict::Unavailable),
     )
+}
+
+/// A wait of `None` has no end.
+fn longest(mut waits: impl Iterator<Item = Option<Millis>>) -> Option<Millis> {
+    waits.try_fold(0, |longest, wait| Some(wait?.max(longest)))
 }
 
 fn gives_metadata(plan: &Plan, status: &Status) -> bool {
@@ -250,7 +295,7 @@ impl Finding<'_> {
     }
 
     fn can_never_fit(&self) -> bool {
-        !self.count.fits() && self.check.demand() > Some(self.check.limit.capacity().into())
+        !self.count.fits() && self.check.demand() > Some(self.check.limit.capacity())
     }
 
     fn verdict(&self) -> Option<Verdict> {
@@ -272,7 +317,7 @@ impl Finding<'_> {
             Some(reading)
                 if reading.charge == Charge::Regardless
                     && reading.wait == 0
-                    && self.check.demand() > Some(reading.remaining.into()) =>
+                    && self.check.demand() > Some(reading.remaining) =>
             {
                 reading.reset.saturating_sub(self.check.limit.max_delay())
             }
@@ -282,16 +327,24 @@ impl Finding<'_> {
         }
     }
 
+    /// `None` where no wait would help. The end of an override may come before the counter has room.
+    fn wait(&self, plan: &Plan) -> Option<Millis> {
+        let found = &plan.items[self.part.item].found;
+        let lowered_for = self.part.name.and_then(|name| found.lowered_for(name));
+        let by_counter = (!self.can_never_fit()).then(|| self.retry_after());
+        by_counter.into_iter().chain(lowered_for).min()
+    }
+
     fn severity(&self) -> (Option<Verdict>, Millis) {
         (self.verdict(), self.retry_after())
     }
 
     /// Least for the limit that is most in the client's way.
-    fn tightness(&self) -> (Reverse<Millis>, u32, Reverse<Millis>) {
+    fn tightness(&self) -> (Reverse<Millis>, u64, Reverse<Millis>) {
         let (remaining, reset) = self
             .count
             .reading()
-            .map_or((u32::MAX, 0), |reading| (reading.remaining, reading.reset));
+            .map_or((u64::MAX, 0), |reading| (reading.remaining, reading.reset));
         (Reverse(self.retry_after()), remaining, Reverse(reset))
     }
 

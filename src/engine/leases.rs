@@ -95,7 +95,9 @@ fn settlement(reservation: &Reservation, end: StreamEnd, age: Millis) -> Option<
     {
         0
     } else {
-        end.cost?.saturating_mul(terms.weight?.into()).min(MAX_COST)
+        end.cost?
+            .saturating_mul(terms.weight?.into())
+            .min(reservation.limit.max_cost())
     };
     if cost > *charged {
         return Some(Action::Record {
@@ -121,8 +123,8 @@ fn undrained(
         return u64::MAX;
     }
     let level = match limit.algorithm {
-        Algorithm::TokenBucket { .. } => u64::from(*used).max(*cost),
+        Algorithm::TokenBucket { .. } => (*used).max(*cost),
         _ => *cost,
     };
-    level.saturating_sub(age.saturating_mul(limit.amount.into()) / limit.window.millis())
+    level.saturating_sub(age.saturating_mul(limit.amount) / limit.window.millis())
 }

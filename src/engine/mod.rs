@@ -6,5 +6,5 @@ mod judge;
 pub mod leases;
 mod plan;
 
-pub use judge::{Undecided, judge, refuse};
+pub use judge::{BLOCKED, Undecided, judge, refuse};
 pub use plan::{Part, Plan, PlanSettings, plan, plan_with};

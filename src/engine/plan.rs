@@ -10,7 +10,7 @@ use crate::model::{
     Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Lease, Limit, MAX_COST, Millis,
     Request, Role, SettlementTerms, StreamEnd,
 };
-use crate::rules::{Domain, Match, Replacement, RuleLimit, Rules};
+use crate::rules::{Commands, Domain, Match, Replacement, RuleLimit, Rules};
 
 /// A Lua function takes at most 8,000 values, and the script needs three for each check of a batch.
 const MAX_CHECKS: usize = 2048;
@@ -18,6 +18,8 @@ const MAX_CHECKS: usize = 2048;
 pub struct Plan<'r> {
     pub rules: &'r Rules,
     pub as_ratelimit: bool,
+    /// The call is denied, whatever its checks say.
+    pub is_blocked: bool,
     /// One for each descriptor.
     pub items: Few<Item<'r>>,
     /// One for each limit that applies, in the order of the descriptors.
@@ -34,6 +36,7 @@ pub struct Plan<'r> {
 pub struct Item<'r> {
     pub found: Match<'r>,
     pub reject: Option<Role>,
+    pub block: Option<Role>,
     pub returns_lease: bool,
 }
 
@@ -42,7 +45,7 @@ pub struct Part<'r> {
     /// Parts that spend from one counter share a check.
     pub check: usize,
     pub name: Option<&'r Arc<str>>,
-    /// As the rule has it.
+    /// As the rule and its overrides have it.
     pub limit: Limit,
     pub role: Role,
     /// Its rule is in shadow mode, whatever the settings say.
@@ -66,11 +69,13 @@ pub struct PlanSettings {
 /// `None` if the request is past the limits of size. `new_lease` is called at most once.
 pub fn plan<'r>(
     rules: &'r Rules,
+    commands: Commands,
     request: &Request,
     settings: PlanSettings,
     new_lease: impl Fn() -> u64,
 ) -> Option<Plan<'r>> {
-    let find = |domain, index: usize| rules.find(domain, &request.descriptors[index]);
+    let find =
+        |domain, index: usize| rules.find_overridden(domain, &request.descriptors[index], commands);
     plan_with(rules, request, settings, new_lease, find)
 }
 
@@ -92,6 +97,7 @@ pub fn plan_with<'r>(
     let mut plan = Plan {
         rules,
         as_ratelimit: settings.as_ratelimit,
+        is_blocked: false,
         items: Few::new(),
         parts: Few::new(),
         checks: Few::new(),
@@ -111,7 +117,16 @@ pub fn plan_with<'r>(
         for Replacement { name, is_by_shadow } in &found.rule.effect.replaces {
             *replaced.entry(name).or_default() |= !is_by_shadow || settings.as_ratelimit;
         }
+        let block = found
+            .overrides
+            .as_ref()
+            .and_then(|overrides| overrides.block());
+        let block = block
+            .filter(|_| lease.is_none())
+            .map(|_| settings.strictest_role);
+        plan.is_blocked |= block.is_some_and(|role| role != Role::Shadow);
         plan.items.push(Item {
+            block,
             reject: found
                 .rule
                 .effect
@@ -136,10 +151,6 @@ pub fn plan_with<'r>(
         if plan.items[item].returns_lease || own.is_none() && written.is_empty() {
             continue;
         }
-        // Or a stranger could use up a limit that others share.
-        if is_rejected && !domain.is_some_and(|domain| found.is_per_address(domain, descriptor)) {
-            continue;
-        }
         let digest = found.digest(&request.domain, descriptor);
         let named = written.iter().map(|limit| (limit, limit.name.as_ref()));
         for (position, (rule_limit, name)) in named
@@ -149,17 +160,29 @@ pub fn plan_with<'r>(
             let is_replaced = name
                 .and_then(|name| replaced.get(name))
                 .is_some_and(|if_enforced| *if_enforced || rule_limit.role == Role::Shadow);
-            if is_replaced || is_rejected && !rule_limit.charge_always {
+            let found = &plan.items[item].found;
+            // Or a stranger could use up a limit that others share.
+            let is_own = |domain| found.is_per_address(domain, descriptor, Some(rule_limit));
+            if is_replaced
+                || is_rejected && !(rule_limit.charge_always && domain.is_some_and(is_own))
+            {
                 continue;
             }
+            let limit = found.limit(rule_limit);
             let lease_id = || *plan.lease_id.get_or_insert_with(&new_lease);
-            let Some(action) = action(descriptor.hits, room, rule_limit, reporting, lease_id)
-            else {
+            let Some(action) = action(
+                descriptor.hits,
+                room,
+                rule_limit,
+                &limit,
+                reporting,
+                lease_id,
+            ) else {
                 continue;
             };
             let check = Check {
-                key: digest.key(&rule_limit.limit, rule_limit.ordinal),
-                limit: rule_limit.limit,
+                key: found.counter(&digest, descriptor, rule_limit),
+                limit,
                 action,
                 role: rule_limit.role.max(settings.strictest_role),
             };
@@ -261,7 +284,7 @@ impl<'r> Plan<'r> {
 fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit> {
     descriptor
         .limit
-        .map(|(amount, window)| Limit::new(algorithm, amount, window).into())
+        .map(|(amount, window)| Limit::new(algorithm, amount.into(), window).into())
 }
 
 /// The checks differ only where one comes from a descriptor's own limit. The stricter holds.

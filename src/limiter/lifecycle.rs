@@ -64,7 +64,10 @@ impl Limiter {
 
     /// The work between calls, for one thread of the process. It never ends.
     pub async fn run_upkeep(self: Arc<Self>) {
-        self.counters.run_upkeep(|| self.domains()).await;
+        tokio::join!(
+            self.counters.run_upkeep(|| self.domains()),
+            self.keep_answering()
+        );
     }
 
     /// After the process's last call, once the upkeep has stopped.

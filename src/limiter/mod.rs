@@ -1,20 +1,29 @@
 //! The one request path: plan, count, judge, record.
 
 mod authorize;
+mod fleet;
 mod inspect;
 mod leases;
 mod lifecycle;
+mod orders;
+mod refused;
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
+pub use self::fleet::Top;
+pub use self::inspect::Resetting;
 pub use self::lifecycle::LimiterSettings;
+pub use self::orders::{Changed, Order, parse_entries};
+pub use self::refused::Refused;
 use crate::counters::{Call, Counters};
 use crate::engine::{self, Plan, PlanSettings, Undecided};
 use crate::model::{Count, Decision, Request};
+use crate::rules::Commands;
 use crate::source::{Active, LiveRules};
 use crate::telemetry::totals::CALL_DURATIONS;
 use crate::telemetry::{Decided, Observer};
@@ -38,7 +47,10 @@ impl Limiter {
 
     async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
         let new_lease = || self.counters.new_lease_id();
-        let Some(mut plan) = engine::plan(&active.rules, request, self.planning, new_lease) else {
+        let planned = self.with_commands(|commands| {
+            engine::plan(&active.rules, commands, request, self.planning, new_lease)
+        });
+        let Some(mut plan) = planned else {
             return self.refuse(Undecided::TooLarge, request.descriptors.len());
         };
         let received = Instant::from_std(request.received);
@@ -62,6 +74,7 @@ impl Limiter {
             domain: &request.domain,
             checks: &plan.checks,
             policies: &plan.policies,
+            is_denied: plan.is_blocked,
         };
         let counts = self.counters.decide(call, deadline).await;
         let (mut decision, hold) = engine::judge(&plan, &counts);
@@ -77,6 +90,14 @@ impl Limiter {
             .await;
         }
         decision
+    }
+
+    fn with_commands<R>(&self, look: impl FnOnce(Commands) -> R) -> R {
+        let now = LazyCell::new(|| self.counters.shared_time());
+        look(Commands {
+            table: Some(self.counters.overrides()),
+            now: &|| *now,
+        })
     }
 
     fn record(

@@ -2,8 +2,8 @@
 
 use super::{Algorithm, CounterKey, Limit, Millis};
 
-/// One more than the largest limit. Any greater cost means the same, and is cut to this.
-pub const MAX_COST: u64 = u32::MAX as u64 + 1;
+/// No counter holds more, so to refund this empties any. Lua's numbers hold twice it exactly.
+pub const MAX_COST: u64 = 4_000_000_000_000_000;
 
 /// One thing to do to one counter. A call is a list of checks, decided together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -206,7 +206,7 @@ pub struct Reading {
     pub created: bool,
     /// A `Release` found no such slot, or a `Report` no credit.
     pub missed: bool,
-    pub remaining: u32,
+    pub remaining: u64,
     /// Until `remaining` next grows.
     pub reset: Millis,
     /// Until the check's turn comes. It fits if that is within the limit's `max_delay`.
@@ -226,8 +226,8 @@ impl Reading {
 
     /// Shows the counter as it is once the check's charge has been taken back.
     pub fn take_back(&mut self, check: &Check) {
-        let remaining = u64::from(self.remaining) + check.demand().unwrap_or(0);
-        self.remaining = remaining.min(check.limit.capacity().into()) as u32;
+        let remaining = self.remaining + check.demand().unwrap_or(0);
+        self.remaining = remaining.min(check.limit.capacity());
         self.charge = Charge::Nothing;
     }
 

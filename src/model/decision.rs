@@ -30,6 +30,8 @@ pub struct Status {
     /// It is over a limit that its rule enforces, even if every rule has been put in shadow mode.
     pub is_over: bool,
     pub usage: Option<Usage>,
+    /// Which of the plan's parts has the gravest objection to it, and what that is.
+    pub objection: Option<(u16, Verdict)>,
     /// The cost that was charged for it.
     pub charged: u64,
     pub new_counters: u8,
@@ -41,6 +43,7 @@ impl From<Outcome> for Status {
             outcome,
             is_over: false,
             usage: None,
+            objection: None,
             charged: 0,
             new_counters: 0,
         }
@@ -51,7 +54,7 @@ impl From<Outcome> for Status {
 pub struct Usage {
     pub limit: Limit,
     pub name: Option<Arc<str>>,
-    pub remaining: u32,
+    pub remaining: u64,
     /// Until `remaining` next grows or, over the limit, until the call would fit.
     pub reset: Millis,
 }

@@ -43,6 +43,15 @@ impl DescriptorDigest {
         self.push_text(value);
     }
 
+    /// For a limit with `count_by`, whose entries follow.
+    pub fn of_name(domain: &[u8], name: &str) -> Self {
+        let mut digest = Self::new(domain);
+        // No entry's key has this length.
+        digest.0.update(u32::MAX.to_le_bytes());
+        digest.push_text(name.as_bytes());
+        digest
+    }
+
     /// Each length comes first, so `(a, b_c)` and `(a_b, c)` differ.
     fn push_text(&mut self, text: &[u8]) {
         self.0.update((text.len() as u32).to_le_bytes());

@@ -1,5 +1,6 @@
 //! The words that the rest of Weir speaks. No I/O, no protobuf.
 
+mod calendar;
 mod check;
 mod clock;
 mod decision;
@@ -12,6 +13,7 @@ mod secret;
 mod token;
 mod window;
 
+pub use calendar::{Calendar, Zone};
 pub use check::{
     Action, Charge, Charging, Check, Count, MAX_COST, Reading, Role, Standing, Unmarked, admits,
 };

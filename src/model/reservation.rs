@@ -24,7 +24,7 @@ pub struct Reservation {
     /// The store's time of the charge.
     pub at: Millis,
     /// What the charge left in use.
-    pub used: u32,
+    pub used: u64,
     /// A replica decided it alone, so Redis may not have the charge yet.
     pub is_unconfirmed: bool,
 }

@@ -1,18 +1,21 @@
 //! A lease as text. `weir1.` has only slots, in a form that every release reads. `weir2.` has
 //! reservations before them.
 
+use std::num::NonZeroU8;
+
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::{Buf, BufMut};
 
 use super::{
-    Algorithm, CounterKey, Lease, Limit, Millis, Reservation, SettlementTerms, StatusPattern,
-    Window,
+    Algorithm, Calendar, CounterKey, Lease, Limit, Millis, Reservation, SettlementTerms,
+    StatusPattern, Window, Zone,
 };
 
 const SLOTS_ONLY: &str = "weir1.";
 const WITH_RESERVATIONS: &str = "weir2.";
 const NUMBER_BYTES: usize = 6;
+const COUNT_BYTES: usize = 7;
 /// A signature has the shape of one more slot, with this window.
 const SIGNATURE_MARK: Millis = 1;
 
@@ -91,22 +94,24 @@ fn put_reservation(bytes: &mut Vec<u8>, reservation: &Reservation) {
         limit.eventual.into(),
         reservation.is_unconfirmed.into(),
     ]);
-    for number in [
-        limit.window.millis(),
-        limit.max_delay(),
-        reservation.cost,
-        reservation.at,
-    ] {
-        bytes.put_uint(number, NUMBER_BYTES);
+    for time in [limit.window.millis(), limit.max_delay(), reservation.at] {
+        bytes.put_uint(time, NUMBER_BYTES);
     }
-    for number in [
+    for count in [
+        reservation.cost,
         limit.amount,
         limit.capacity(),
         reservation.used,
-        terms.weight.unwrap_or(0),
     ] {
-        bytes.put_u32(number);
+        bytes.put_uint(count, COUNT_BYTES);
     }
+    bytes.put_u32(terms.weight.unwrap_or(0));
+    let zone = limit.calendar.time_zone.map_or("", Zone::name);
+    bytes.put_slice(&[
+        limit.calendar.reset_day.map_or(0, NonZeroU8::get),
+        zone.len() as u8,
+    ]);
+    bytes.put_slice(zone.as_bytes());
     for statuses in [&terms.refund_on, &terms.reset_on] {
         bytes.put_u16(statuses.len() as u16);
         for status in statuses {
@@ -118,12 +123,23 @@ fn put_reservation(bytes: &mut Vec<u8>, reservation: &Reservation) {
 fn take_reservation(bytes: &mut &[u8]) -> Option<Reservation> {
     let key = take_key(bytes)?;
     let [code, months, eventual, is_unconfirmed] = bytes.try_get_u32().ok()?.to_be_bytes();
-    let [window, max_delay, cost, at] = [(); 4].map(|()| take_number(bytes));
-    let [amount, burst, used, weight] = [(); 4].map(|()| bytes.try_get_u32().ok());
+    let [window, max_delay, at] = [(); 3].map(|()| take_number(bytes));
+    let [cost, amount, burst, used] = [(); 4].map(|()| bytes.try_get_uint(COUNT_BYTES).ok());
+    let weight = bytes.try_get_u32().ok();
+    let [reset_day, zone_length] = bytes.try_get_u16().ok()?.to_be_bytes();
+    let zone = str::from_utf8(bytes.split_off(..zone_length.into())?).ok()?;
+    let calendar = Calendar {
+        time_zone: Some(zone)
+            .filter(|name| !name.is_empty())
+            .and_then(|name| name.parse().ok()),
+        reset_day: NonZeroU8::new(reset_day),
+    };
     let algorithms = [
         Algorithm::SlidingWindow,
         Algorithm::FixedWindow,
-        Algorithm::TokenBucket { burst: burst? },
+        Algorithm::TokenBucket {
+            burst: burst? as u32,
+        },
         Algorithm::LeakyBucket {
             max_delay: max_delay?,
         },
@@ -135,6 +151,7 @@ fn take_reservation(bytes: &mut &[u8]) -> Option<Reservation> {
     Some(Reservation {
         key,
         limit: Limit {
+            calendar,
             eventual: eventual != 0,
             ..Limit::new(algorithm, amount?, window)
         },

@@ -1,8 +1,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use jiff::tz::Offset;
-use jiff::{Timestamp, ToSpan};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -82,21 +80,6 @@ impl Window {
         Some((unit, (self.millis / unit.millis()) as u32))
     }
 
-    /// The end of the fixed period that holds `at`, on the clock or the UTC calendar.
-    pub fn period_end(self, at: Millis) -> Millis {
-        if self.months > 0 {
-            return calendar_period_end(self.months, at)
-                .expect("the clock is before the year 9999");
-        }
-        // The epoch was a Thursday, and weeks start on Monday.
-        let shift = if self.millis == Unit::Week.millis() {
-            3 * Unit::Day.millis()
-        } else {
-            0
-        };
-        at + self.millis - (at + shift) % self.millis
-    }
-
     /// The width of the slots in which nearby hits are merged.
     pub fn grain(self) -> Millis {
         self.millis.div_ceil(64)
@@ -131,17 +114,4 @@ impl fmt::Display for Window {
 
 pub(super) fn span(millis: Millis) -> impl fmt::Display {
     humantime::format_duration(Duration::from_millis(millis))
-}
-
-fn calendar_period_end(months: u8, at: Millis) -> Result<Millis, jiff::Error> {
-    let today = Offset::UTC
-        .to_datetime(Timestamp::from_millisecond(at as i64)?)
-        .date();
-    let start = if months == 1 {
-        today.first_of_month()
-    } else {
-        today.first_of_year()
-    };
-    let end = start.checked_add(i64::from(months).months())?;
-    Ok(Offset::UTC.to_timestamp(end.into())?.as_millisecond() as Millis)
 }

@@ -46,7 +46,7 @@ impl Simulator {
     }
 
     pub fn decide(&self, plan: &Plan) -> (Decision, Few<Count>) {
-        let counts = self.counters.decide(&plan.checks);
+        let counts = self.counters.decide(&plan.checks, plan.is_blocked);
         let (mut decision, _) = engine::judge(plan, &counts);
         if decision.denial().is_none() {
             decision.lease = leases::grant(plan, &counts, || self.now()).map(Box::new);
@@ -66,6 +66,6 @@ impl Simulator {
     }
 
     pub fn apply(&self, checks: &[Check]) {
-        self.counters.decide(checks);
+        self.counters.decide(checks, false);
     }
 }

@@ -1,6 +1,6 @@
 //! Joins the documents of all files into one `Rules`.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
@@ -157,7 +157,10 @@ impl Compiler {
             .filter_map(|(_, document)| document.authz.as_deref());
         let authz = AuthzPart::join(authz, &mut self.problems);
         self.forms = self.join_forms(documents, authz.as_ref());
-        let domain = Domain {
+        let first_rule = self.rules.len();
+        let mut domain = Domain {
+            overrides: None,
+            named: OnceLock::new(),
             authz,
             name: name.clone(),
             on_store_failure: first.map_or(documents[0].1.default_policy, |(policy, _)| policy),
@@ -172,6 +175,22 @@ impl Compiler {
                 .iter()
                 .flat_map(|authz| authz.settings.check(&domain)),
         );
+        let mut limits = self.rules[first_rule..]
+            .iter()
+            .flat_map(|rule| &rule.effect.limits);
+        if limits.any(|limit| limit.count_by.is_some()) {
+            self.problems.extend(domain.named_limits().problems());
+        }
+        let overrides = documents.iter().flat_map(|&(rule_file, document)| {
+            document
+                .overrides
+                .iter()
+                .map(move |each| (rule_file.location(each.line), each))
+        });
+        // A limit that was refused would make its overrides look wrong too.
+        if self.problems.is_empty() {
+            domain.overrides = domain.compile_overrides(overrides, &mut self.problems);
+        }
         domain
     }
 

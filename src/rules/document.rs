@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::authz::AuthzPart;
 use super::format::{self, Descriptor};
 use super::limits::LimitChecker;
+use super::overrides::WrittenOverride;
 use super::patterns::check_regex;
 use super::{Defaults, Effect, Form, Selector, parse_network, printable};
 use crate::finding::Id;
@@ -23,6 +24,7 @@ pub(super) struct Document {
     pub forms: Vec<(u32, Arc<str>, Form)>,
     /// `None` where the field is absent, as it is in a file that was cut short.
     pub descriptors: Option<Box<[Branch]>>,
+    pub overrides: Vec<WrittenOverride>,
     pub authz: Option<Box<AuthzPart>>,
 }
 
@@ -55,8 +57,12 @@ impl Document {
         let authz = authz.map(|authz| Box::new(AuthzPart::check(authz, report)));
         let forms = written.normalize.value.iter().flat_map(|forms| &forms.0);
         let forms = forms.filter_map(|(key, form)| Some((form.line, (*key).into(), form.value?)));
+        let overrides = written.overrides.items();
+        let overrides =
+            overrides.filter_map(|(line, each)| WrittenOverride::check(each, line, report));
         Some(Self {
             line,
+            overrides: overrides.collect(),
             domain: (*report.need(&written.domain, "document", "domain")?).into(),
             on_store_failure: written.on_store_failure.value,
             default_policy: defaults.on_store_failure,

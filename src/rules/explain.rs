@@ -3,21 +3,31 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Domain, EntryShape, Level, Location, Match, Node, Rule, RuleLimit, Rules, Selector, nearest,
-    printable,
+    Commands, Domain, EntryShape, Level, Location, Match, Node, Rule, RuleLimit, Rules, Selector,
+    nearest, printable,
 };
-use crate::model::{Action, Check, Descriptor, Entry, Role, Secret, StatusPattern};
+use crate::model::{Action, Check, Clock, Descriptor, Entry, Limit, Role, Secret, StatusPattern};
+use crate::overrides::OverrideSummary;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
     pub domain: String,
-    /// As logs and pages show it.
+    /// As it was given.
     pub descriptor: String,
+    /// Where `normalize` makes it another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counted_as: Option<String>,
+    /// As logs and pages show it. Only a running Weir knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logged_as: Option<String>,
     pub matched: bool,
     pub summary: String,
     /// The rule that matches or, if none does, the nearest.
     pub rule: Option<RuleSummary>,
+    /// As the overrides leave them.
     pub limits: Vec<LimitSummary>,
+    /// Those in force for it, weakest first. Blocks are among them.
+    pub overrides: Vec<OverrideSummary>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,35 +53,58 @@ pub struct LimitSummary {
     pub mode: String,
     pub on_store_failure: String,
     pub counter: String,
+    /// What can be spent at once.
+    pub capacity: u64,
     /// Only a running Weir knows these.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub remaining: Option<u32>,
+    pub used: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remaining: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reset_seconds: Option<u64>,
+    /// Only for a calendar quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_period: Option<u64>,
+    /// Only after a reset. The limits without it were spared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub used_before_reset: Option<u64>,
 }
 
 impl Rules {
+    /// By these rules alone, as of now.
+    pub fn explain(&self, domain: &str, descriptor: &Descriptor) -> Explanation {
+        self.explain_with(
+            domain,
+            descriptor,
+            Commands {
+                table: None,
+                now: &Clock::wall,
+            },
+            None,
+        )
+        .0
+    }
+
     /// With a check that looks at each limit's counter.
-    pub fn explain(
+    pub fn explain_with(
         &self,
         domain_name: &str,
         descriptor: &Descriptor,
+        commands: Commands,
         secret: Option<&Secret>,
     ) -> (Explanation, Vec<Check>) {
         let domain = self.domain(domain_name.as_bytes());
-        let found = self.find(domain, descriptor);
+        let found = self.find_overridden(domain, descriptor, commands);
         let digest = found.digest(domain_name.as_bytes(), descriptor);
         let written = &found.rule.effect.limits;
-        let checks: Vec<_> = written
-            .iter()
-            .map(|rule| {
-                Check::upkeep(
-                    digest.key(&rule.limit, rule.ordinal),
-                    rule.limit,
-                    Action::PEEK,
-                )
-            })
-            .collect();
+        let peek = |limit| {
+            Check::upkeep(
+                found.counter(&digest, descriptor, limit),
+                found.limit(limit),
+                Action::PEEK,
+            )
+        };
+        let checks: Vec<_> = written.iter().map(peek).collect();
         let (summary, rule) = match domain {
             None => (self.why_no_domain(domain_name), None),
             Some(_) if found.matched => (found.rule.describe(), Some(found.rule)),
@@ -81,9 +114,13 @@ impl Rules {
             ),
             Some(domain) => why_no_rule(domain, &found, found.entries(descriptor)),
         };
+        let normal = found.entries(descriptor);
+        let overrides = found.overrides.iter().flat_map(|overrides| overrides.all());
         let explanation = Explanation {
             domain: printable(domain_name.as_bytes()),
-            descriptor: found.display(descriptor, secret),
+            descriptor: as_typed(&descriptor.entries),
+            counted_as: (*normal != *descriptor.entries).then(|| as_typed(normal)),
+            logged_as: secret.map(|secret| found.display(descriptor, secret)),
             matched: found.matched,
             summary,
             rule: rule.map(|rule| RuleSummary {
@@ -96,6 +133,7 @@ impl Rules {
                 .zip(&checks)
                 .filter_map(|(limit, check)| Some(summarise(limit, domain?, check)))
                 .collect(),
+            overrides: overrides.map(|each| each.summary()).collect(),
         };
         (explanation, checks)
     }
@@ -106,13 +144,12 @@ impl Rules {
             key: entry.key.clone().into(),
             value: entry.value.clone().unwrap_or_default().into(),
         };
-        let (explanation, _) = self.explain(
+        let explanation = self.explain(
             domain,
             &Descriptor {
                 entries: shape.iter().map(entry).collect(),
                 ..Descriptor::default()
             },
-            None,
         );
         let entries = shape
             .iter()
@@ -138,7 +175,12 @@ impl Rules {
 
 impl Rule {
     pub fn describe(&self) -> String {
-        let limits: Vec<_> = self.effect.limits.iter().map(RuleLimit::describe).collect();
+        let limits: Vec<_> = self
+            .effect
+            .limits
+            .iter()
+            .map(|each| each.describe(each.limit))
+            .collect();
         match self.effect.reject {
             Some(_) => "rejected as unauthenticated".into(),
             None if limits.is_empty() => "no limit".into(),
@@ -148,7 +190,7 @@ impl Rule {
 }
 
 impl RuleLimit {
-    fn describe(&self) -> String {
+    fn describe(&self, limit: Limit) -> String {
         let on = |what: &str, statuses: &[StatusPattern]| {
             let statuses: Vec<_> = statuses.iter().map(StatusPattern::to_string).collect();
             (!statuses.is_empty()).then(|| format!(", {what} on {}", statuses.join(" ")))
@@ -159,12 +201,14 @@ impl RuleLimit {
             self.reserve.map(|hits| format!(", reserves {hits}")),
             terms.and_then(|terms| on("refunded", &terms.refund_on)),
             terms.and_then(|terms| on("reset", &terms.reset_on)),
+            self.count_by
+                .as_ref()
+                .map(|keys| format!(", counted by {}", keys.join(" "))),
             self.charge_always.then(|| ", charged always".into()),
             (self.role != Role::Enforced).then(|| format!(" ({})", self.role.name())),
         ];
         format!(
-            "{}{}",
-            self.limit,
+            "{limit}{}",
             extras.into_iter().flatten().collect::<String>()
         )
     }
@@ -174,13 +218,28 @@ fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary 
     let policy = limit.on_store_failure.unwrap_or(domain.on_store_failure);
     LimitSummary {
         name: limit.name.as_deref().map(String::from),
-        limit: limit.describe(),
+        limit: limit.describe(check.limit),
         mode: limit.role.name().into(),
         on_store_failure: policy.name().into(),
         counter: check.key.to_string(),
+        capacity: check.limit.capacity(),
+        used: None,
         remaining: None,
         reset_seconds: None,
+        last_period: None,
+        used_before_reset: None,
     }
+}
+
+fn as_typed(entries: &[Entry]) -> String {
+    let entry = |Entry { key, value }: &Entry| {
+        format!(
+            "{}={}",
+            printable(key),
+            printable(value).replace(',', "\\,")
+        )
+    };
+    entries.iter().map(entry).collect::<Vec<_>>().join(",")
 }
 
 fn why_no_rule<'r>(
@@ -271,7 +330,7 @@ fn closest_rule<'r>(node: &'r Node, rest: &[Entry]) -> Option<&'r Rule> {
     }
 }
 
-fn suggest(typed: &str, mut names: Vec<&str>) -> String {
+pub fn suggest(typed: &str, mut names: Vec<&str>) -> String {
     const SHOWN: usize = 8;
     if let Some(meant) = nearest(typed, names.iter().copied()) {
         return format!("did you mean {meant:?}?");

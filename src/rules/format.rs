@@ -22,6 +22,8 @@ pub struct Document<'a> {
     pub on_store_failure: Field<FailurePolicy>,
     /// For each descriptor key, the form in which its values are matched and counted.
     pub normalize: Field<Forms<'a>>,
+    /// Changes to named limits, and blocks, for the descriptors that have certain entries.
+    pub overrides: List<Override<'a>>,
     /// For ext_authz: who is calling, and which descriptors to build.
     pub authz: Field<Authz<'a>>,
     /// A note for people.
@@ -74,13 +76,19 @@ pub struct Descriptor<'a> {
 #[serde(rename = "limit", default)]
 pub struct Limit<'a> {
     /// How many may pass in each unit or window. 0 denies all.
-    pub requests_per_unit: Field<u32>,
+    pub requests_per_unit: Field<u64>,
     /// The window, as one unit of time.
     pub unit: Field<Unit>,
     /// The window, as any span, such as 30s.
     pub window: Field<Span>,
     /// How to count. Default: sliding_window.
     pub algorithm: Field<AlgorithmName>,
+    /// fixed_window: the zone whose midnight starts a period, such as Europe/Berlin. Default: UTC.
+    pub time_zone: Field<&'a str>,
+    /// fixed_window: the day of the month, or of the week from Monday, that starts a period. Default: 1.
+    pub reset_day: Field<Positive>,
+    /// Count by the entries with these keys alone, together with other rules' limits of this name.
+    pub count_by: Field<OneOrMore<&'a str>>,
     /// token_bucket: the most that may pass at once. Default: requests_per_unit.
     pub burst: Field<Positive>,
     /// leaky_bucket: how long a call may be held for its turn. Default: 0.
@@ -118,6 +126,32 @@ pub struct Limit<'a> {
     pub quota_mode: Field<bool>,
     /// One metric series for each whole descriptor.
     pub detailed_metric: Field<bool>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename = "override", default)]
+pub struct Override<'a> {
+    /// The entries that a descriptor must have, as key=value,key=value. Required.
+    #[serde(borrow, rename = "match")]
+    pub entries: Field<OneOrMore<&'a str>>,
+    /// The name of the limit to change.
+    pub limit: Field<&'a str>,
+    /// In place of `limit`: deny every call that has such a descriptor.
+    pub block: Field<bool>,
+    /// The new amount.
+    pub requests_per_unit: Field<u64>,
+    /// concurrency: the new number of slots.
+    pub max_in_flight: Field<u64>,
+    /// token_bucket: the new burst.
+    pub burst: Field<Positive>,
+    /// fixed_window: the zone whose midnight starts a period.
+    pub time_zone: Field<&'a str>,
+    /// fixed_window: the day that starts a period.
+    pub reset_day: Field<Positive>,
+    /// When it ends, such as 2027-02-01T00:00:00Z. Default: never.
+    pub until: Field<&'a str>,
+    /// For the audit log and `weir overrides`.
+    pub reason: Field<&'a str>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

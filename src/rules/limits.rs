@@ -1,16 +1,17 @@
 //! Checks a descriptor's `rate_limit`, `rate_limits` and `reject`, and refuses contradictions.
 
+use std::num::NonZeroU8;
 use std::sync::Arc;
 
 use super::format::{self, AlgorithmName, Charge, Consistency, Descriptor};
 use super::{Defaults, Effect, Replacement, RuleLimit};
 use crate::finding::Id;
-use crate::model::{Algorithm, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window};
+use crate::model::{
+    Algorithm, Calendar, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window,
+};
 use crate::yaml::{Field, Positive, Report, Span};
 
 const MAX_LIMITS: usize = 16;
-/// Each lease is 12 bytes of one Redis value, which is rewritten whole.
-const MAX_IN_FLIGHT: u32 = 10_000;
 /// Every call carries them in its lease.
 const MAX_STATUSES: usize = 32;
 
@@ -118,7 +119,7 @@ impl LimitChecker<'_> {
                 .note(Id::NoEffect, limit.requests_per_unit.line, note);
         }
         let counting = given!(limit; unit, window, algorithm, cost, charge, penalty, consistency,
-            reserve, refund_on, reset_on, burst, max_delay, max_in_flight, lease);
+            reserve, refund_on, reset_on, burst, max_delay, max_in_flight, lease, time_zone, reset_day, count_by);
         for (name, line) in counting {
             self.report
                 .refuse(line, format!("`{name}` contradicts `unlimited`"));
@@ -152,7 +153,7 @@ impl LimitChecker<'_> {
         let (cost, reserve) = (count(&written.cost).unwrap_or(1), count(&written.reserve));
         let settlement = self.settlement(written, reserve.map(|_| cost));
         let usual_cost = u64::from(cost) * u64::from(reserve.unwrap_or(1));
-        if usual_cost > 1 && usual_cost > limit.capacity().into() {
+        if usual_cost > 1 && usual_cost > limit.capacity() {
             self.report.note(
                 Id::NeverFits,
                 written.reserve.given_at().unwrap_or(written.cost.line),
@@ -170,6 +171,7 @@ impl LimitChecker<'_> {
                 ..limit
             },
             name: written.name.value.map(safe_name),
+            count_by: self.count_by(written),
             cost,
             reserve,
             takes_no_reports: settlement.is_some() || written.charge.is_given(),
@@ -253,8 +255,7 @@ impl LimitChecker<'_> {
             Some(AlgorithmName::FixedWindow) => Algorithm::FixedWindow,
             Some(AlgorithmName::TokenBucket) => Algorithm::TokenBucket {
                 burst: count(&limit.burst)
-                    .or(limit.requests_per_unit.value)
-                    .unwrap_or(0),
+                    .unwrap_or(limit.requests_per_unit.value.unwrap_or(0) as u32),
             },
             Some(AlgorithmName::LeakyBucket) => Algorithm::LeakyBucket {
                 max_delay: limit.max_delay.value.map_or(0, |span| span.0),
@@ -276,12 +277,17 @@ impl LimitChecker<'_> {
                 .report
                 .none(unit.line, "this limit is missing `unit` (or `window`)"),
         };
-        let limit = Limit::new(algorithm, amount?, window?);
-        if u128::from(limit.capacity()) * u128::from(limit.window.millis())
-            > u128::from(limit.amount) * u128::from(10 * Window::LONGEST)
-        {
-            let message = "at this rate `burst` would take more than ten years to refill";
-            return self.report.none(written.burst.line, message);
+        let calendar = calendar(&written.time_zone, &written.reset_day, self.report);
+        let limit = Limit {
+            calendar,
+            ..Limit::new(algorithm, amount?, window?)
+        };
+        if let Some(flaw) = limit.flaw() {
+            let mut suspects = given!(written; reset_day, time_zone, burst, requests_per_unit);
+            let named = suspects.find(|(name, _)| flaw.contains(name));
+            return self
+                .report
+                .none(named.map_or(unit.line, |(_, line)| line), flaw);
         }
         if limit.max_delay() > Limit::MAX_DELAY {
             return self
@@ -291,7 +297,7 @@ impl LimitChecker<'_> {
         Some(limit)
     }
 
-    fn amount(self, amount: &Field<u32>) -> Option<u32> {
+    fn amount(self, amount: &Field<u64>) -> Option<u64> {
         if amount.is_given() || !self.defaults.may_omit_amount {
             return self
                 .report
@@ -305,7 +311,7 @@ impl LimitChecker<'_> {
 
     fn concurrency(self, limit: &format::Limit) -> Option<Limit> {
         let of_rates = given!(limit; requests_per_unit, unit, window, cost, charge, penalty,
-            reserve, refund_on, reset_on);
+            reserve, refund_on, reset_on, time_zone, reset_day);
         for (name, line) in of_rates {
             let message = format!(
                 "`{name}` does not apply to `concurrency`, which has `max_in_flight` and `lease`"
@@ -318,11 +324,32 @@ impl LimitChecker<'_> {
         let amount = *self
             .report
             .need(&limit.max_in_flight, "limit", "max_in_flight")?;
-        if amount > MAX_IN_FLIGHT {
-            let message = format!("`max_in_flight` must be at most {MAX_IN_FLIGHT}");
-            return self.report.none(limit.max_in_flight.line, message);
+        let counted = Limit::new(Algorithm::Concurrency, amount.into(), lease);
+        match counted.flaw() {
+            Some(flaw) => self.report.none(limit.max_in_flight.line, flaw),
+            None => Some(counted),
         }
-        Some(Limit::new(Algorithm::Concurrency, amount, lease))
+    }
+
+    /// Sorted, since their order means nothing.
+    fn count_by(self, written: &format::Limit) -> Option<Box<[Arc<str>]>> {
+        let line = written.count_by.line;
+        if written.count_by.is_absent() {
+            return None;
+        }
+        let mut keys = self
+            .report
+            .parse_each(&written.count_by, |key| Ok(Arc::from(key)));
+        keys.sort();
+        keys.dedup();
+        match (keys.is_empty(), written.name.is_given()) {
+            (true, _) => self.report.none(line, "`count_by` is empty"),
+            (_, false) => self.report.none(
+                line,
+                "`count_by` needs a `name`, by which rules share the usage",
+            ),
+            _ => Some(keys.into()),
+        }
     }
 
     fn window(self, span: &Field<Span>, name: &str) -> Option<Window> {
@@ -333,7 +360,19 @@ impl LimitChecker<'_> {
     }
 }
 
-fn count(field: &Field<Positive>) -> Option<u32> {
+pub(super) fn calendar(zone: &Field<&str>, day: &Field<Positive>, report: &Report) -> Calendar {
+    let parse = |name: &str| {
+        name.parse()
+            .map_err(|message| report.refuse(zone.line, message))
+            .ok()
+    };
+    Calendar {
+        time_zone: zone.value.and_then(parse),
+        reset_day: count(day).and_then(|day| NonZeroU8::new(day.try_into().unwrap_or(u8::MAX))),
+    }
+}
+
+pub(super) fn count(field: &Field<Positive>) -> Option<u32> {
     field.value.map(|count| count.0)
 }
 
@@ -350,7 +389,7 @@ fn role(descriptor: &Descriptor, limit: Option<&format::Limit>) -> Role {
 }
 
 /// Envoy copies a limit's name into a header unchecked.
-fn safe_name(name: &str) -> Arc<str> {
+pub fn safe_name(name: &str) -> Arc<str> {
     name.replace(
         |character: char| character.is_control() || matches!(character, '"' | '\\'),
         "_",

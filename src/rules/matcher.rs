@@ -1,16 +1,21 @@
 //! The compiled rules, and the walk from a descriptor to its rule.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::networks::network_in;
 use super::normalize::SUBSCRIBER_PREFIX;
+use super::overrides::NamedLimits;
 use super::patterns::TooCostly;
-use super::{Authz, Form, Forms, Level, Rule, Selector};
+use super::{Authz, Form, Forms, Level, Rule, RuleLimit, Selector};
 use crate::finding::Finding;
-use crate::model::{Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Secret, short_hash};
+use crate::model::{
+    CounterKey, Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Limit, Millis, Secret,
+    short_hash,
+};
+use crate::overrides::{Applying, EntryHash, Override, Table};
 
 #[derive(Debug)]
 pub struct Rules {
@@ -33,6 +38,10 @@ pub struct Domain {
     pub forms: Forms,
     pub root: Level,
     pub authz: Option<Authz>,
+    /// Those of the rule files.
+    pub overrides: Option<Table>,
+    /// Only overrides and `count_by` need it.
+    pub(super) named: OnceLock<NamedLimits>,
     pub(super) unmatched: Arc<Rule>,
     pub(super) overridden: Arc<Rule>,
 }
@@ -62,6 +71,15 @@ pub struct Match<'r> {
     pub path: Few<&'r Node>,
     /// The entries in their normal forms, if any has one.
     normal: Option<Box<[Entry]>>,
+    /// Few descriptors have any.
+    pub overrides: Option<Box<Applying>>,
+}
+
+/// Where overrides from commands are, and the time by which every override runs out.
+#[derive(Clone, Copy)]
+pub struct Commands<'a> {
+    pub table: Option<&'a Table>,
+    pub now: &'a dyn Fn() -> Millis,
 }
 
 impl Rules {
@@ -76,12 +94,34 @@ impl Rules {
         domains
     }
 
+    /// Those of the files, in force or not.
+    pub fn overrides(&self) -> Vec<Arc<Override>> {
+        let tables = self
+            .domains
+            .values()
+            .filter_map(|domain| domain.overrides.as_ref());
+        tables.flat_map(Table::all).collect()
+    }
+
     /// The rules that files spell out, without the stand-ins.
     pub fn written(&self) -> impl Iterator<Item = &Rule> {
         self.all
             .iter()
             .map(Arc::as_ref)
             .filter(|rule| rule.is_written())
+    }
+
+    /// As `find`, with the overrides that it meets.
+    pub fn find_overridden<'r>(
+        &'r self,
+        domain: Option<&'r Domain>,
+        descriptor: &Descriptor,
+        commands: Commands,
+    ) -> Match<'r> {
+        let mut found = self.find(domain, descriptor);
+        found.overrides =
+            domain.and_then(|domain| domain.overrides_of(found.entries(descriptor), commands));
+        found
     }
 
     pub fn find<'r>(&'r self, domain: Option<&'r Domain>, descriptor: &Descriptor) -> Match<'r> {
@@ -105,6 +145,7 @@ impl Rules {
                 is_too_costly: false,
                 path,
                 normal: None,
+                overrides: None,
             };
         };
         let normal = domain.forms.apply(&descriptor.entries);
@@ -115,6 +156,7 @@ impl Rules {
                 is_too_costly: false,
                 path,
                 normal,
+                overrides: None,
             };
         }
         let (mut level, mut is_too_costly) = (Some(&domain.root), false);
@@ -140,6 +182,7 @@ impl Rules {
             is_too_costly,
             path,
             normal,
+            overrides: None,
         }
     }
 }
@@ -175,10 +218,68 @@ impl Match<'_> {
         self.normal.as_deref().unwrap_or(&descriptor.entries)
     }
 
-    /// Whether its counters are one address's, and no other caller's.
-    pub fn is_per_address(&self, domain: &Domain, descriptor: &Descriptor) -> bool {
-        let is_address =
-            |key: &[u8]| key == b"remote_address" || domain.forms.of(key) == Form::Address;
+    /// For how long an override will hold the limit of this name below its rule's amount.
+    pub fn lowered_for(&self, name: &str) -> Option<Millis> {
+        let overrides = self.overrides.as_ref()?;
+        let written = self
+            .rule
+            .effect
+            .limits
+            .iter()
+            .find(|each| each.name.as_deref() == Some(name))?;
+        let strongest = overrides
+            .of(name)
+            .filter(|each| each.change.amount.is_some())
+            .last()?;
+        overrides
+            .time_left(strongest)
+            .filter(|_| strongest.change.amount < Some(written.limit.amount))
+    }
+
+    /// As its overrides leave it.
+    pub fn limit(&self, written: &RuleLimit) -> Limit {
+        match (&self.overrides, &written.name) {
+            (Some(overrides), Some(name)) => overrides.change(name, written.limit),
+            _ => written.limit,
+        }
+    }
+
+    /// `digest` is the whole descriptor's.
+    pub fn counter(
+        &self,
+        digest: &DescriptorDigest,
+        descriptor: &Descriptor,
+        limit: &RuleLimit,
+    ) -> CounterKey {
+        let (Some(keys), Some(name)) = (&limit.count_by, &limit.name) else {
+            return digest.key(&limit.limit, limit.ordinal);
+        };
+        let mut digest = DescriptorDigest::of_name(self.rule.domain.as_bytes(), name);
+        for key in keys {
+            for entry in self
+                .entries(descriptor)
+                .iter()
+                .filter(|entry| entry.key == key.as_bytes())
+            {
+                digest.push(&entry.key, &entry.value);
+            }
+        }
+        digest.key(&limit.limit, 0)
+    }
+
+    /// Whether that limit's counters, or else the rule's, are one address's, and no other caller's.
+    pub fn is_per_address(
+        &self,
+        domain: &Domain,
+        descriptor: &Descriptor,
+        limit: Option<&RuleLimit>,
+    ) -> bool {
+        let count_by = limit.and_then(|limit| limit.count_by.as_ref());
+        let is_counted =
+            |key: &[u8]| count_by.is_none_or(|keys| keys.iter().any(|each| each.as_bytes() == key));
+        let is_address = |key: &[u8]| {
+            (key == b"remote_address" || domain.forms.of(key) == Form::Address) && is_counted(key)
+        };
         let mut steps = self.path.iter().zip(&descriptor.entries);
         steps.any(|(node, entry)| is_address(&entry.key) && !node.shares_counter())
     }
@@ -218,30 +319,44 @@ impl Match<'_> {
     }
 
     /// An entry's value may be shown only if the rules spell it out or opt in.
-    pub fn is_public(&self, index: usize) -> bool {
-        self.path.get(index).is_some_and(|node| {
-            let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
-            node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
-        })
+    pub fn is_public(&self, index: usize, entry: &Entry) -> bool {
+        let is_overridden = self.overrides.as_ref().is_some_and(|overrides| {
+            let hash = EntryHash::new(&entry.key, &entry.value);
+            let mut conditions = overrides
+                .from_files
+                .iter()
+                .flat_map(|each| &each.conditions);
+            conditions.any(|condition| condition.hash == hash)
+        });
+        is_overridden
+            || self.path.get(index).is_some_and(|node| {
+                let in_metrics = node.value_to_metric || self.rule.effect.detailed_metric;
+                node.log_value || in_metrics || matches!(node.selector, Selector::Exact(_))
+            })
     }
 
-    /// The descriptor for logs and pages. A value that is not public shows as its fingerprint,
-    /// which takes the secret.
-    pub fn display(&self, descriptor: &Descriptor, secret: Option<&Secret>) -> String {
+    /// The entries for logs and pages. A value that is not public shows as its fingerprint.
+    pub fn shown<'a>(
+        &'a self,
+        descriptor: &'a Descriptor,
+        secret: &'a Secret,
+    ) -> impl Iterator<Item = (&'a Entry, String)> {
         const SHOWN_ENTRIES: usize = 16;
         let entries = self
             .entries(descriptor)
             .iter()
             .take(SHOWN_ENTRIES)
-            .enumerate()
-            .map(|(index, entry)| {
-                let value = match secret {
-                    _ if self.is_public(index) => printable(&entry.value),
-                    Some(secret) => format!("#{}", secret.fingerprint(&entry.value)),
-                    None => "(hidden)".into(),
-                };
-                format!("{}={value}", printable(&entry.key))
-            });
+            .enumerate();
+        entries.map(|(index, entry)| match self.is_public(index, entry) {
+            true => (entry, printable(&entry.value)),
+            false => (entry, format!("#{}", secret.fingerprint(&entry.value))),
+        })
+    }
+
+    pub fn display(&self, descriptor: &Descriptor, secret: &Secret) -> String {
+        let entries = self
+            .shown(descriptor, secret)
+            .map(|(entry, value)| format!("{}={value}", printable(&entry.key)));
         entries.collect::<Vec<_>>().join(",")
     }
 }

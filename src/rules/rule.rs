@@ -57,6 +57,8 @@ pub struct RuleLimit {
     pub limit: Limit,
     /// Safe to put in a header.
     pub name: Option<Arc<str>>,
+    /// The keys of the entries that its counters go by. With none, the whole descriptor.
+    pub count_by: Option<Box<[Arc<str>]>>,
     pub has_own_algorithm: bool,
     pub cost: u32,
     /// The hits of a call that states none.
@@ -84,6 +86,7 @@ impl From<Limit> for RuleLimit {
         Self {
             limit,
             name: None,
+            count_by: None,
             has_own_algorithm: false,
             cost: 1,
             reserve: None,

@@ -59,6 +59,7 @@ impl RuleFile {
                             "descriptors",
                             "authz",
                             "normalize",
+                            "overrides",
                             "on_store_failure",
                             "name",
                         ],

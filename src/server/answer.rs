@@ -84,8 +84,8 @@ pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> SmallVec<[Hea
     match (headline(decision, style), style.headers) {
         (Some(usage), _) if let Some(names) = &style.header_names => {
             let values = [
-                usage.limit.capacity().into(),
-                usage.remaining.into(),
+                usage.limit.capacity(),
+                usage.remaining,
                 whole_seconds(usage.reset),
             ];
             let named = |(name, value): (&http::HeaderName, u64)| Header {
@@ -123,15 +123,15 @@ fn ietf(
         .as_deref()
         .unwrap_or("default")
         .replace(|character: char| !character.is_ascii(), "_");
+    // A structured field's integers have 15 digits.
+    let [amount, remaining] =
+        [limit.amount, *remaining].map(|count| count.min(999_999_999_999_999));
     let span = match limit.algorithm {
         Algorithm::Concurrency => r#"qu="concurrent-requests""#.to_owned(),
         _ => format!("w={}", whole_seconds(limit.window.millis())),
     };
     [
-        header(
-            "ratelimit-policy",
-            format!(r#""{name}";q={};{span}"#, limit.amount),
-        ),
+        header("ratelimit-policy", format!(r#""{name}";q={amount};{span}"#)),
         header(
             "ratelimit",
             format!(r#""{name}";r={remaining};t={}"#, whole_seconds(*reset)),

@@ -14,7 +14,7 @@ mod standard;
 mod unary;
 mod workers;
 
-pub use admin::{Guard, InspectRequest, Top, admin_router};
+pub use admin::{Guard, InspectRequest, TopRequest, admin_router};
 pub use answer::{AnswerStyle, HeaderStyle};
 pub use budget::Budget;
 pub use grpc::Grpc;

@@ -172,6 +172,11 @@ fn echo(request: &Request) -> Struct {
     to_struct(&fields)
 }
 
+/// Envoy's fields have 32 bits.
+fn saturated(count: u64) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
 fn code(denied: bool) -> i32 {
     (if denied { Code::OverLimit } else { Code::Ok }).into()
 }
@@ -186,7 +191,7 @@ fn status(status: &Status, style: &AnswerStyle) -> DescriptorStatus {
     DescriptorStatus {
         code: code(status.outcome.denies() || style.as_ratelimit && status.is_over),
         current_limit: usage.map(current_limit),
-        limit_remaining: usage.map_or(unlimited, |usage| usage.remaining),
+        limit_remaining: usage.map_or(unlimited, |usage| saturated(usage.remaining)),
         // Envoy would round down.
         duration_until_reset: usage.map(|usage| prost_types::Duration {
             seconds: whole_seconds(usage.reset) as i64,
@@ -202,7 +207,7 @@ fn current_limit(Usage { limit, name, .. }: &Usage) -> RateLimit {
         .filter(|_| limit.algorithm != crate::model::Algorithm::Concurrency);
     let unit = span.and_then(|(unit, _)| UNITS.into_iter().find(|(ours, _)| *ours == unit));
     RateLimit {
-        requests_per_unit: limit.amount,
+        requests_per_unit: saturated(limit.amount),
         unit: unit.map_or(WireUnit::Unknown, |(_, wire)| wire).into(),
         unit_multiplier: span.map(|(_, times)| times).filter(|times| *times > 1),
         name: name.as_deref().unwrap_or_default().to_owned(),

@@ -1,5 +1,6 @@
 //! The rules in force, swapped whole.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -11,8 +12,10 @@ use serde_json::json;
 use super::Bundle;
 use super::resolve::{Source, resolve};
 use crate::finding::Finding;
-use crate::rules::{self, Defaults, Problems, Rules};
-use crate::telemetry::{Meters, Observer, totals};
+use crate::model::Clock;
+use crate::overrides::Override;
+use crate::rules::{self, Commands, Defaults, Problems, Rules};
+use crate::telemetry::{Audit, Meters, Observer, totals};
 
 pub struct Active {
     pub rules: Rules,
@@ -165,6 +168,9 @@ impl LiveRules {
         let previous = replaced.map(|rules| &rules.version);
         let fields = json!({"rules_version": version, "previous_version": previous});
         self.observer.event("rules_loaded", fields);
+        if let (Some(audit), Some(replaced)) = (&self.observer.audit, replaced) {
+            audit_overrides(audit, replaced, rules);
+        }
         if !rules.notes.is_empty() && rules.notes != known_notes {
             let notes: Vec<_> = rules
                 .notes
@@ -174,6 +180,44 @@ impl LiveRules {
                 .collect();
             tracing::warn!("{}", notes.join("\n"));
         }
+    }
+}
+
+/// One line for each that a reload has added, changed or removed.
+fn audit_overrides(audit: &Audit, before: &Rules, after: &Rules) {
+    let by_identity = |rules: &Rules| -> BTreeMap<_, _> {
+        rules
+            .overrides()
+            .into_iter()
+            .map(|each| ((each.id(), each.until), each))
+            .collect()
+    };
+    let (old, new) = (by_identity(before), by_identity(after));
+    let is_changed = |(id, each): &(&_, &Arc<Override>)| {
+        old.get(*id).is_none_or(|old| old.change != each.change)
+    };
+    let set = new.iter().filter(is_changed).map(|(_, each)| (each, false));
+    let lifted = old
+        .iter()
+        .filter(|(id, _)| !new.contains_key(id))
+        .map(|(_, each)| (each, true));
+    for (each, is_lifted) in lifted.chain(set) {
+        let standing = |rules: &Rules| {
+            let commands = Commands {
+                table: None,
+                now: &Clock::wall,
+            };
+            rules
+                .domain(each.domain.as_bytes())
+                .map(|domain| domain.standing_of(each, commands))
+                .unwrap_or_default()
+        };
+        audit.write_override(
+            each,
+            is_lifted,
+            each.reason.as_deref(),
+            [&standing(before), &standing(after)],
+        );
     }
 }
 

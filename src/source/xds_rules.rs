@@ -99,7 +99,7 @@ fn limit(sent: &RateLimitPolicy) -> Limit<'_> {
         RateLimitUnit::Year => Some(Unit::Year),
     };
     Limit {
-        requests_per_unit: Some(sent.requests_per_unit).into(),
+        requests_per_unit: Some(sent.requests_per_unit.into()).into(),
         unit: unit.into(),
         unlimited: Some(sent.unlimited).into(),
         name: text(&sent.name),

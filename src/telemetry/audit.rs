@@ -15,6 +15,7 @@ use super::decided::{Decided, Observed};
 use super::lines::LineQueue;
 use super::trail::{self, Returned, Trail};
 use crate::model::{Count, Millis, Outcome, Role, StreamEnd};
+use crate::overrides::Override;
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 /// Lines that may wait for a slow disk or reader. Past it they are dropped, and counted.
@@ -50,6 +51,11 @@ struct DecisionFields<'a> {
     verdict: &'a str,
     outcome: &'a str,
     mode: &'a str,
+    /// Which one refused the descriptor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    consistency: Option<&'a str>,
     rules_version: &'a str,
     request_id: Option<&'a str>,
     #[serde(flatten)]
@@ -137,6 +143,25 @@ impl Audit {
         self.lines.push(lines);
     }
 
+    /// `before` and `after` say how things stand with what the override is about.
+    pub fn write_override(
+        &self,
+        subject: &Override,
+        is_lifted: bool,
+        reason: Option<&str>,
+        [before, after]: [&str; 2],
+    ) {
+        let event = match (is_lifted, subject.is_block()) {
+            (true, _) => "lift",
+            (_, true) => "block",
+            _ => "override",
+        };
+        let mut fields = serde_json::json!(subject.summary());
+        (fields["reason"], fields["before"], fields["after"]) =
+            (reason.into(), before.into(), after.into());
+        self.write(event, fields);
+    }
+
     pub fn write_return(&self, lease: u64, StreamEnd { cost, status }: StreamEnd, now: Millis) {
         if self.scope == AuditScope::All {
             let at = self.not_before_latest(now);
@@ -184,7 +209,13 @@ fn decision_fields<'a>(
     let is_shadow = is_all_shadow || only_shadows || outcome == Outcome::Shadow;
     let refusal = decided.decision.refusal.as_ref();
     let refusal = refusal.filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
+    let objection = decided.objection(observed.index);
+    let limit = objection
+        .and_then(|objection| objection.part)
+        .map(|part| part.limit);
     DecisionFields {
+        limit: objection.map(|objection| objection.in_words()),
+        consistency: limit.map(|limit| if limit.eventual { "eventual" } else { "strict" }),
         label: observed.label(decided.request),
         verdict: if observed.is_refused() {
             refusal.map_or("over_limit", |refusal| refusal.verdict.name())

@@ -86,6 +86,13 @@ impl RuleMeter {
         )
     }
 
+    /// The domain, the path and the rule: the same on every replica.
+    pub fn name(&self) -> [Arc<str>; 3] {
+        let [domain, label] = self.labels();
+        let path = self.rule.as_ref().map_or(&label, |rule| &rule.path).clone();
+        [domain, path, label]
+    }
+
     /// A stand-in is not shown until it has decided something.
     pub fn is_shown(&self) -> bool {
         self.rule.as_ref().is_some_and(|rule| rule.is_written())

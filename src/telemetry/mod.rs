@@ -1,7 +1,9 @@
 //! What Weir tells its operators.
 
 mod audit;
+mod caller;
 mod decided;
+mod denials;
 mod details;
 mod lines;
 pub mod logs;
@@ -15,7 +17,9 @@ mod traces;
 pub mod trail;
 
 pub use audit::{Audit, AuditScope};
+pub use caller::Sought;
 pub use decided::Decided;
+pub use denials::{Denials, Denied, MINUTES};
 pub use details::Details;
 pub use meters::{Counts, Meters, RuleMeter};
 pub use observer::Observer;

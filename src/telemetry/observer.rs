@@ -9,7 +9,8 @@ use opentelemetry::KeyValue;
 use serde::Serialize;
 
 use super::decided::{Decided, Observed};
-use super::{Audit, Details, Meters, TopKeys, Traces};
+use super::denials::Cause;
+use super::{Audit, Denials, Details, Meters, TopKeys, Traces};
 use crate::model::{Decision, Outcome, Request};
 use crate::rules::printable;
 
@@ -24,7 +25,7 @@ pub struct Observer {
     /// Every rule is in shadow mode.
     pub shadow: bool,
     pub most_active: TopKeys,
-    pub most_denied: TopKeys,
+    pub denials: Denials,
     /// By their keys, since the values are only shown as fingerprints.
     pub unmatched: TopKeys,
     pub details: Details,
@@ -40,7 +41,10 @@ impl Observer {
     pub fn record(&self, meters: &Meters, call: &Decided) {
         for observed in call.descriptors() {
             self.count(meters, &observed);
-            self.rank(call.request, &observed);
+            let caller = self.rank(call.request, &observed);
+            if call.decision.refusal.is_some() {
+                self.note_denial(call, &observed, caller);
+            }
         }
         if let Some(audit) = &self.audit {
             audit.write_call(call, self.shadow);
@@ -79,27 +83,73 @@ impl Observer {
         }
     }
 
-    fn rank(&self, request: &Request, observed: &Observed) {
-        let mut hasher = self.hasher.build_hasher();
-        request.domain.hash(&mut hasher);
-        let label = || observed.label(request);
+    /// Returns what stands for the caller, if it had to be worked out.
+    fn rank(&self, request: &Request, observed: &Observed) -> Option<u64> {
+        let label = || observed.caller(request);
         if observed.status.outcome == Outcome::Unmatched {
+            let mut hasher = self.hasher.build_hasher();
+            request.domain.hash(&mut hasher);
             for entry in &observed.descriptor.entries {
                 entry.key.hash(&mut hasher);
             }
             for node in &observed.found.path {
                 node.selector.hash(&mut hasher);
             }
-            return self.unmatched.record(hasher.finish(), label);
+            self.unmatched.record(hasher.finish(), label);
+            return None;
         }
-        observed
-            .found
-            .entries(observed.descriptor)
-            .hash(&mut hasher);
-        self.most_active.record(hasher.finish(), label);
-        if observed.is_refused() {
-            self.most_denied.record(hasher.finish(), label);
+        let caller = self.hash_of_caller(request, observed);
+        self.most_active.record(caller, label);
+        Some(caller)
+    }
+
+    fn hash_of_caller(&self, request: &Request, observed: &Observed) -> u64 {
+        self.hasher
+            .hash_one((&request.domain, observed.found.entries(observed.descriptor)))
+    }
+
+    /// A caller may be denied by a limit that does not name it, so every descriptor of the call is noted.
+    fn note_denial(&self, call: &Decided, observed: &Observed, caller: Option<u64>) {
+        let statuses = &call.decision.statuses;
+        let gravest = || {
+            (0..statuses.len()).max_by_key(|index| {
+                (
+                    statuses[*index].outcome,
+                    statuses[*index].objection.map(|(_, verdict)| verdict),
+                )
+            })
+        };
+        let is_denied = call.decision.denial().is_some();
+        let is_direct = observed.status.outcome.denies() || !is_denied && observed.is_refused();
+        let cause = if is_direct {
+            Some(observed.index)
+        } else {
+            gravest()
+        };
+        let Some(objection) = cause.and_then(|index| call.objection(index)) else {
+            return;
+        };
+        // A quota that is over denies nothing while another has room.
+        if !is_denied && observed.status.outcome.denies() {
+            return;
         }
+        let limit = objection
+            .part
+            .map(|part| (part.name, part.limit.amount, part.limit.window));
+        let caller = caller.unwrap_or_else(|| self.hash_of_caller(call.request, observed));
+        let hash =
+            self.hasher
+                .hash_one((caller, limit, objection.verdict as u8, is_denied, is_direct));
+        self.denials
+            .record(hash, call.clock.at(call.request.received), || {
+                let cause = Cause {
+                    limit: objection.in_words(),
+                    verdict: objection.verdict.name().into(),
+                    shadow: !is_denied,
+                    is_indirect: !is_direct,
+                };
+                (observed.caller(call.request), cause)
+            });
     }
 
     /// Never returns.
@@ -107,7 +157,6 @@ impl Observer {
         for minute in 1u64.. {
             tokio::time::sleep(Duration::from_secs(60)).await;
             self.most_active.start_period();
-            self.most_denied.start_period();
             if minute.is_multiple_of(10) {
                 self.unmatched.start_period();
             }

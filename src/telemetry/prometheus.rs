@@ -223,12 +223,17 @@ impl Details {
             "weir_detailed_decisions_total",
             "Descriptors decided, by value, where the rules ask for that."
         );
+        describe_counter!(
+            "weir_detailed_cost_total",
+            "Cost charged, by value, where the rules ask for that."
+        );
         for detail in self.all() {
             let labels = [
                 ("domain", detail.domain.to_string()),
                 ("rule", detail.rule.to_string()),
                 ("descriptor", detail.joined("=", ",")),
             ];
+            counter!("weir_detailed_cost_total", &labels).increment(detail.counts.cost());
             for outcome in Outcome::DECIDED {
                 let count = detail.counts.descriptors(&[outcome]);
                 if count > 0 || matches!(outcome, Outcome::Allowed | Outcome::Denied) {

@@ -4,6 +4,10 @@
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::Sought;
+use super::caller::Caller;
+use crate::overrides::Condition;
+
 const BUCKETS: usize = 256;
 const WAYS: usize = 4;
 
@@ -15,7 +19,7 @@ struct Slot {
     weight: u64,
     current: u64,
     previous: u64,
-    label: Option<Box<Label>>,
+    label: Option<Box<Caller>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,7 +44,7 @@ impl Default for TopKeys {
 }
 
 impl TopKeys {
-    pub fn record(&self, hash: u64, label: impl FnOnce() -> Label) {
+    pub(super) fn record(&self, hash: u64, label: impl FnOnce() -> Caller) {
         let mut slots = self.0[hash as usize % BUCKETS].lock();
         if let Some(slot) = slots.iter_mut().find(|slot| slot.hash == hash) {
             (slot.weight, slot.current) = (slot.weight + 1, slot.current + 1);
@@ -66,6 +70,13 @@ impl TopKeys {
         }
     }
 
+    pub fn find_entry(&self, sought: &Sought) -> Option<Condition> {
+        let find = |slot: &Slot| slot.label.as_ref()?.find(sought).cloned();
+        self.0
+            .iter()
+            .find_map(|bucket| bucket.lock().iter().find_map(find))
+    }
+
     pub fn start_period(&self) {
         for bucket in &self.0 {
             for slot in bucket.lock().iter_mut() {
@@ -79,7 +90,7 @@ impl TopKeys {
         let rank = |slot: &Slot| {
             Some(Ranked {
                 count: slot.current + slot.previous,
-                label: *slot.label.clone()?,
+                label: slot.label.as_ref()?.label(),
             })
         };
         let mut ranking: Vec<_> = self
@@ -108,10 +119,10 @@ mod tests {
             &mut rand::rngs::SmallRng::seed_from_u64(1),
         );
         let record = |hash: u64| {
-            top.record(hash, || Label {
+            top.record(hash, || Caller {
                 domain: "".into(),
-                rule: "".into(),
-                descriptor: hash.to_string(),
+                rule: hash.to_string(),
+                entries: [].into(),
             })
         };
         for call in 0..1_000_000 {
@@ -126,7 +137,7 @@ mod tests {
         let leaders: Vec<_> = top
             .ranking(2)
             .into_iter()
-            .map(|ranked| (ranked.label.descriptor, ranked.count))
+            .map(|ranked| (ranked.label.rule, ranked.count))
             .collect();
         assert_eq!(leaders, [("7".into(), 10_000), ("263".into(), 5000)]);
         top.start_period();

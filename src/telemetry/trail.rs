@@ -1,11 +1,15 @@
 //! What `--audit all` adds to a line, so that `weir replay` can make the call again.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Plan;
-use crate::model::{Count, Decision, Descriptor, Few, Hits, Millis, Request, Secret, StreamEnd};
+use crate::model::{
+    Count, Decision, Descriptor, Few, Hits, Limit, Millis, Request, Secret, StreamEnd,
+};
+use crate::overrides::Change;
 use crate::rules::{Domain, Form, Match, printable};
 
 /// A value longer than this shows as it does in `descriptor`.
@@ -78,6 +82,16 @@ pub(super) struct Trail<'a> {
     own_limit: Option<OwnLimit>,
     entries: Vec<Entry<'a>>,
     counters: Few<Counter>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    commands: Vec<Command>,
+}
+
+/// An override or block from a command, which no rule file tells of.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Command {
+    pub limit: Option<Arc<str>>,
+    #[serde(flatten)]
+    pub change: Change,
 }
 
 /// For the event `lease_returned`.
@@ -91,6 +105,18 @@ pub struct Returned {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+impl Counter {
+    pub fn new(limit: &Limit, used: u64) -> Self {
+        Self {
+            algorithm: limit.algorithm.code(),
+            window_ms: limit.window.millis(),
+            used,
+            charged: 0,
+            over: false,
+        }
+    }
 }
 
 impl Returned {
@@ -140,20 +166,26 @@ impl<'a> Trail<'a> {
             .take_while(|part| part.item == index);
         let counters = parts.filter_map(|part| {
             let reading = counts[part.check].reading()?;
+            let used = part.limit.capacity().saturating_sub(reading.remaining);
             Some(Counter {
-                algorithm: part.limit.algorithm.code(),
-                window_ms: part.limit.window.millis(),
-                used: part
-                    .limit
-                    .capacity()
-                    .saturating_sub(reading.remaining)
-                    .into(),
                 charged: if reading.is_charged() { part.cost } else { 0 },
                 over: !reading.fits(),
+                ..Counter::new(&part.limit, used)
             })
         });
+        let overrides = plan.items[index]
+            .found
+            .overrides
+            .iter()
+            .flat_map(|overrides| &overrides.from_commands);
         Self {
             call,
+            commands: overrides
+                .map(|each| Command {
+                    limit: each.limit.clone(),
+                    change: each.change,
+                })
+                .collect(),
             cost: descriptor.hits,
             own_limit: descriptor
                 .limit
@@ -175,7 +207,7 @@ pub fn entries<'a>(
         _ => printable(bytes).into(),
     };
     let entry = |(index, entry): (usize, &'a crate::model::Entry)| {
-        let (node, hidden) = (found.path.get(index), !found.is_public(index));
+        let (node, hidden) = (found.path.get(index), !found.is_public(index, entry));
         Entry {
             key: text(&entry.key),
             value: if hidden {

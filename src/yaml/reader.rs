@@ -12,6 +12,7 @@ use super::field::Presence;
 use super::spelling::{choose, nearest, oddity};
 use super::{Field, Node, Report, scalars};
 use crate::finding::Id;
+use crate::model::Algorithm;
 
 impl Report {
     pub fn read<'a, T: Deserialize<'a> + JsonSchema>(&self, document: Node<'a>) -> Option<T> {
@@ -152,7 +153,12 @@ impl<'a> Deserializer<'a> for Reader<'a, '_> {
     }
 
     fn deserialize_u32<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_u32(scalars::count(self.text()?).map_err(Error::Predicate)?)
+        visitor.visit_u64(scalars::count(self.text()?, u32::MAX.into()).map_err(Error::Predicate)?)
+    }
+
+    fn deserialize_u64<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        let most = Algorithm::FixedWindow.max_amount();
+        visitor.visit_u64(scalars::count(self.text()?, most).map_err(Error::Predicate)?)
     }
 
     fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -263,7 +269,7 @@ impl<'a> Deserializer<'a> for Reader<'a, '_> {
 
     forward_to_deserialize_any! {
         <V: Visitor<'a>>
-        i8 i16 i32 i64 u8 u16 u64 f32 f64 char string bytes byte_buf unit unit_struct tuple tuple_struct identifier
+        i8 i16 i32 i64 u8 u16 f32 f64 char string bytes byte_buf unit unit_struct tuple tuple_struct identifier
     }
 }
 

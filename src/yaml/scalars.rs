@@ -52,22 +52,21 @@ impl TryFrom<&str> for Span {
     }
 }
 
-pub(super) fn count(text: &str) -> Result<u32, String> {
+/// `most` must be a number that a double holds exactly.
+pub(super) fn count(text: &str, most: u64) -> Result<u64, String> {
     let digits = text.trim().replace('_', "");
     // `1e+06` is how Helm writes a million, but `1.000` may be one or a thousand.
     let is_ambiguous = digits.ends_with(".000");
     let count = match digits.strip_prefix("0x") {
-        Some(hex) => u32::from_str_radix(hex, 16).ok(),
+        Some(hex) => u64::from_str_radix(hex, 16).ok(),
         None => digits
             .parse()
             .ok()
-            .filter(|&number: &f64| number == f64::from(number as u32) && !is_ambiguous)
-            .map(|number| number as u32),
+            .filter(|&number: &f64| number == number as u64 as f64 && !is_ambiguous)
+            .map(|number| number as u64),
     };
+    let count = count.filter(|count| *count <= most);
     count.ok_or_else(|| {
-        format!(
-            "must be a whole number from 0 to {}, in digits alone, not {text:?}",
-            u32::MAX
-        )
+        format!("must be a whole number from 0 to {most}, in digits alone, not {text:?}")
     })
 }

@@ -97,7 +97,8 @@ async fn top_ranks_keys_and_shows_only_values_that_may_be_shown() {
     );
     let table = weir.run(&["top"]).1;
     assert!(
-        table.starts_with("DENIED  DOMAIN  RULE   DESCRIPTOR\n3       api     user   user=")
+        table.starts_with("DENIED  DOMAIN  RULE   DESCRIPTOR ")
+            && table.contains("\n3       api     user   user=")
             && !table.contains('\x1b'),
         "{table}"
     );
@@ -202,11 +203,15 @@ async fn the_status_page_works_in_a_browser() {
 
     browser.fill("#descriptor", hostile).await;
     for (button, text) in [
+        ("top", "1 denied by 2 per hour"),
         ("usage", "0 left"),
         ("reset", "2 left"),
         ("explain", "Matches user  (config/rules.yaml:3)"),
     ] {
         browser.click(&format!("button[value={button}]")).await;
+        if button == "reset" {
+            browser.click("button[value=yes]").await;
+        }
         browser.until_text("#answer", text).await;
     }
     assert_eq!(weir.ask(hostile).await.overall_code, OK);
@@ -221,4 +226,97 @@ async fn the_status_page_works_in_a_browser() {
         .await;
     browser.until_text("#store", "is down").await;
     browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs chromium"]
+async fn on_a_phone_the_page_blocks_overrides_and_lifts_once_it_has_asked() {
+    let weir = Weir::start(
+        &per_user("name: rate, unit: hour, requests_per_unit: 2"),
+        &[],
+    )
+    .await;
+    let browser = Browser::open(&format!("http://127.0.0.1:{}/", weir.admin_port)).await;
+    browser.emulate_phone().await;
+    browser.until_text("#rules", "rate").await;
+    for (field, text) in [
+        ("descriptor", "user=ann"),
+        ("for", "1h"),
+        ("reason", "<b>scraping</b>"),
+    ] {
+        browser.fill(&format!("#{field}"), text).await;
+    }
+    let press = async |button: &str, question: &str, answer: &str| {
+        browser.click(button).await;
+        browser.until_text("#question", question).await;
+        browser.click(&format!("button[value={answer}]")).await;
+    };
+
+    press("button[value=block]", "every call with user=ann", "no").await;
+    assert_eq!(weir.ask("user=ann").await.overall_code, OK);
+    press("button[value=block]", "every call with user=ann", "yes").await;
+    browser.until_text("#overrides", "(<b>scraping</b>)").await;
+    assert_eq!(weir.ask("user=ann").await.overall_code, OVER_LIMIT);
+    browser.until_text("#most_denied", "(blocked)").await;
+    let overflows = "[document.documentElement, ...document.querySelectorAll('section')].some((box) => box.scrollWidth > Math.min(box.clientWidth, 375))";
+    assert_eq!(browser.evaluate(overflows).await, false);
+
+    press("button.lift", "Lift the block", "yes").await;
+    browser.until_text("#answer", "now not blocked").await;
+    browser.click("button[value=override]").await;
+    browser.until_text("#answer", "fill in \"limit\"").await;
+    browser.fill("#limit", "rate").await;
+    browser.fill("#amount", "9").await;
+    press("button[value=override]", "Set rate to 9", "yes").await;
+    browser
+        .until_text("#answer", "was 2 per hour, and is now 9 per hour")
+        .await;
+    assert_eq!(weir.ask("user=ann").await.statuses[0].limit_remaining, 7);
+    browser.close().await;
+}
+
+#[tokio::test]
+async fn a_read_token_shows_usage_and_changes_nothing() {
+    let weir = Weir::start(
+        &per_user("name: rate, unit: hour, requests_per_unit: 2"),
+        &["--admin-token", "t0ken", "--admin-read-token", "reader"],
+    )
+    .await;
+    weir.ask("user=ann").await;
+    let run = |line: &str| {
+        weir.run(
+            &[
+                &line.split(' ').collect::<Vec<_>>()[..],
+                &["--admin-token", "reader"],
+            ]
+            .concat(),
+        )
+    };
+    for line in [
+        "reset api user=ann",
+        "block api user=ann --for 1h",
+        "override api user=ann --limit rate --amount 9 --for 1h",
+        "lift api user=ann",
+    ] {
+        assert_eq!(
+            run(line),
+            (1, "this token can only read\n".into()),
+            "{line}"
+        );
+    }
+    let usage: Value = serde_json::from_str(&run("usage api user=ann --json").1).unwrap();
+    let limit = &usage["limits"][0];
+    assert_eq!(
+        [&limit["capacity"], &limit["used"], &limit["remaining"]],
+        [2, 1, 1]
+    );
+
+    let (code, output) = run_with(
+        &[("config/a.yaml", &per_hour(1))],
+        "--grpc 127.0.0.1:0 --admin-read-token reader",
+    );
+    assert!(
+        code == 1 && output.contains("needs an --admin-token"),
+        "{output}"
+    );
 }

@@ -46,7 +46,7 @@ async fn region(global: &str, rules: &str, sync_interval: Duration) -> Region {
 }
 
 /// What Redis says is left, as a replica that has no part in the traffic sees it.
-async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u32) {
+async fn until_stored(global: &RedisServer, rules: &str, text: &str, left: u64) {
     let observer = Rig::on_url(&global.url(), rules).await;
     observer.stop_upkeep();
     let stored = async || {

@@ -5,7 +5,7 @@ use crate::support::weir::check_rules;
 use crate::support::{eventually, per_hour, per_user};
 
 /// A limit, the key and value of `user=ann` after hits at 0 and 10 ms, and what they mean at 20 ms.
-const COUNTERS_V1: [(&str, &str, &str, u32, u64); 5] = [
+const COUNTERS_V1: [(&str, &str, &str, u64, u64); 5] = [
     (
         "unit: minute, requests_per_unit: 5",
         "weir1{Ow}ej_rNlsCiSNJ_rOWQsJDw",
@@ -71,10 +71,12 @@ async fn counters_in_format_1_are_read() {
 #[ignore = "needs redis-server"]
 async fn counters_are_written_as_0_1_0_reads_them() {
     let [sliding, fixed, _, leaky, _] = COUNTERS_V1;
+    // It expires a period later than that release's.
+    let quota = "f10001ccfb0000000000000040003040fcbc03";
     let bucket = "000c9b01000000f107012c9a0000000040774b41000c9b5cbc03";
     for (limit, key, value) in [
         (sliding.0, sliding.1, sliding.2),
-        (fixed.0, fixed.1, fixed.2),
+        (fixed.0, fixed.1, quota),
         (leaky.0, leaky.1, bucket),
     ] {
         let rig = Rig::new(On::Redis, &per_user(limit)).await;

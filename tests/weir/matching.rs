@@ -27,7 +27,7 @@ async fn rig(on: On, descriptors: &[String]) -> Rig {
     .await
 }
 
-async fn assert_limits(rig: &Rig, cases: &[(&str, Option<u32>)]) {
+async fn assert_limits(rig: &Rig, cases: &[(&str, Option<u64>)]) {
     for (text, amount) in cases {
         let usage = rig.decide([descriptor(text)]).await.statuses[0]
             .usage

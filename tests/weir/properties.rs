@@ -49,7 +49,7 @@ async fn a_sliding_window_agrees_with_a_list_of_every_hit(on: On) {
             }
             if decision.passed() {
                 assert!(
-                    slack > 0 || u64::from(decision.left(0)) == amount - used(time, window) - cost,
+                    slack > 0 || decision.left(0) == amount - used(time, window) - cost,
                     "seed {seed}"
                 );
                 hits.push((time, cost));

@@ -298,3 +298,37 @@ async fn a_log_may_be_rotated_shuffled_or_mixed_with_other_lines() {
         assert!(code == 1 && output.contains(cause), "{output}");
     }
 }
+
+#[tokio::test]
+async fn overrides_blocks_and_resets_are_replayed() {
+    let limits = "key: user, rate_limits: [{name: rate, unit: hour, requests_per_unit: 2}, {name: daily, unit: day, requests_per_unit: 5}]";
+    let rules = rules(&[limits]);
+    let weir = start(&rules, &[]).await;
+    for (command, user) in [
+        (
+            "override api user=ann --limit rate --amount 4 --for 1h",
+            "ann",
+        ),
+        ("reset api user=ann", "ann"),
+        ("block api user=bob --for 1h", "bob"),
+        ("overrides", "cy"),
+    ] {
+        assert_eq!(weir.run(&command.split(' ').collect::<Vec<_>>()).0, 0);
+        for _ in 0..6 {
+            weir.ask(&format!("user={user}")).await;
+        }
+    }
+    let log = log_of(&weir).await;
+    let changes = |report: &Value| {
+        ["newly_denied", "newly_allowed"].map(|change| report[change]["calls"].clone())
+    };
+    assert_eq!(changes(&replay(&log, &rules, "")), [0, 0]);
+
+    let boosted =
+        format!("{rules}overrides: [{{match: user=cy, limit: rate, requests_per_unit: 3}}]");
+    assert_eq!(
+        changes(&replay(&log, &boosted, &format!(" --secret {SECRET}"))),
+        [0, 1]
+    );
+    assert_eq!(replay(&log, &boosted, "")["unjudged"][0]["rule"], "user=cy");
+}

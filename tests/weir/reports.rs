@@ -81,7 +81,7 @@ async fn calls_of_any_kind_earn_one_each(on: On) {
             rig.spend(2000, ANN).await;
         }
         rig.reload(&per_user("unit: hour, requests_per_unit: 50000"));
-        let recorded = 2000 * firsts.len() as u32;
+        let recorded = 2000 * firsts.len() as u64;
         assert_eq!(rig.spend(0, ANN).await.left(0), 50_000 - used - recorded);
     }
 }

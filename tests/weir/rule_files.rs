@@ -386,7 +386,7 @@ fn a_mistake_in_a_limit_is_named() {
         ("unit: hour, requests_per_unit: 1.000", "a whole number"),
         (
             "unit: hour, requests_per_unit: 4294967296",
-            "a whole number",
+            "at most 4294967295",
         ),
         (
             "unit: hour, requests_per_unit: 1, burst: 5",

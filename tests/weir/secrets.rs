@@ -91,7 +91,7 @@ async fn replicas_agree_on_fingerprints_that_nobody_else_can_make() {
         first
             .run(&["explain", "api", "user=hunter2"])
             .1
-            .contains("user=(hidden)")
+            .contains("Descriptor  user=hunter2")
     );
 
     redis.exec("FLUSHALL");

@@ -31,7 +31,7 @@ pub fn ending(granted: &Decision, end: &str) -> Descriptor {
     ))
 }
 
-async fn left(rig: &Rig, text: &str) -> u32 {
+async fn left(rig: &Rig, text: &str) -> u64 {
     let usage = rig.limiter.usage("api", &descriptor(text)).await.unwrap();
     usage.limits[0].remaining.unwrap()
 }
@@ -60,7 +60,7 @@ async fn the_charge_becomes_the_true_cost(on: On) {
         for own in [100, 0] {
             let user = format!("user=own{own}");
             let granted = rig.spend(own, &user).await;
-            assert_eq!(u64::from(granted.left(0)), 1000 - 2 * own);
+            assert_eq!(granted.left(0), 1000 - 2 * own);
             rig.decide([ending(&granted, ",cost=5")]).await;
             assert_eq!(left(&rig, &user).await, 990, "{kind}");
         }

@@ -18,7 +18,7 @@ fn rules(settings: &str, descriptors: &[&str]) -> String {
 const FORMS: &str = "normalize: {path: path, user: case, ip: address}";
 const AUTHZ: &str = "authz: {descriptors: [[path]]}";
 
-async fn assert_rules(rules: &str, cases: &[(&str, u32)]) {
+async fn assert_rules(rules: &str, cases: &[(&str, u64)]) {
     let rig = Rig::new(On::Memory, rules).await;
     for (text, amount) in cases {
         let usage = rig.decide([descriptor(text)]).await.statuses[0]
@@ -89,7 +89,7 @@ async fn spellings_share_a_counter_and_other_values_do_not() {
         assert!(rig.ask(other).await.passed(), "{other}");
     }
     rig.limiter
-        .reset("api", &descriptor("path=/A;x"))
+        .reset("api", &descriptor("path=/A;x"), weir::Resetting::All)
         .await
         .unwrap();
     assert!(rig.ask("path=/a").await.passed());

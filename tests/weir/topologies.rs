@@ -15,7 +15,7 @@ use crate::support::weir::Weir;
 use crate::support::{eventually, per_hour, per_user};
 
 /// Waits until Redis decides, and says that this much is left.
-async fn until_left(rig: &Rig, left: u32) {
+async fn until_left(rig: &Rig, left: u64) {
     let is_so = async || {
         let look = rig.spend(0, "user=ann").await;
         look.outcome() == Outcome::Allowed && look.left(0) == left

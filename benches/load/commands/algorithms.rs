@@ -34,6 +34,8 @@ enum Variant {
     /// A reservation and its settlement, which are two calls
     Reserve,
     ExtAuthz,
+    /// A sliding window, where a command has given every user an override
+    Overrides,
 }
 
 impl Variant {
@@ -50,6 +52,10 @@ impl Variant {
                 trial.traffic.api = Api::Settled;
             }
             Self::ExtAuthz => trial.traffic.api = Api::Authz,
+            Self::Overrides => {
+                trial.limit.algorithm = Algorithm::Named;
+                trial.has_overrides = true;
+            }
         }
         trial
     }

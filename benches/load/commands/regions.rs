@@ -91,6 +91,7 @@ fn distant_trial(
         limit,
         traffic,
         pace,
+        has_overrides: false,
     }
     .run(options.weir.program(), &options.method)
 }

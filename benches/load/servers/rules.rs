@@ -6,11 +6,15 @@ use sha2::{Digest, Sha256};
 
 use crate::generator::{Api, DOMAIN, Matching, Traffic, descriptor};
 
+pub const NAME: &str = "rate";
+
 #[derive(Clone, Copy)]
 pub enum Algorithm {
     SlidingWindow,
     /// A sliding window, with `reserve`.
     Reserving,
+    /// A sliding window, with a name.
+    Named,
     TokenBucket,
     LeakyBucket,
     FixedWindow,
@@ -45,6 +49,7 @@ impl Limit {
         let rate = format!("window: {seconds}s, requests_per_unit: {}", self.amount);
         let fields = match self.algorithm {
             Algorithm::SlidingWindow => rate,
+            Algorithm::Named => format!("{rate}, name: {NAME}"),
             Algorithm::Reserving => format!("{rate}, reserve: 10"),
             Algorithm::TokenBucket => format!("algorithm: token_bucket, {rate}"),
             Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),

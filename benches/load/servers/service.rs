@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::http::get;
+use super::http::{get, post};
 use super::metrics::Metrics;
 use super::process::{PROCESS_TIMEOUT, Process, free_addresses};
 use super::rules::{self, Limit};
-use crate::generator::{Endpoint, Traffic, Transport};
+use crate::generator::{DOMAIN, Endpoint, Traffic, Transport};
 
 /// Scraping takes CPU from the service, so it must not be constant.
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(25);
@@ -43,6 +43,7 @@ pub struct Service {
     pub time_to_ready: Duration,
     rules: String,
     http: SocketAddr,
+    admin: SocketAddr,
     is_weir: bool,
 }
 
@@ -111,6 +112,7 @@ impl Service {
             time_to_ready: start.elapsed(),
             rules,
             http,
+            admin,
             is_weir,
         };
         // Weir is ready even while Redis is down, and would decide the first calls without it.
@@ -125,6 +127,19 @@ impl Service {
         let draft = self.rules_file.with_extension("draft");
         fs::write(&draft, self.rules.clone() + &rules::revision(revision))?;
         Ok(fs::rename(draft, &self.rules_file)?)
+    }
+
+    /// By command, for each of the traffic's users.
+    pub fn override_limits(&self, traffic: &Traffic) -> Result<()> {
+        for key in 0..traffic.keys {
+            let (descriptor, amount) = (
+                format!("user={}", traffic.user(key)),
+                Limit::NEVER_REACHED.amount + 1,
+            );
+            let order = serde_json::json!({"domain": DOMAIN, "descriptor": descriptor, "limit": rules::NAME, "amount": amount, "for": "1h"});
+            post(self.admin, "/api/override", &order.to_string())?;
+        }
+        Ok(())
     }
 
     pub fn metrics_page(&self) -> Result<String> {

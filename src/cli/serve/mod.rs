@@ -149,6 +149,7 @@ async fn assemble(options: &ServeOptions) -> Result<Arc<Limiter>> {
     }
     let counters = Counters::start(options.counters()?, backends).await;
     counters.agree_on_secret().await;
+    counters.load_overrides().await;
     Ok(Limiter::new(rules, observer, counters, options.limiter()))
 }
 
@@ -179,7 +180,11 @@ fn bind_sites(
     let mut sites = vec![("http", ports.http.clone(), http.router(json))];
     let default_admin = (!compat.as_ratelimit).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
     if let Some(address) = ports.admin.clone().or(default_admin) {
-        let guard = Guard::new(&address, ports.admin_token.as_deref())?;
+        let guard = Guard::new(
+            &address,
+            ports.admin_token.as_deref(),
+            ports.admin_read_token.as_deref(),
+        )?;
         sites.push((
             "admin",
             address,

@@ -110,6 +110,14 @@ pub struct PortOptions {
         hide_env_values = true
     )]
     pub admin_token: Option<String>,
+    /// A second token for the admin port, which can change nothing
+    #[arg(
+        long,
+        env = "WEIR_ADMIN_READ_TOKEN",
+        value_name = "TOKEN",
+        hide_env_values = true
+    )]
+    pub admin_read_token: Option<String>,
     /// Serve gRPC over TLS with this PEM certificate chain. It is reloaded when it changes
     #[arg(
         long,

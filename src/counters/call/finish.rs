@@ -12,7 +12,7 @@ impl Progress<'_> {
     pub(super) fn finish(&mut self) -> Few<Count> {
         let counters = self.counters;
         let fits = |part: &Part| (part.check.role, part.count.fits());
-        if !admits(self.parts.iter().map(fits)) {
+        if self.is_denied || !admits(self.parts.iter().map(fits)) {
             for part in &mut self.parts {
                 part.take_back(counters);
             }

@@ -125,7 +125,7 @@ impl<'a> Progress<'a> {
             asked_at,
             parts,
             is_atomic,
-            is_denied: false,
+            is_denied: call.is_denied,
             late: Vec::new(),
         }
     }
@@ -138,7 +138,7 @@ impl<'a> Progress<'a> {
             .map(|part| part.advice.recent.map(Count::Stored));
         let counts: Few<_> = recalled.collect::<Option<_>>()?;
         let roles = self.parts.iter().map(|part| part.check.role);
-        (!admits(roles.zip(counts.iter().map(Count::fits)))).then_some(counts)
+        (self.is_denied || !admits(roles.zip(counts.iter().map(Count::fits)))).then_some(counts)
     }
 
     /// Whether one script decides the whole call.

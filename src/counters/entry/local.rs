@@ -229,7 +229,7 @@ impl Entry {
         }
     }
 
-    fn when_to_write(&self, debt: &Debt, remaining: u32, weight: f32, mode: Mode, now: Now) -> Due {
+    fn when_to_write(&self, debt: &Debt, remaining: u64, weight: f32, mode: Mode, now: Now) -> Due {
         let Some(pending) = &self.pending else {
             return Due::Never;
         };

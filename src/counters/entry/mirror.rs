@@ -110,7 +110,7 @@ impl Mirror {
         limit.algorithm == Algorithm::SlidingWindow
             && self.extras.is_none()
             && now.saturating_sub(self.shown_at) < limit.window.millis() / PARTS
-            && tail * PARTS <= limit.amount.into()
+            && tail * PARTS <= limit.amount
             && tail as f32 * (weight() - 1.0) <= limit.amount as f32 * MOST_UNSEEN
     }
 
@@ -120,9 +120,9 @@ impl Mirror {
             let growth = limit
                 .amount
                 .saturating_sub(reading.remaining)
-                .saturating_sub(narrow(self.outline.total()));
+                .saturating_sub(self.outline.total());
             self.extend_tail(limit, Hit::new(charged, reading.at));
-            self.tail = self.tail.max(growth);
+            self.tail = self.tail.max(narrow(growth));
         }
     }
 
@@ -342,7 +342,7 @@ impl Mirror {
 /// By then the hit has surely stopped counting.
 fn end_of(limit: &Limit, hit: &Hit) -> Millis {
     match limit.algorithm {
-        Algorithm::FixedWindow => limit.window.period_end(hit.at),
+        Algorithm::FixedWindow => limit.period(hit.at).end,
         _ => hit.at.saturating_add(limit.retention()),
     }
 }
@@ -367,6 +367,6 @@ fn block(extras: &Extras) -> Action {
 fn used_in(limit: &Limit, reading: &Reading) -> Option<u64> {
     match limit.algorithm {
         Algorithm::LeakyBucket { .. } | Algorithm::Concurrency => None,
-        _ => Some(limit.capacity().saturating_sub(reading.remaining).into()),
+        _ => Some(limit.capacity().saturating_sub(reading.remaining)),
     }
 }

@@ -9,7 +9,7 @@ pub(super) const PARTS: u64 = 8;
 /// Ages are in ticks, back from a time that the owner keeps.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Outline {
-    total: u32,
+    total: u64,
     /// Oldest first.
     ages: [u32; PARTS as usize + 1],
     /// The cost of the latest hit, which tells old hits from new in the next log.
@@ -28,7 +28,7 @@ impl Outline {
         };
         let age = |hit: &Hit| narrow(at.saturating_sub(hit.at) / tick);
         let mut outline = Self {
-            total: narrow(hits.iter().map(|hit| hit.cost).sum()),
+            total: hits.iter().map(|hit| hit.cost).sum(),
             ages: [age(last); _],
             last_cost: narrow(last.cost),
         };
@@ -44,7 +44,7 @@ impl Outline {
     }
 
     pub fn total(&self) -> u64 {
-        self.total.into()
+        self.total
     }
 
     /// Oldest first, each at a time of its own.

@@ -62,14 +62,14 @@ impl RateEstimate {
             && !mode.expects_replies()
         {
             let others = *cost as f32 * (self.weight - 1.0);
-            let most = u64::from(check.limit.capacity()).max(*cost);
+            let most = check.limit.capacity().max(*cost);
             *cost = (*cost + (others / 2.0) as u64).min(most);
         }
         let reading = self.counter.assess(&probe, now);
         let mut is_only_presumed = false;
         if reading.standing == Standing::Over && self.presumed >= 1.0 {
             let needed = self.certain_usage(&check.limit) + check.demand().unwrap_or(0);
-            is_only_presumed = needed <= check.limit.capacity().into();
+            is_only_presumed = needed <= check.limit.capacity();
         }
         Assessment {
             reading,
@@ -101,7 +101,7 @@ impl RateEstimate {
         let is_leaky = matches!(check.limit.algorithm, Algorithm::LeakyBucket { .. });
         if terms.mode.expects_replies() && self.presumed >= 1.0 && reading.fits() && !is_leaky {
             let used = self.certain_usage(&check.limit);
-            reading.remaining = u64::from(check.limit.capacity()).saturating_sub(used) as u32;
+            reading.remaining = check.limit.capacity().saturating_sub(used);
         }
     }
 
@@ -153,7 +153,7 @@ impl RateEstimate {
 
     /// Takes it that other replicas have admitted this much, as far as there is room.
     pub fn presume_unseen(&mut self, limit: &Limit, cost: u64, now: Millis) {
-        let room = u64::from(limit.capacity()).saturating_sub(self.counter.used(limit));
+        let room = limit.capacity().saturating_sub(self.counter.used(limit));
         self.unseen = cost.min(room);
         self.presumed += self.unseen as f64;
         self.record(limit, self.unseen, now, now);

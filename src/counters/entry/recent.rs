@@ -9,7 +9,7 @@ pub(super) const RECHECK: Millis = 500;
 pub(super) struct RecentReading {
     cost: u64,
     standing: Standing,
-    remaining: u32,
+    remaining: u64,
     turn_at: Millis,
     reset_at: Millis,
     fresh_until: Millis,

@@ -53,7 +53,7 @@ impl Entry {
             pending.unsent.net_cost() + pending.in_flight as i64
         });
         let has_room =
-            reading.charge != Charge::IfAdmitted || i64::from(reading.remaining) >= unconfirmed;
+            reading.charge != Charge::IfAdmitted || reading.remaining as i64 >= unconfirmed;
         let stands = has_room && (is_informed || reading.charge == Charge::Regardless);
         if !stands {
             self.refund(check, &reading, now);

@@ -20,7 +20,7 @@ pub(super) struct SlotEstimate {
     /// This replica's leases.
     pub held: Counter,
     pub weight: f32,
-    allowance: u32,
+    allowance: u64,
     /// On this replica's clock.
     mirrored_at: Millis,
     pub history: SlotHistory,
@@ -93,7 +93,7 @@ impl SlotEstimate {
         Self {
             held,
             weight,
-            allowance: allowance.min(limit.amount.into()) as u32,
+            allowance: allowance.min(limit.amount),
             mirrored_at,
             history: SlotHistory {
                 overlapped_at: (taken > 1).then_some(mirrored_at),
@@ -183,7 +183,7 @@ impl SlotEstimate {
         }
         // The slots that the mirror showed have all changed hands by now.
         if self.mirrored_at + duration <= now.local {
-            self.allowance = limit.amount.div_ceil(terms.replicas);
+            self.allowance = limit.amount.div_ceil(terms.replicas.into());
         }
     }
 

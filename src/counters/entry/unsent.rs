@@ -119,7 +119,7 @@ impl Deferred {
 fn share_a_slot(limit: &Limit, first: Millis, second: Millis) -> bool {
     match limit.algorithm {
         Algorithm::SlidingWindow => first / limit.window.grain() == second / limit.window.grain(),
-        Algorithm::FixedWindow => limit.window.period_end(first) == limit.window.period_end(second),
+        Algorithm::FixedWindow => limit.period(first).contains(&second),
         _ => true,
     }
 }

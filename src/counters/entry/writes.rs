@@ -230,7 +230,7 @@ impl Entry {
         if self.has_evidence_of_loss(now) && self.is_missing_after(write, &replies) {
             // A counter that is still nearly empty holds what all replicas have written since the
             // loss. A fuller one has been restored, by a replica that knew less.
-            let shown = u64::from(self.limit.capacity().saturating_sub(reading.remaining));
+            let shown = self.limit.capacity().saturating_sub(reading.remaining);
             let known = self
                 .mirror
                 .to_counter(&self.limit, reading.at)

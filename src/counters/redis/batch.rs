@@ -23,6 +23,16 @@ pub struct CheckGroup {
     pub is_denied: bool,
     /// One bit for each of the first checks.
     skipped_snapshots: u32,
+    /// An operator is asking, so every counter is shown.
+    pub is_inspection: bool,
+}
+
+/// When the script shows a counter beside its reading.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Shows {
+    IfSpent,
+    IfInUse,
+    Always,
 }
 
 impl CheckGroup {
@@ -31,6 +41,7 @@ impl CheckGroup {
             checks,
             is_denied: false,
             skipped_snapshots: 0,
+            is_inspection: false,
         }
     }
 
@@ -39,8 +50,12 @@ impl CheckGroup {
         self.skipped_snapshots |= 1_u32.unbounded_shl(index as u32);
     }
 
-    pub(super) fn wants_snapshot(&self, index: usize) -> bool {
-        self.skipped_snapshots.unbounded_shr(index as u32) & 1 == 0
+    pub(super) fn shows(&self, index: usize) -> Shows {
+        match self.skipped_snapshots.unbounded_shr(index as u32) & 1 {
+            _ if self.is_inspection => Shows::Always,
+            0 => Shows::IfInUse,
+            _ => Shows::IfSpent,
+        }
     }
 }
 
@@ -137,7 +152,7 @@ impl BatchSender {
                 if jobs[0].delivery == Delivery::Asking {
                     pipeline.cmd("ASKING");
                 }
-                pipeline.add_command(wire::command(&redis.settings, form, jobs));
+                pipeline.add_command(wire::command(redis, form, jobs));
             }
             let mut replies = server
                 .send_packed_commands(&pipeline, 0, pipeline.len())

@@ -13,7 +13,7 @@ use super::batch::{CheckGroup, Delivery, Fault};
 use super::connect::Node;
 use super::queue::{NodeQueue, Ticket};
 use super::topology::Grouping;
-use super::wire::tag_of;
+use super::wire::{spare_key, tag_of};
 use super::{Outlook, Redis, Reply, ServerState};
 use crate::background;
 use crate::model::{Check, CounterKey, Few};
@@ -97,6 +97,13 @@ impl RedisClient {
 
     pub fn redis(&self) -> &Redis {
         &self.router.redis
+    }
+
+    /// Whether the server of the shared keys has been found, and the first connection is still to come.
+    pub fn is_connecting(&self) -> bool {
+        let queue = self.queue_of(spare_key(0));
+        self.redis().health.failure().is_none()
+            && queue.is_some_and(|queue| queue.connection().is_none())
     }
 
     /// Whether one script, which is all or nothing, can take any keys.

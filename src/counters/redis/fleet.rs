@@ -93,14 +93,14 @@ impl RedisClient {
         join_all(queues.iter().map(|queue| queue.check_server(now))).await;
     }
 
-    fn shared_key(&self, name: &str) -> Vec<u8> {
+    pub(super) fn shared_key(&self, name: &str) -> Vec<u8> {
         let mut key = key_name(&self.redis().settings.prefix, spare_key(0));
         key.push(b':');
         key.extend(name.bytes());
         key
     }
 
-    async fn query<T: FromRedisValue>(&self, pipeline: &Pipeline) -> Result<T> {
+    pub(super) async fn query<T: FromRedisValue>(&self, pipeline: &Pipeline) -> Result<T> {
         let connection = self
             .queue_of(spare_key(0))
             .and_then(|queue| queue.connection());

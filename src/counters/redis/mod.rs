@@ -12,6 +12,7 @@ mod discovery;
 mod fleet;
 mod health;
 mod latency;
+mod log;
 mod queue;
 mod reply;
 mod server;
@@ -32,13 +33,14 @@ pub use self::connect::{Network, SystemNetwork};
 use self::discovery::Discovery;
 use self::health::Health;
 pub use self::latency::Outlook;
+pub use self::log::SharedLog;
 pub use self::reply::{Reply, Shown, Snapshot};
 use self::server::Servers;
 pub use self::server::{Eviction, ServerState};
 use self::topology::Topology;
 pub use self::url::RedisUrl;
 use crate::background;
-use crate::model::Clock;
+use crate::model::{Clock, Millis};
 use crate::net::TlsFiles;
 
 /// Where a Redis is, and how to talk to it.
@@ -97,6 +99,14 @@ impl Redis {
         discovery.refresh().await;
         background::spawn("finding Redis's servers", discovery.keep_watch());
         redis
+    }
+
+    /// What its clock shows, as far as this replica knows.
+    pub fn time(&self) -> Millis {
+        self.settings
+            .virtual_clock
+            .as_ref()
+            .map_or_else(|| self.servers.time(), Clock::now)
     }
 
     pub fn eviction(&self) -> Eviction {

@@ -35,6 +35,8 @@ pub struct Snapshot {
     pub hits: Vec<Hit>,
     /// For a bucket: all the hits that its key has had, drained or not.
     pub running_total: u32,
+    /// For a calendar quota: the total of the period before.
+    pub previous: u64,
     pub credit: Option<Credit>,
     pub blocked_until: Millis,
 }
@@ -67,8 +69,8 @@ pub(super) fn parse(parts: &[Value], checks: &[&Check]) -> Option<BatchReply> {
             },
             created: flags & CREATED != 0,
             missed: flags & MISSED != 0,
-            remaining: (flags >> 8) as u32,
-            reset: numbers.get_f64_le() as Millis,
+            reset: flags >> 8,
+            remaining: numbers.get_f64_le() as u64,
             wait: numbers.get_f64_le() as Millis,
             at,
         };
@@ -118,7 +120,13 @@ fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option
         hit.cost > 0
     });
     let running_total = if limit.is_bucket() { fresh } else { 0 };
+    let halves = log
+        .chunks_exact(stamp_width(limit) + 4)
+        .take(2)
+        .filter(|_| limit.is_calendar_quota());
+    let half = |entry: &[u8]| u64::from((&entry[entry.len() - 4..]).get_u32_le());
     Some(Snapshot {
+        previous: halves.fold(0, |total, entry| total << 32 | half(entry)),
         hits,
         running_total,
         credit,
@@ -126,11 +134,16 @@ fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option
     })
 }
 
-/// A stamp is the low bytes of a time that is not after `latest`, as few as span the window.
-fn sliding_log(log: &[u8], limit: &Limit, latest: Millis, fresh: Hit) -> Vec<Hit> {
-    let width = (2..WIDE)
+/// As few bytes as span the window.
+fn stamp_width(limit: &Limit) -> usize {
+    (2..WIDE)
         .find(|width| 1 << (8 * width) >= limit.window.millis())
-        .unwrap_or(WIDE);
+        .unwrap_or(WIDE)
+}
+
+/// A stamp is the low bytes of a time that is not after `latest`.
+fn sliding_log(log: &[u8], limit: &Limit, latest: Millis, fresh: Hit) -> Vec<Hit> {
+    let width = stamp_width(limit);
     let mut hits = Vec::with_capacity(log.len() / (width + 4) + 1);
     for entry in log.chunks_exact(width + 4) {
         // Two reads of a fixed size, of which the first overlaps the count.

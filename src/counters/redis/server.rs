@@ -95,6 +95,10 @@ impl Servers {
         server
     }
 
+    pub fn time(&self) -> Millis {
+        self.state(None).time(self.clock.now())
+    }
+
     pub fn eviction(&self) -> Eviction {
         let servers: Vec<_> = self
             .known

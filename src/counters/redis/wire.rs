@@ -7,9 +7,9 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use redis::{Cmd, Script};
 
-use super::RedisSettings;
-use super::batch::Job;
-use crate::model::{Action, Charging, CounterKey, Limit, Role};
+use super::batch::{Job, Shows};
+use super::{Redis, RedisSettings};
+use crate::model::{Action, Charging, CounterKey, Limit, MAX_COST, Role};
 
 const SCRIPT: &str = concat!(
     include_str!("lua/clock.lua"),
@@ -113,12 +113,13 @@ struct Order {
     role: u8,
     /// 1 for the last check of a call, and 2 if that call is already denied.
     ending: u8,
-    wants_snapshot: bool,
+    shows: Shows,
     cost: u64,
     detail: u64,
 }
 
-pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
+pub fn command(redis: &Redis, form: Form, jobs: &[Job]) -> Cmd {
+    let settings = &redis.settings;
     let count: usize = jobs.iter().map(|job| job.group.checks.len()).sum();
     let mut keys = IndexSet::with_capacity_and_hasher(count, RandomState::default());
     let mut limits = IndexSet::<_, RandomState>::default();
@@ -136,7 +137,7 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
                 } else {
                     0
                 },
-                wants_snapshot: job.group.wants_snapshot(index),
+                shows: job.group.shows(index),
                 cost,
                 detail: detail(check.action),
             };
@@ -149,17 +150,12 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
     input.put_u16_le(limits.len() as u16);
     input.put_u16_le(orders.len() as u16);
     for limit in limits {
-        put_limit(&mut input, limit);
+        put_limit(&mut input, limit, redis);
     }
     for order in orders {
         input.put_u16_le(order.limit);
-        input.put_slice(&[
-            order.action,
-            order.role,
-            order.ending,
-            order.wants_snapshot.into(),
-        ]);
-        input.put_uint_le(order.cost.min(MAX_WIDE), WIDE);
+        input.put_slice(&[order.action, order.role, order.ending, order.shows as u8]);
+        input.put_f64_le(order.cost.min(MAX_COST) as f64);
         input.put_uint_le(order.detail, WIDE);
     }
     input.append(&mut checks);
@@ -184,14 +180,24 @@ pub fn command(settings: &RedisSettings, form: Form, jobs: &[Job]) -> Cmd {
     command
 }
 
-fn put_limit(input: &mut Vec<u8>, limit: &Limit) {
-    input.put_slice(&[limit.algorithm.code(), limit.window.months()]);
-    input.put_u32_le(limit.amount);
-    input.put_u32_le(limit.capacity());
+fn put_limit(input: &mut Vec<u8>, limit: &Limit, redis: &Redis) {
+    input.put_slice(&[limit.algorithm.code(), limit.is_calendar_quota().into()]);
+    input.put_f64_le(limit.amount as f64);
+    input.put_f64_le(limit.capacity() as f64);
     input.put_uint_le(limit.window.millis(), WIDE);
     input.put_uint_le(limit.max_delay(), WIDE);
     input.put_u32_le(limit.penalty.map_or(0, |penalty| penalty.after));
     input.put_uint_le(limit.penalty.map_or(0, |penalty| penalty.block), WIDE);
+    if limit.is_calendar_quota() {
+        let present = limit.period(redis.time());
+        let (before, after) = (
+            limit.period(present.start.saturating_sub(1)),
+            limit.period(present.end),
+        );
+        for bound in [before.start, present.start, present.end, after.end] {
+            input.put_uint_le(bound, WIDE);
+        }
+    }
 }
 
 /// The code, the cost and the operand.

@@ -6,8 +6,8 @@ use crate::telemetry::trail::Counter;
 /// What a sliding window had before the log began. When each hit leaves it shows only in later lines.
 #[derive(Clone, Copy)]
 pub struct HeadStart {
-    left: u32,
-    charged_since: u32,
+    left: u64,
+    charged_since: u64,
 }
 
 /// For a counter's first call, what to add before it.
@@ -25,8 +25,8 @@ pub fn begin(
     match limit.algorithm {
         Algorithm::SlidingWindow => {
             let head_start = HeadStart {
-                left: saturated(cost),
-                charged_since: saturated(logged.charged),
+                left: cost,
+                charged_since: logged.charged,
             };
             Some((
                 Action::Record {
@@ -46,18 +46,15 @@ pub fn begin(
 impl HeadStart {
     /// For a later call, what has left the window since.
     pub fn shrink(&mut self, logged: &Counter, began: Millis) -> Option<Action> {
-        self.charged_since = self.charged_since.saturating_add(saturated(logged.charged));
-        let left = saturated(logged.used)
+        self.charged_since = self.charged_since.saturating_add(logged.charged);
+        let left = logged
+            .used
             .saturating_sub(self.charged_since)
             .min(self.left);
         let gone = std::mem::replace(&mut self.left, left) - left;
         (gone > 0).then_some(Action::Refund {
-            cost: gone.into(),
+            cost: gone,
             at: Some(began.saturating_sub(1)),
         })
     }
-}
-
-fn saturated(count: u64) -> u32 {
-    count.try_into().unwrap_or(u32::MAX)
 }

@@ -65,6 +65,7 @@ pub struct Logged {
     pub was_without_store: bool,
     pub entries: Few<Clue>,
     pub counters: Few<trail::Counter>,
+    pub commands: Vec<trail::Command>,
 }
 
 /// What the log has of an entry, beside its key and value.
@@ -100,6 +101,8 @@ struct Line<'a> {
     entries: Few<trail::Entry<'a>>,
     #[serde(default)]
     counters: Few<trail::Counter>,
+    #[serde(default)]
+    commands: Vec<trail::Command>,
     #[serde(default)]
     cost: Hits,
     own_limit: Option<trail::OwnLimit>,
@@ -278,6 +281,7 @@ impl Call {
                 || line.outcome.starts_with("failed"),
             entries: clues.collect(),
             counters: line.counters.clone(),
+            commands: line.commands.clone(),
         });
     }
 }

@@ -9,6 +9,9 @@ use super::log::Clue;
 use crate::model::{Descriptor, Secret};
 use crate::rules::{Domain, Level, Match, Node, Rule, Rules, Selector};
 
+pub const MAY_BE_HIDDEN: &str =
+    "no call is logged with its value, which a fingerprint may hide: give the replicas' --secret";
+
 pub struct Matcher<'r> {
     rules: &'r Rules,
     secret: Option<(Secret, String)>,
@@ -54,7 +57,7 @@ impl<'r> Matcher<'r> {
         &mut self,
         domain: Option<&'r Domain>,
         descriptor: &Descriptor,
-        clues: Clues,
+        clues: &Clues,
     ) -> Match<'r> {
         self.rules
             .find_by(domain, descriptor, |index, level, entry, sent| {
@@ -118,7 +121,7 @@ impl<'r> Matcher<'r> {
                 } else if node.is_pattern() {
                     "no call is logged as matching its pattern, and fingerprints cannot be tried against it"
                 } else if node.selector != Selector::Any && blindness.to_exact_values {
-                    "no call is logged with its value, which a fingerprint may hide: give the replicas' --secret"
+                    MAY_BE_HIDDEN
                 } else {
                     continue;
                 };

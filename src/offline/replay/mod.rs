@@ -3,6 +3,7 @@
 mod head_start;
 pub mod log;
 mod matching;
+mod overrides;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,8 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use self::log::{Call, Event, Kind, Logged};
-use self::matching::{Clues, Matcher};
+use self::matching::{Clues, MAY_BE_HIDDEN, Matcher};
+use self::overrides::OverrideFinder;
 use self::tally::Tally;
 pub use self::tally::{Change, LimitReport};
 use super::simulator::Simulator;
@@ -22,13 +24,14 @@ use crate::model::{
     Role, Secret, StreamEnd,
 };
 use crate::problem::Location;
-use crate::rules::{Rule, Rules, printable};
+use crate::rules::{Domain, Rule, Rules, printable};
 use crate::telemetry::trail::Counter;
 
 pub struct Replay<'r> {
     rules: &'r Rules,
     simulator: Simulator,
     matcher: Matcher<'r>,
+    overrides: OverrideFinder,
     tally: Tally<'r>,
     began: Option<Millis>,
     /// Kept between calls, since to make one reads the clock.
@@ -88,6 +91,7 @@ impl<'r> Replay<'r> {
         Self {
             rules,
             simulator: Simulator::new(default_algorithm, strictest_role),
+            overrides: OverrideFinder::new(rules, secret.as_ref()),
             matcher: Matcher::new(rules, secret),
             tally: Tally::default(),
             began: None,
@@ -111,8 +115,17 @@ impl<'r> Replay<'r> {
                 }
             }
             Kind::Reset(call) => {
-                for check in self.plan(call).map(|plan| plan.checks).unwrap_or_default() {
-                    self.apply(Check::upkeep(check.key, check.limit, Action::Reset));
+                let Some(plan) = self.plan(call) else { return };
+                for part in plan
+                    .parts
+                    .iter()
+                    .filter(|part| logged_counter(part, &call.lines[0]).is_some())
+                {
+                    self.apply(Check::upkeep(
+                        plan.checks[part.check].key,
+                        part.limit,
+                        Action::Reset,
+                    ));
                 }
             }
         }
@@ -125,14 +138,19 @@ impl<'r> Replay<'r> {
         self.request.is_marked = call.is_marked;
         self.simulator.settings.as_ratelimit = call.as_ratelimit;
         let has_same_rules = call.rules_version == self.rules.version;
-        let find = |domain, index: usize| {
+        let now = self.simulator.now();
+        let find = |domain: Option<&'r Domain>, index: usize| {
             let clues = Clues {
                 entries: &call.lines[index].entries,
                 secret: &call.secret,
                 has_same_rules,
             };
-            self.matcher
-                .find(domain, &self.request.descriptors[index], clues)
+            let (descriptor, line) = (&self.request.descriptors[index], &call.lines[index]);
+            let mut found = self.matcher.find(domain, descriptor, &clues);
+            let entries = found.entries(descriptor);
+            found.overrides =
+                domain.and_then(|domain| self.overrides.find(domain, entries, line, &clues, now));
+            found
         };
         let simulator = &self.simulator;
         let mut plan = engine::plan_with(
@@ -231,7 +249,8 @@ impl<'r> Replay<'r> {
         let now = self.simulator.now();
         let denies =
             |(check, count): &(&Check, &Count)| check.role == Role::Enforced && !count.fits();
-        let denials = plan.checks.iter().zip(counts).filter(denies).count();
+        let denials =
+            plan.checks.iter().zip(counts).filter(denies).count() + usize::from(plan.is_blocked);
         let mut demanded = Few::new();
         for (check, count) in plan.checks.iter().zip(counts) {
             let is_charged = count.reading().is_some_and(Reading::is_charged);
@@ -327,7 +346,12 @@ impl<'r> Replay<'r> {
                 rule: rule.path.to_string(),
                 reason,
             });
-        report.unjudged = unjudged.collect();
+        let overrides = self.overrides.unjudged().map(|(location, rule)| Unjudged {
+            location,
+            rule,
+            reason: MAY_BE_HIDDEN,
+        });
+        report.unjudged = unjudged.chain(overrides).collect();
         report.unjudged.sort();
         report.unjudged.dedup();
         Report {

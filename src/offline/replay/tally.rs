@@ -146,7 +146,9 @@ impl<'r> Tally<'r> {
             Algorithm::LeakyBucket { .. } => tallied.limit,
             // A sliding window's precision depends on its amount.
             _ => Limit {
-                amount: tallied.peak.clamp(1, u32::MAX.into()) as u32,
+                amount: tallied
+                    .peak
+                    .clamp(1, tallied.limit.algorithm.max_amount().max(u32::MAX.into())),
                 ..tallied.limit
             },
         };

@@ -29,13 +29,13 @@ pub struct Step<'a> {
     #[serde(borrow)]
     pub call: Field<OneOrMore<&'a str>>,
     pub at: Field<Span>,
-    pub cost: Field<u32>,
+    pub cost: Field<u64>,
     pub times: Field<Positive>,
     pub every: Field<Span>,
     pub end: Field<End>,
     pub expect: Field<Expected>,
     pub allowed: Field<u32>,
-    pub left: Field<u32>,
+    pub left: Field<u64>,
     pub retry_after: Field<Span>,
     pub rule: Field<&'a str>,
 }
@@ -44,7 +44,7 @@ pub struct Step<'a> {
 #[serde(rename = "end", default)]
 pub struct End {
     pub status: Field<u32>,
-    pub cost: Field<u32>,
+    pub cost: Field<u64>,
     pub calls: Field<Positive>,
 }
 

@@ -49,7 +49,7 @@ struct Step {
 struct Expectation {
     verdict: Option<Expected>,
     allowed: Option<u32>,
-    left: Option<u32>,
+    left: Option<u64>,
     retry_after: Option<Millis>,
     rule: Option<String>,
 }
@@ -148,10 +148,7 @@ fn step(written: &format::Step, line: u32, time: &mut Millis, report: &Report) -
         );
     }
     *time = at.saturating_add(every.saturating_mul((times - 1).into()));
-    let hits = written
-        .cost
-        .value
-        .map_or(Hits::Unstated, |cost| Hits::Spend(cost.into()));
+    let hits = written.cost.value.map_or(Hits::Unstated, Hits::Spend);
     let descriptors = report.parse_each(&written.call, |text| {
         Ok(Descriptor {
             hits,
@@ -185,7 +182,7 @@ fn step(written: &format::Step, line: u32, time: &mut Millis, report: &Report) -
     }
     let end = written.end.value.as_ref().map(|end| {
         let how = StreamEnd {
-            cost: end.cost.value.map(u64::from),
+            cost: end.cost.value,
             status: end.status.value.map(|status| status.min(999) as u16),
         };
         (

@@ -13,7 +13,7 @@ use crate::model::{
 };
 use crate::offline::simulator::Simulator;
 use crate::problem::Location;
-use crate::rules::{Explanation, Rules};
+use crate::rules::{Commands, Explanation, Rules};
 
 #[derive(Serialize)]
 pub struct Failure {
@@ -55,8 +55,11 @@ pub fn run(
         };
         if let Some((call, decision, (expected, got))) = runner.step(step, &request, test.start) {
             let deciding = &step.descriptors[deciding_index(&decision)];
-            let (mut decided_by, _) = rules.explain(domain, deciding, None);
-            decided_by.descriptor = deciding.to_string();
+            let commands = Commands {
+                table: None,
+                now: &|| runner.simulator.now(),
+            };
+            let (decided_by, _) = rules.explain_with(domain, deciding, commands, None);
             return Some(Failure {
                 location: step.location.clone(),
                 step: index + 1,
@@ -110,7 +113,11 @@ impl Runner<'_> {
 
     fn decide(&self, request: &Request) -> Decision {
         let simulator = &self.simulator;
-        match engine::plan(self.rules, request, simulator.settings, || {
+        let commands = Commands {
+            table: None,
+            now: &|| simulator.now(),
+        };
+        match engine::plan(self.rules, commands, request, simulator.settings, || {
             simulator.new_lease()
         }) {
             Some(plan) => simulator.decide(&plan).0,

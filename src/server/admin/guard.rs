@@ -18,23 +18,44 @@ use crate::server::site::error_response;
 pub struct Guard {
     /// Hashed, so that comparing takes the same time however much of a guess is right.
     token: Option<[u8; 32]>,
+    read_token: Option<[u8; 32]>,
     is_local: bool,
 }
 
+/// Marks a request that may change things.
+#[derive(Clone)]
+struct MayChange;
+
 impl Guard {
-    pub fn new(address: &Address, token: Option<&str>) -> anyhow::Result<Self> {
-        let token = token.map(str::trim).filter(|token| !token.is_empty());
+    pub fn new(
+        address: &Address,
+        token: Option<&str>,
+        read_token: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let hash = |token: Option<&str>| {
+            token
+                .map(str::trim)
+                .filter(|token| !token.is_empty())
+                .map(|token| Sha256::digest(token).0)
+        };
+        let (token, read_token) = (hash(token), hash(read_token));
         anyhow::ensure!(
             address.is_local() || token.is_some(),
             "--admin {address} is beyond loopback, so it needs --admin-token"
         );
+        // Or its holder could change things by leaving it out.
+        anyhow::ensure!(
+            read_token.is_none() || token.is_some() && token != read_token,
+            "--admin-read-token needs an --admin-token, and another one"
+        );
         Ok(Self {
-            token: token.map(|token| Sha256::digest(token).0),
+            token,
+            read_token,
             is_local: address.is_local(),
         })
     }
 
-    fn refusal(&self, request: &Request) -> Option<(StatusCode, &'static str)> {
+    fn admit(&self, request: &Request) -> Result<Option<MayChange>, (StatusCode, &'static str)> {
         let header = |name| {
             request
                 .headers()
@@ -44,7 +65,7 @@ impl Guard {
         let host = header("host").unwrap_or_default();
         // A foreign name that resolves to loopback would make a stranger's page same-origin.
         if self.is_local && !is_loopback(host) {
-            return Some((
+            return Err((
                 StatusCode::FORBIDDEN,
                 "the Host must be localhost or a loopback address",
             ));
@@ -59,15 +80,21 @@ impl Guard {
                 .is_none_or(|(_, name)| name != host)
         });
         if is_foreign_site && !follows_link || is_foreign_origin {
-            return Some((StatusCode::FORBIDDEN, "cross-site requests are refused"));
+            return Err((StatusCode::FORBIDDEN, "cross-site requests are refused"));
         }
         let shown = header("authorization")
             .and_then(secret)
             .map(|secret| Sha256::digest(secret).0);
-        (self.token.is_some() && shown != self.token).then_some((
-            StatusCode::UNAUTHORIZED,
-            "the admin token is missing or wrong",
-        ))
+        if self.token.is_none() || shown == self.token {
+            Ok(Some(MayChange))
+        } else if shown.is_some() && shown == self.read_token {
+            Ok(None)
+        } else {
+            Err((
+                StatusCode::UNAUTHORIZED,
+                "the admin token is missing or wrong",
+            ))
+        }
     }
 }
 
@@ -98,12 +125,17 @@ fn secret(authorization: &str) -> Option<Vec<u8>> {
 
 pub(super) async fn check(
     State(guard): State<Arc<Guard>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
-    let mut response = match guard.refusal(&request) {
-        Some((status, reason)) => error_response(status, reason),
-        None => next.run(request).await,
+    let mut response = match guard.admit(&request) {
+        Err((status, reason)) => error_response(status, reason),
+        Ok(access) => {
+            if let Some(may_change) = access {
+                request.extensions_mut().insert(may_change);
+            }
+            next.run(request).await
+        }
     };
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(
@@ -118,4 +150,11 @@ pub(super) async fn check(
         .headers_mut()
         .insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+pub(super) async fn refuse_readers(request: Request, next: Next) -> Response {
+    match request.extensions().get::<MayChange>() {
+        Some(_) => next.run(request).await,
+        None => error_response(StatusCode::FORBIDDEN, "this token can only read"),
+    }
 }

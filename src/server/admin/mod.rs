@@ -1,27 +1,25 @@
 //! The admin port: the status page, and the calls that it and the command line make.
 
+mod api;
 mod guard;
 mod status;
 
 use std::sync::{Arc, LazyLock};
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::response::{Html, IntoResponse, Response};
+use axum::extract::DefaultBodyLimit;
+use axum::response::Html;
 use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::{Router, middleware};
 use base64::prelude::*;
-use http::StatusCode;
 use http::header::CONTENT_SECURITY_POLICY;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub use api::{InspectRequest, TopRequest};
 pub use guard::Guard;
-pub use status::Top;
 
 use super::Budget;
-use super::site::{buffer_body, error_response, json_response};
+use super::site::buffer_body;
 use crate::limiter::Limiter;
-use crate::model::Descriptor;
 
 const PAGE: &str = include_str!("page.html");
 
@@ -38,35 +36,22 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// In a POST's body, so that a value stays out of access logs.
-#[derive(Serialize, Deserialize)]
-pub struct InspectRequest {
-    pub domain: String,
-    /// `key=value,key=value`
-    pub descriptor: String,
-}
-
-#[derive(Clone, Copy)]
-enum Command {
-    Explain,
-    Usage,
-    Reset,
-}
-
 pub fn admin_router(limiter: Arc<Limiter>, guard: Guard, budget: Arc<Budget>) -> Router {
-    let about = |command| post(move |limiter, request| answer(limiter, request, command));
+    let page = async || ([(CONTENT_SECURITY_POLICY, POLICY.as_str())], Html(PAGE));
+    let changing = Router::new()
+        .route("/api/reset", post(api::reset))
+        .route("/api/override", post(api::set_override))
+        .route("/api/block", post(api::block))
+        .route("/api/lift", post(api::lift))
+        .route_layer(middleware::from_fn(guard::refuse_readers));
     Router::new()
-        .route(
-            "/",
-            get(async || {
-                ([(CONTENT_SECURITY_POLICY, POLICY.as_str())], Html(PAGE)).into_response()
-            }),
-        )
+        .route("/", get(page))
         .route("/api/status", get(status::status))
-        .route("/api/top", get(status::top))
-        .route("/api/explain", about(Command::Explain))
-        .route("/api/usage", about(Command::Usage))
-        .route("/api/reset", about(Command::Reset))
+        .route("/api/top", get(api::top).post(api::top_of_caller))
+        .route("/api/overrides", get(api::overrides))
+        .route("/api/explain", post(api::explain))
+        .route("/api/usage", post(api::usage))
+        .merge(changing)
         .layer(DefaultBodyLimit::max(1 << 20))
         .route_layer(middleware::from_fn_with_state(budget, buffer_body))
         .layer(middleware::from_fn_with_state(
@@ -74,24 +59,4 @@ pub fn admin_router(limiter: Arc<Limiter>, guard: Guard, budget: Arc<Budget>) ->
             guard::check,
         ))
         .with_state(limiter)
-}
-
-async fn answer(
-    State(limiter): State<Arc<Limiter>>,
-    Json(request): Json<InspectRequest>,
-    command: Command,
-) -> Response {
-    let descriptor: Descriptor = match request.descriptor.parse() {
-        Ok(descriptor) => descriptor,
-        Err(error) => return error_response(StatusCode::BAD_REQUEST, error),
-    };
-    let explanation = match command {
-        Command::Explain => Some(limiter.explain(&request.domain, &descriptor)),
-        Command::Usage => limiter.usage(&request.domain, &descriptor).await,
-        Command::Reset => limiter.reset(&request.domain, &descriptor).await,
-    };
-    match explanation {
-        Some(explanation) => json_response(StatusCode::OK, &explanation),
-        None => error_response(StatusCode::SERVICE_UNAVAILABLE, "Redis did not answer"),
-    }
 }

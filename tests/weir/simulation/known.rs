@@ -295,7 +295,7 @@ async fn a_reset_stands_through_an_outage_and_a_restart() {
         assert_eq!(world.passing(6, ANN).await, 0);
         world.replicas[0]
             .limiter
-            .reset("api", &descriptor(ANN))
+            .reset("api", &descriptor(ANN), weir::Resetting::All)
             .await
             .unwrap();
         world.crash().await;

@@ -157,7 +157,7 @@ impl World {
     }
 
     /// What a replica that has never seen the key is told.
-    pub async fn left_in_redis(&self, rules: &str, text: &str) -> u32 {
+    pub async fn left_in_redis(&self, rules: &str, text: &str) -> u64 {
         let stranger = self.start_replica(0, rules, |_| {}).await;
         stranger.stop_upkeep();
         let usage = stranger.limiter.usage("api", &descriptor(text)).await;

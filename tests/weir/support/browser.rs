@@ -99,6 +99,12 @@ impl Browser {
         .await;
     }
 
+    pub async fn emulate_phone(&self) {
+        let params = json!({"width": 375, "height": 700, "deviceScaleFactor": 2, "mobile": true});
+        let command = json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": params});
+        post(&format!("{}/goog/cdp/execute", self.session), command).await;
+    }
+
     pub async fn close(self) {
         http().delete(&self.session).send().await.unwrap();
     }

@@ -161,6 +161,7 @@ impl Rig {
         let counters =
             Counters::start(setup.counters, kinds.into_iter().zip(setup.redis).collect()).await;
         counters.agree_on_secret().await;
+        counters.load_overrides().await;
         let observer = Arc::<Observer>::default();
         let live = LiveRules::new(observer.clone(), weir::Defaults::default());
         let source = live.add_source();
@@ -256,7 +257,7 @@ pub trait Told {
     fn verdict(&self) -> Option<Verdict>;
     /// `None` if it passed, or never can.
     fn retry(&self) -> Option<Millis>;
-    fn left(&self, descriptor: usize) -> u32;
+    fn left(&self, descriptor: usize) -> u64;
     fn outcome(&self) -> Outcome;
 }
 
@@ -273,7 +274,7 @@ impl Told for Decision {
         self.denial().and_then(|refusal| refusal.retry_after)
     }
 
-    fn left(&self, descriptor: usize) -> u32 {
+    fn left(&self, descriptor: usize) -> u64 {
         self.statuses[descriptor]
             .usage
             .as_ref()

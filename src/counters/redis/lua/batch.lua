@@ -1,26 +1,30 @@
 -- Decides a batch of calls in order. wire.rs writes ARGV[1] and reads the reply.
 -- Redis has no rollback, so nothing is written until everything is decided.
 
-local LIMIT = '<BBI4I4I6I6I4I6' -- algorithm, months, amount, capacity, window, max_delay, after, block
-local ORDER = '<HBBBBI6I6' -- limit, action, role, ending, wants a snapshot, cost, detail: what many checks share
+local LIMIT = '<BBddI6I6I4I6' -- algorithm, whether bounds follow, amount, capacity, window, max_delay, after, block
+local ORDER = '<HBBBBdI6' -- limit, action, role, ending, when to show the counter, cost, detail: what many checks share
 local SHOWN = '<HdI6I6HI6I4I4I4' -- check, level, time, credit, calls, blocked until, fresh, the log's first and last byte
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
 local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
 local TOKEN_BUCKET, LEAKY_BUCKET, CONCURRENCY = 3, 4, 5
 local ENFORCED, QUOTA = 0, 1
 local ENDS_CALL, ENDS_DENIED_CALL = 1, 2
-local CREATED, IN_USE = 16, 64
+local CREATED, IN_USE, ALWAYS = 16, 64, 2
 
 local input = ARGV[1]
 local limit_count, order_count, offset = unpack('<HH', input)
 local algorithms, limits, orders = {sliding_window}, {}, {}
 for index = 1, limit_count do
-  local code, months, amount, capacity, window, max_delay, after, block
-  code, months, amount, capacity, window, max_delay, after, block, offset = unpack(LIMIT, input, offset)
+  local code, has_bounds, amount, capacity, window, max_delay, after, block, bounds
+  code, has_bounds, amount, capacity, window, max_delay, after, block, offset = unpack(LIMIT, input, offset)
+  if has_bounds == 1 then
+    bounds = {unpack('<I6I6I6I6', input, offset)}
+    offset = bounds[5]
+  end
   algorithms[code] = algorithms[code] or MAKERS[code]()
   local entry, entry_size, cycle = entry_layout(window)
   limits[index] = {
-    algorithm = algorithms[code], leaky = code == LEAKY_BUCKET, months = months, amount = amount, capacity = capacity,
+    algorithm = algorithms[code], leaky = code == LEAKY_BUCKET, bounds = bounds, amount = amount, capacity = capacity,
     window = window, max_delay = max_delay, after = after, block = block,
     grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
     entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
@@ -33,7 +37,7 @@ for index = 1, order_count do
   local limit, action, role, ending, shows, cost, detail
   limit, action, role, ending, shows, cost, detail, offset = unpack(ORDER, input, offset)
   orders[index] = {
-    limit = limits[limit], action = action, role = role, ending = ending, shows = shows == 1, cost = cost, detail = detail,
+    limit = limits[limit], action = action, role = role, ending = ending, shows = shows, cost = cost, detail = detail,
   }
 end
 local check_count = (#input + 1 - offset) / CHECK_SIZE
@@ -84,12 +88,12 @@ for check = 1, 3 * check_count, 3 do
       end
       local in_use = remaining < limit.ample
       if limit.bucket then in_use = counter.fresh > limit.little end
-      if in_use or counter.marks then
+      if in_use or counter.marks or order.shows == ALWAYS then
         flags = flags + IN_USE
-        if order.shows or remaining == 0 or counter.marks then shown_after[key] = at end
+        if order.shows > 0 or remaining == 0 or counter.marks then shown_after[key] = at end
       end
       if shown_after[key] then shown_after[key] = at end
-      numbers[at], numbers[at + 1], numbers[at + 2] = remaining * 256 + flags, reset, final_wait
+      numbers[at], numbers[at + 1], numbers[at + 2] = reset * 256 + flags, remaining, final_wait
     end
     first, admitted, has_quota, quota_left = check + 3, true, false, false
   end

@@ -87,7 +87,7 @@ local function settle(counter, order, operand, standing, wait, admitted)
       missed = not algorithm.remove(counter, limit, 0, now, operand)
     elseif action == RESET then
       counter.level, counter.fresh, counter.marks = 0, 0, false
-      set_log(counter, '')
+      if not limit.bounds then set_log(counter, '') end
     end
     if missed then charge = MISSED else changed[counter] = true end
   end

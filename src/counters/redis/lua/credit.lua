@@ -1,7 +1,7 @@
 -- A counter's marks keep its credit as `calls`, and as `credit`: their cost or, if that is 0, the
 -- time at which they run out. `credit` is 0 where the counter keeps no account.
 
-local WATCH_TIME, EARLIEST_TIME = 900000, 2 ^ 40
+local WATCH_TIME, EARLIEST_TIME, DEAREST = 900000, 2 ^ 40, 2 ^ 32
 
 local function marks_of(counter)
   counter.marks = counter.marks or new_marks(0, 0, 0, 0, 0, '')
@@ -34,6 +34,7 @@ end
 
 local function admit(marks, cost, calls, may_be_reports)
   if not marks then return end
+  cost = min(cost, DEAREST)
   local known = credit_cost(marks)
   if may_be_reports and cost > known then
     local taken = min(calls, marks.calls)
@@ -48,7 +49,7 @@ local function admit(marks, cost, calls, may_be_reports)
 end
 
 local function offer(marks, cost, may_be_report, passed)
-  local is_report = marks and may_be_report and marks.calls > 0 and cost > credit_cost(marks)
+  local is_report = marks and may_be_report and marks.calls > 0 and min(cost, DEAREST) > credit_cost(marks)
   if is_report or passed then admit(marks, cost, 1, may_be_report) end
   return is_report
 end

@@ -1,31 +1,30 @@
--- `level` is the count and `time` the end of the period.
+-- `level` is the count and `time` the end of the period. A calendar quota's log is the total of the
+-- period before, in the counts of two entries.
 
 local function make_fixed_window()
   local fixed_window = {}
-  local DAY = 86400000
+  local MAX_COST, HALF = 4e15, 2 ^ 32
 
-  -- Months are counted from March of the year 0, which puts each leap day at the end of its year.
-  local function month_start(month)
-    local year = floor(month / 12)
-    local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
-    return (year * 365 + leap_days + floor((153 * (month % 12) + 2) / 5) - 719468) * DAY
-  end
-
-  local function period_end(limit, at)
-    if limit.months == 0 then
-      local shift = limit.window == 7 * DAY and 3 * DAY or 0
-      return at + limit.window - (at + shift) % limit.window
+  -- Lua has no calendar, so a quota comes with the bounds of three periods, around Redis's time.
+  local function find_period(limit)
+    local bounds, start = limit.bounds, now - now % limit.window
+    limit.period_start, limit.period_end = start, start + limit.window
+    for index = 1, bounds and 3 or 0 do
+      if bounds[index] <= now and now < bounds[index + 1] then
+        limit.period_start, limit.period_end = bounds[index], bounds[index + 1]
+      end
     end
-    -- From a January that is surely past, on to the first boundary that is not.
-    local month = (1970 + floor(at / (366 * DAY))) * 12 - 2
-    while month_start(month) <= at do month = month + limit.months end
-    return month_start(month)
   end
 
   function fixed_window.advance(tally, limit)
-    limit.period_end = limit.period_end or period_end(limit, now)
-    if tally.time <= now then tally.level = 0 end
-    if tally.time > limit.period_end then changed[tally] = true end
+    if not limit.period_end then find_period(limit) end
+    if tally.time <= now then
+      local last = limit.bounds and tally.time == limit.period_start and tally.level or 0
+      tally.level = 0
+      set_log(tally, last > 0 and pack(limit.entry, 0, floor(last / HALF)) .. pack(limit.entry, 0, last % HALF) or '')
+    elseif tally.time ~= limit.period_end then
+      changed[tally] = true
+    end
     tally.time = limit.period_end
   end
 
@@ -34,7 +33,9 @@ local function make_fixed_window()
   end
 
   function fixed_window.add(tally, limit, cost, at)
-    if at == now or period_end(limit, at) == tally.time then tally.level = max(tally.level + cost, 0) end
+    -- A batch may bring one counter with two amounts, and only the first limit has been through `advance`.
+    if not limit.period_end then find_period(limit) end
+    if at >= limit.period_start then tally.level = min(max(tally.level + cost, 0), MAX_COST) end
   end
 
   function fixed_window.remove(tally, limit, cost, at)
@@ -47,8 +48,9 @@ local function make_fixed_window()
     return tally.level
   end
 
-  function fixed_window.expiry(tally)
-    return tally.level > 0 and tally.time or 0
+  function fixed_window.expiry(tally, limit)
+    if tally.level == 0 then return tally.from <= tally.to and tally.time or 0 end
+    return tally.time + (limit.bounds and floor(limit.window / 16) * 17 or 0)
   end
 
   return fixed_window

@@ -1,0 +1,91 @@
+//! Logs that replicas add to, and read on from where they stopped.
+
+use anyhow::Result;
+use redis::Pipeline;
+
+use super::RedisClient;
+use crate::model::Millis;
+
+const SCRIPT: &str = include_str!("lua/log.lua");
+
+/// One reader's place in a log.
+pub struct SharedLog {
+    name: String,
+    /// How long an entry stays, at least.
+    kept: Millis,
+    position: u64,
+}
+
+pub struct Page {
+    /// Of the whole log.
+    pub length: usize,
+    /// Each with its position.
+    pub entries: Vec<(Vec<u8>, u64)>,
+}
+
+impl SharedLog {
+    /// The most entries in one exchange. Calls wait for Redis meanwhile.
+    pub const PAGE: usize = 256;
+
+    pub fn new(name: impl Into<String>, kept: Millis) -> Self {
+        Self {
+            name: name.into(),
+            kept,
+            position: 0,
+        }
+    }
+
+    pub fn rewind(&mut self) {
+        self.position = 0;
+    }
+
+    pub async fn read(&mut self, client: &RedisClient) -> Result<Page> {
+        self.exchange(client, &[], &[]).await
+    }
+
+    /// Reads nothing.
+    pub async fn add(&self, client: &RedisClient, entry: Vec<u8>) -> Result<()> {
+        self.run(client, &[], &[entry], 0).await.map(drop)
+    }
+
+    /// Deletes the entries at some positions, adds those that it lacks, and reads on.
+    pub async fn exchange(
+        &mut self,
+        client: &RedisClient,
+        deleted: &[u64],
+        added: &[Vec<u8>],
+    ) -> Result<Page> {
+        let page = self.run(client, deleted, added, Self::PAGE).await?;
+        self.position = page
+            .entries
+            .last()
+            .map_or(self.position, |(_, position)| *position);
+        Ok(page)
+    }
+
+    async fn run(
+        &self,
+        client: &RedisClient,
+        deleted: &[u64],
+        added: &[Vec<u8>],
+        most: usize,
+    ) -> Result<Page> {
+        type Reply = (usize, Vec<(Vec<u8>, f64)>);
+        let mut pipeline = Pipeline::new();
+        pipeline
+            .cmd("EVAL")
+            .arg(SCRIPT)
+            .arg(1)
+            .arg(client.shared_key(&self.name));
+        pipeline.arg(self.position).arg(most).arg(self.kept);
+        pipeline.arg(deleted.len()).arg(deleted).arg(added);
+        let ((length, entries),): (Reply,) = client.query(&pipeline).await?;
+        let entries = entries
+            .into_iter()
+            .map(|(entry, score)| (entry, score as u64));
+        Ok(Page {
+            length,
+            entries: entries.collect(),
+        })
+    }
+}

@@ -1,0 +1,328 @@
+//! For operators: override a limit, block a caller, and lift either.
+
+use std::num::NonZeroU8;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::refused::fingerprint;
+use super::{Limiter, Refused};
+use crate::counters::{MAX_COMMANDS, MAX_DURATION};
+use crate::model::{Descriptor, Entry, Millis};
+use crate::overrides::{Change, Condition, MAX_ENTRIES, Override, OverrideSummary, show};
+use crate::rules::{Domain, Rules, parse_time, safe_name};
+
+const LONGEST_REASON: usize = 200;
+const LONGEST_KEY: usize = 200;
+
+/// What `override`, `block` and `lift` are told. Each takes only some of it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Order {
+    pub domain: String,
+    /// `key=value,key=value`
+    pub descriptor: String,
+    pub limit: Option<String>,
+    pub amount: Option<u64>,
+    pub burst: Option<u32>,
+    pub time_zone: Option<String>,
+    pub reset_day: Option<NonZeroU8>,
+    #[serde(rename = "for")]
+    pub duration: Option<String>,
+    pub until: Option<String>,
+    pub reason: Option<String>,
+    /// Lift the block, and no override.
+    #[serde(default)]
+    pub block: bool,
+}
+
+/// One override that was set or lifted, and how things stood before and stand now.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Changed {
+    #[serde(flatten)]
+    pub subject: OverrideSummary,
+    pub before: String,
+    pub after: String,
+}
+
+fn invalid<T>(message: impl Into<String>) -> Result<T, Refused> {
+    Err(Refused::Invalid(message.into()))
+}
+
+/// Those that name a caller. Their keys go to Redis, and to every replica.
+pub fn parse_entries(text: &str) -> Result<Vec<Entry>, Refused> {
+    let entries = text.parse::<Descriptor>().or_else(invalid)?.entries;
+    let has_odd_key = entries
+        .iter()
+        .any(|entry| !(1..=LONGEST_KEY).contains(&entry.key.len()));
+    if entries.len() > MAX_ENTRIES || has_odd_key {
+        return invalid(format!(
+            "give at most {MAX_ENTRIES} entries, with keys of 1 to {LONGEST_KEY} bytes"
+        ));
+    }
+    Ok(entries.to_vec())
+}
+
+impl Order {
+    fn change(&self) -> Result<Change, Refused> {
+        let time_zone = self
+            .time_zone
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .or_else(invalid)?;
+        Ok(Change {
+            amount: self.amount,
+            burst: self.burst,
+            time_zone,
+            reset_day: self.reset_day,
+        })
+    }
+
+    /// With both, the sooner.
+    fn end(&self, now: Millis) -> Result<Millis, Refused> {
+        let after = |text: &str| match humantime::parse_duration(text.trim()) {
+            Ok(span) => Ok(now.saturating_add(span.as_millis().try_into().unwrap_or(Millis::MAX))),
+            Err(_) => Err(format!("{text:?} is not a duration such as 30m, 12h or 2d")),
+        };
+        let ends = [
+            self.duration.as_deref().map(after),
+            self.until.as_deref().map(parse_time),
+        ];
+        let ends: Vec<_> = ends
+            .into_iter()
+            .flatten()
+            .collect::<Result<_, _>>()
+            .or_else(invalid)?;
+        match ends.into_iter().min() {
+            None => invalid("it must end: give `for` or `until`"),
+            Some(end) if end <= now => invalid("it would end in the past"),
+            Some(end) if end - now > MAX_DURATION => invalid(
+                "a command lasts a year at most: put a longer one in the rules' `overrides`",
+            ),
+            Some(end) => Ok(end),
+        }
+    }
+
+    fn reason(&self) -> Result<Option<&str>, Refused> {
+        let reason = self
+            .reason
+            .as_deref()
+            .map(str::trim)
+            .filter(|reason| !reason.is_empty());
+        if reason.is_some_and(|reason| reason.chars().count() > LONGEST_REASON) {
+            return invalid(format!("a reason has at most {LONGEST_REASON} characters"));
+        }
+        Ok(reason)
+    }
+
+    fn domain_in<'r>(&self, rules: &'r Rules) -> Result<&'r Domain, Refused> {
+        rules
+            .domain(self.domain.as_bytes())
+            .ok_or_else(|| Refused::Invalid(rules.why_no_domain(&self.domain)))
+    }
+}
+
+impl Limiter {
+    pub async fn set_override(&self, order: &Order) -> Result<Changed, Refused> {
+        if order.limit.is_none() || order.change()? == Change::default() {
+            return invalid(
+                "an override needs a `limit`, and an `amount`, `burst`, `time_zone` or `reset_day` for it",
+            );
+        }
+        self.impose(order).await
+    }
+
+    pub async fn block(&self, order: &Order) -> Result<Changed, Refused> {
+        if order.limit.is_some() || order.change()? != Change::default() {
+            return invalid(
+                "a block changes no limit, so it takes only `for`, `until` and `reason`",
+            );
+        }
+        self.impose(order).await
+    }
+
+    async fn impose(&self, order: &Order) -> Result<Changed, Refused> {
+        let active = self.rules.active();
+        let domain = order.domain_in(&active.rules)?;
+        self.counters
+            .refresh_overrides()
+            .await
+            .map_err(Refused::by_redis)?;
+        let subject = Override {
+            domain: domain.name.clone(),
+            limit: order.limit.as_deref().map(safe_name),
+            change: order.change()?,
+            until: Some(order.end(self.counters.shared_time())?),
+            reason: order.reason()?.map(Box::from),
+            location: None,
+            conditions: self.conditions(domain, &order.descriptor).await?,
+        };
+        domain.vet(&subject).or_else(invalid)?;
+        let before = self.standing(domain, &subject);
+        if !self
+            .counters
+            .set_override(subject.clone())
+            .await
+            .map_err(Refused::by_redis)?
+        {
+            return invalid(format!(
+                "there are already {MAX_COMMANDS} overrides, counting those that were lifted before their time"
+            ));
+        }
+        Ok(self.record_change(domain, &subject, false, order.reason()?, before))
+    }
+
+    /// Those from commands that have exactly these entries.
+    pub async fn lift(&self, order: &Order) -> Result<Vec<Changed>, Refused> {
+        let (active, reason) = (self.rules.active(), order.reason()?);
+        let domain = order.domain_in(&active.rules)?;
+        self.counters
+            .refresh_overrides()
+            .await
+            .map_err(Refused::by_redis)?;
+        let conditions = self.conditions(domain, &order.descriptor).await?;
+        let hashes: Vec<_> = conditions.iter().map(|condition| condition.hash).collect();
+        let name = order.limit.as_deref().map(safe_name);
+        let mut subjects = self
+            .counters
+            .overrides()
+            .find_hashed(&domain.name, &hashes, || self.counters.shared_time());
+        subjects.retain(|each| {
+            each.conditions.len() == hashes.len()
+                && (name.is_none() && !order.block || each.limit == name)
+        });
+        if subjects.is_empty() {
+            return Err(Refused::NotFound(
+                self.why_nothing_to_lift(domain, &conditions),
+            ));
+        }
+        let before: Vec<_> = subjects
+            .iter()
+            .map(|each| self.standing(domain, each))
+            .collect();
+        self.counters
+            .lift_overrides(&subjects)
+            .await
+            .map_err(Refused::by_redis)?;
+        let record =
+            |(each, before): (&Arc<_>, _)| self.record_change(domain, each, true, reason, before);
+        Ok(subjects.iter().zip(before).map(record).collect())
+    }
+
+    fn why_nothing_to_lift(&self, domain: &Domain, conditions: &[Condition]) -> String {
+        let is_near = |each: &Arc<Override>| {
+            let shares_entry = |own: &Condition| {
+                conditions
+                    .iter()
+                    .any(|condition| condition.hash == own.hash)
+            };
+            each.domain == domain.name && each.conditions.iter().any(shares_entry)
+        };
+        let hint = self
+            .overrides_in_force()
+            .into_iter()
+            .find(is_near)
+            .map(|near| match &near.location {
+                Some(location) => {
+                    format!(": the one at {location} ends only with an edit of that file")
+                }
+                None => format!(
+                    ": there is one for {}, {}",
+                    show(&near.conditions),
+                    near.limit.as_deref().unwrap_or("a block")
+                ),
+            });
+        format!(
+            "no command has set such an override or block{}",
+            hint.unwrap_or_default()
+        )
+    }
+
+    /// For this replica's domains, in no order.
+    pub(super) fn overrides_in_force(&self) -> Vec<Arc<Override>> {
+        let (rules, now) = (&self.rules.active().rules, self.counters.shared_time());
+        let mut all = self.counters.overrides().all();
+        all.append(&mut rules.overrides());
+        all.retain(|each| each.is_in_force(now) && rules.domain(each.domain.as_bytes()).is_some());
+        all
+    }
+
+    /// How many are in force, and the first `most`: blocks first, and then by when they end.
+    pub fn overrides(&self, most: usize) -> (usize, Vec<OverrideSummary>) {
+        let mut all = self.overrides_in_force();
+        let order = |each: &Arc<Override>| {
+            (
+                !each.is_block(),
+                each.until.unwrap_or(Millis::MAX),
+                each.conditions[0].hash,
+            )
+        };
+        let count = all.len();
+        if count > most {
+            all.select_nth_unstable_by_key(most, order);
+            all.truncate(most);
+        }
+        all.sort_by_key(order);
+        (count, all.iter().map(|each| each.summary()).collect())
+    }
+
+    async fn conditions(&self, domain: &Domain, text: &str) -> Result<Box<[Condition]>, Refused> {
+        let mut conditions = Vec::<Condition>::new();
+        for entry in &parse_entries(text)? {
+            let condition = match fingerprint(&entry.value) {
+                None => domain.condition(entry, |value| format!("#{}", self.counters.secret().load().fingerprint(value))),
+                Some(shown) => self.resolve(entry).await.ok_or_else(|| {
+                    Refused::NotFound(format!("no replica knows the fingerprint {shown} for that key: give the value itself"))
+                })?,
+            };
+            if conditions.iter().all(|known| known.hash != condition.hash) {
+                conditions.push(condition);
+            }
+        }
+        Ok(conditions.into())
+    }
+
+    fn standing(&self, domain: &Domain, subject: &Override) -> String {
+        self.with_commands(|commands| domain.standing_of(subject, commands))
+    }
+
+    fn record_change(
+        &self,
+        domain: &Domain,
+        subject: &Override,
+        is_lifted: bool,
+        reason: Option<&str>,
+        before: String,
+    ) -> Changed {
+        let changed = Changed {
+            subject: subject.summary(),
+            before,
+            after: self.standing(domain, subject),
+        };
+        let Changed {
+            subject:
+                OverrideSummary {
+                    domain,
+                    descriptor,
+                    limit,
+                    ..
+                },
+            before,
+            after,
+        } = &changed;
+        tracing::info!(
+            domain,
+            descriptor,
+            limit,
+            before,
+            after,
+            reason,
+            "override changed"
+        );
+        if let Some(audit) = &self.observer.audit {
+            audit.write_override(subject, is_lifted, reason, [before, after]);
+        }
+        changed
+    }
+}

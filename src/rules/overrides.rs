@@ -1,0 +1,325 @@
+//! The `overrides` of rule files, and what any override must have to fit a domain's limits.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use indexmap::{IndexMap, IndexSet};
+use jiff::Timestamp;
+
+use super::explain::suggest;
+use super::limits::{calendar, count, safe_name};
+use super::{Commands, Domain, Level, Location, Problem, format, printable};
+use crate::model::{Descriptor, Entry, Few, Limit, Millis};
+use crate::overrides::{
+    Applying, Change, Condition, EntryHash, MAX_ENTRIES, Override, Table, time_in_words,
+};
+use crate::yaml::Report;
+
+/// As a document has it. Its values wait for the domain's forms.
+#[derive(Debug)]
+pub(super) struct WrittenOverride {
+    pub line: u32,
+    entries: Vec<Entry>,
+    limit: Option<Arc<str>>,
+    change: Change,
+    until: Option<Millis>,
+    reason: Option<Box<str>>,
+}
+
+impl WrittenOverride {
+    pub fn check(written: &format::Override, line: u32, report: &Report) -> Option<Self> {
+        report.need(&written.entries, "override", "match");
+        let descriptors = report.parse_each(&written.entries, str::parse::<Descriptor>);
+        let calendar = calendar(&written.time_zone, &written.reset_day, report);
+        let change = Change {
+            amount: written
+                .requests_per_unit
+                .value
+                .or(written.max_in_flight.value),
+            burst: count(&written.burst),
+            time_zone: calendar.time_zone,
+            reset_day: calendar.reset_day,
+        };
+        let parse = |text| {
+            parse_time(text)
+                .map_err(|message| report.refuse(written.until.line, message))
+                .ok()
+        };
+        let until = written.until.value.and_then(parse);
+        let is_change = change != Change::default() || written.time_zone.is_given();
+        let mistake = match (written.block.is_true(), written.limit.is_given(), is_change) {
+            _ if written.requests_per_unit.is_given() && written.max_in_flight.is_given() => {
+                "use `requests_per_unit` or `max_in_flight`, not both"
+            }
+            // Were it read as absent, a boost would last for ever.
+            _ if written.until.is_null() => "`until` is blank",
+            (true, false, false) | (false, true, true) => "",
+            (true, ..) => {
+                "a block changes no limit, so it takes only `match`, `until` and `reason`"
+            }
+            (false, false, _) => "this override is missing `limit` (or `block: true`)",
+            (false, true, false) => "this override changes nothing: give it `requests_per_unit`",
+        };
+        if !mistake.is_empty() {
+            return report.none(line, mistake);
+        }
+        Some(Self {
+            line,
+            entries: descriptors
+                .into_iter()
+                .flat_map(|descriptor| descriptor.entries)
+                .collect(),
+            limit: written.limit.value.map(safe_name),
+            change,
+            until,
+            reason: written.reason.value.map(Box::from),
+        })
+    }
+}
+
+/// A time with no offset would mean another moment to each reader.
+pub fn parse_time(text: &str) -> Result<Millis, String> {
+    let time: Timestamp = text.trim().parse().map_err(|_| {
+        format!("{text:?} is not a time with its offset, such as 2027-02-01T00:00:00Z or 2027-02-01T00:00+01:00")
+    })?;
+    Ok(time.as_millisecond().max(0) as Millis)
+}
+
+/// A named limit, and the keys of the descriptors that reach it.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Place {
+    keys: Vec<Arc<str>>,
+    limit: Limit,
+    count_by: Option<Box<[Arc<str>]>>,
+}
+
+/// A domain's limits, by name. Those that are alike stand once.
+#[derive(Debug, Default)]
+pub struct NamedLimits(HashMap<Arc<str>, IndexMap<Place, Location, foldhash::fast::RandomState>>);
+
+impl NamedLimits {
+    pub(super) fn new(root: &Level) -> Self {
+        let mut named = Self::default();
+        named.gather(root, &mut Vec::new());
+        named
+    }
+
+    fn gather(&mut self, level: &Level, keys: &mut Vec<Arc<str>>) {
+        for node in &level.nodes {
+            keys.push(node.key.clone());
+            if let Some(rule) = &node.rule {
+                for each in &rule.effect.limits {
+                    let Some(name) = &each.name else { continue };
+                    let place = Place {
+                        keys: keys.clone(),
+                        limit: each.limit,
+                        count_by: each.count_by.clone(),
+                    };
+                    let places = self.0.entry(name.clone()).or_default();
+                    places.entry(place).or_insert_with(|| rule.location.clone());
+                }
+            }
+            if let Some(children) = &node.children {
+                self.gather(children, keys);
+            }
+            keys.pop();
+        }
+    }
+
+    /// Limits of one name can share usage only if they count alike.
+    pub(super) fn problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for (name, places) in &self.0 {
+            let Some((first, at)) = places.iter().find(|(place, _)| place.count_by.is_some())
+            else {
+                continue;
+            };
+            let counting = |place: &Place| {
+                let Limit {
+                    algorithm,
+                    window,
+                    calendar,
+                    eventual,
+                    ..
+                } = place.limit;
+                (
+                    algorithm.code(),
+                    window,
+                    calendar,
+                    eventual,
+                    place.count_by.clone(),
+                )
+            };
+            for (place, location) in places {
+                let mut wanted = place.count_by.iter().flatten();
+                let message = match wanted.find(|key| !place.keys.contains(key)) {
+                    Some(key) => format!(
+                        "`count_by` has {key:?}, but this rule's descriptors have no such entry"
+                    ),
+                    None if counting(place) != counting(first) => format!(
+                        "to share its usage, {name:?} needs the same `count_by`, algorithm, period and consistency as at {at}"
+                    ),
+                    None => continue,
+                };
+                problems.push(Problem {
+                    location: location.clone(),
+                    message,
+                });
+            }
+        }
+        problems
+    }
+
+    /// The limits of that name that a descriptor with these entries can reach.
+    pub fn reached_by(&self, name: &str, conditions: &[Condition]) -> Result<Vec<Limit>, String> {
+        let Some(places) = self.0.get(name) else {
+            let names = self.0.keys().map(|name| &**name).collect();
+            return Err(format!(
+                "no limit has the name {name:?}: {}",
+                suggest(name, names)
+            ));
+        };
+        let is_reached = |place: &&Place| {
+            let has = |condition: &Condition| {
+                place
+                    .keys
+                    .iter()
+                    .any(|key| **key == *condition.key || key.contains('*'))
+            };
+            conditions.iter().all(has)
+        };
+        let limits: Vec<_> = places
+            .keys()
+            .filter(is_reached)
+            .map(|place| place.limit)
+            .collect();
+        match places.first() {
+            Some((place, _)) if limits.is_empty() => Err(format!(
+                "no descriptor with those keys reaches {name:?}, whose entries are {}",
+                place.keys.join(",")
+            )),
+            _ => Ok(limits),
+        }
+    }
+}
+
+impl Domain {
+    /// `entries` are in their normal forms.
+    pub fn overrides_of(&self, entries: &[Entry], commands: Commands) -> Option<Box<Applying>> {
+        self.applying(commands, |table| {
+            table.find(&self.name, entries, commands.now)
+        })
+    }
+
+    fn applying(
+        &self,
+        commands: Commands,
+        find: impl Fn(&Table) -> Few<Arc<Override>>,
+    ) -> Option<Box<Applying>> {
+        let from_files = self.overrides.as_ref().map(&find).unwrap_or_default();
+        let from_commands = commands.table.map(&find).unwrap_or_default();
+        (!from_files.is_empty() || !from_commands.is_empty()).then(|| {
+            Box::new(Applying {
+                from_files,
+                from_commands,
+                now: (commands.now)(),
+            })
+        })
+    }
+
+    /// In words, how things stand with the entries and the limit that an override is about.
+    pub fn standing_of(&self, subject: &Override, commands: Commands) -> String {
+        let hashes: Vec<_> = subject
+            .conditions
+            .iter()
+            .map(|condition| condition.hash)
+            .collect();
+        let find = |table: &Table| table.find_hashed(&self.name, &hashes, commands.now);
+        let applying = self.applying(commands, find).unwrap_or_default();
+        let Some(name) = &subject.limit else {
+            return match applying.block().map(|block| block.until) {
+                None => "not blocked".into(),
+                Some(None) => "blocked".into(),
+                Some(Some(until)) => format!("blocked until {}", time_in_words(until)),
+            };
+        };
+        let limits = self
+            .named_limits()
+            .reached_by(name, &subject.conditions)
+            .unwrap_or_default();
+        let words: IndexSet<_> = limits
+            .into_iter()
+            .map(|limit| applying.change(name, limit).to_string())
+            .collect();
+        Vec::from_iter(words).join("; ")
+    }
+
+    pub fn condition(
+        &self,
+        Entry { key, value }: &Entry,
+        show: impl Fn(&[u8]) -> String,
+    ) -> Condition {
+        let value = self.forms.of(key).apply(value);
+        Condition {
+            key: String::from_utf8_lossy(key).into(),
+            hash: EntryHash::new(key, &value),
+            shown: show(&value).into(),
+        }
+    }
+
+    /// Returns the limits that it changes.
+    pub fn vet(&self, each: &Override) -> Result<Vec<Limit>, String> {
+        if !(1..=MAX_ENTRIES).contains(&each.conditions.len()) {
+            return Err(format!("an override has from 1 to {MAX_ENTRIES} entries"));
+        }
+        let Some(name) = &each.limit else {
+            return Ok(Vec::new());
+        };
+        let limits = self.named_limits().reached_by(name, &each.conditions)?;
+        match limits
+            .iter()
+            .find_map(|limit| Some((limit, each.change.misfit(*limit)?)))
+        {
+            Some((limit, misfit)) => Err(format!("{name:?} is {limit}: {misfit}")),
+            None => Ok(limits),
+        }
+    }
+
+    pub(super) fn named_limits(&self) -> &NamedLimits {
+        self.named.get_or_init(|| NamedLimits::new(&self.root))
+    }
+
+    /// `None` if there are none.
+    pub(super) fn compile_overrides<'a>(
+        &self,
+        written: impl Iterator<Item = (Location, &'a WrittenOverride)>,
+        problems: &mut Vec<Problem>,
+    ) -> Option<Table> {
+        let (mut all, mut places) = (Vec::new(), HashMap::default());
+        for (location, written) in written {
+            let conditions = written
+                .entries
+                .iter()
+                .map(|entry| self.condition(entry, printable));
+            let each = Override {
+                domain: self.name.clone(),
+                conditions: conditions.collect(),
+                limit: written.limit.clone(),
+                change: written.change,
+                until: written.until,
+                reason: written.reason.clone(),
+                location: Some(location.clone().into()),
+            };
+            // One may follow another, as a boost that ends does a contract.
+            let twin = places.insert((each.id(), each.until), location.clone());
+            let repeat = twin.map(|twin| format!("there is already such an override, at {twin}"));
+            match self.vet(&each).err().or(repeat) {
+                Some(message) => problems.push(Problem { location, message }),
+                None => all.push(Arc::new(each)),
+            }
+        }
+        let table = (!all.is_empty()).then(Table::default)?;
+        table.update(&[], &all);
+        Some(table)
+    }
+}
