@@ -9,6 +9,11 @@ on_store_failure: local
 # If your user ids can differ only in case, take out `user`.
 normalize: {path: path, user: case, remote_address: address}
 
+# Capacity that callers share. While it is short, each is held to a fair share, so a flood cannot take it all.
+pools:
+  ceiling: {unit: second, requests_per_unit: 10000}
+  all_exports: {algorithm: concurrency, max_in_flight: 50}
+
 descriptors:
   # Each user. With no `value`, every value of the key has its own counter.
   - key: user
@@ -37,6 +42,7 @@ descriptors:
         rate_limits:
           - {name: address_exports, algorithm: concurrency, max_in_flight: 10}
           - {name: address_export_starts, unit: minute, requests_per_unit: 30}
+          - {pool: all_exports}
       - key: path
 
   # Each endpoint, and each user on it.
@@ -54,7 +60,7 @@ descriptors:
         rate_limit: {name: search, unit: minute, requests_per_unit: 100}
   - key: path
     value: /export
-    rate_limit: {name: all_exports, algorithm: concurrency, max_in_flight: 50}
+    rate_limit: {unlimited: true}
     descriptors:
       - key: user
         rate_limits:
@@ -92,7 +98,10 @@ descriptors:
     value: missing
     reject: unauthenticated
 
-  # A ceiling on everything.
+  # A ceiling on everything, shared among addresses.
   - key: service
     value: all
-    rate_limit: {name: ceiling, unit: second, requests_per_unit: 10000}
+    descriptors:
+      - key: remote_address
+        log_value: true
+        rate_limit: {pool: ceiling}

@@ -137,6 +137,7 @@ static_resources:
                             - actions: [*anonymous, {remote_address: {}}, *path]
                             - actions:
                                 - generic_key: {descriptor_key: service, descriptor_value: all}
+                                - remote_address: {}
 
                             # /chat needs a user.
                             - actions:

@@ -25,6 +25,8 @@ mod rules;
 
 mod engine;
 
+mod pools;
+
 mod authz;
 
 mod lint;

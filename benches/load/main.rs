@@ -14,7 +14,9 @@ mod windows;
 use anyhow::Result;
 use clap::Parser;
 
-use commands::{algorithms, compare, drive, envoy, faults, pressure, regions, scale, soak, wide};
+use commands::{
+    algorithms, compare, drive, envoy, faults, pools, pressure, regions, scale, soak, wide,
+};
 
 /// Measures Weir, or any other rate limit service for Envoy
 #[derive(Parser)]
@@ -28,6 +30,8 @@ enum Command {
     Algorithms(algorithms::Options),
     /// Break Redis under Weir, and see what callers get
     Faults(faults::Options),
+    /// Flood a pool, and see what its quiet members get
+    Pools(pools::Options),
     /// Give Weir more than Redis or its memory can take
     Pressure(pressure::Options),
     /// Measure eventual limits, with Redis 40 ms away
@@ -58,6 +62,7 @@ fn main() -> Result<()> {
         Command::Compare(options) => compare::run(&options),
         Command::Algorithms(options) => algorithms::run(&options),
         Command::Faults(options) => faults::run(&options),
+        Command::Pools(options) => pools::run(&options),
         Command::Pressure(options) => pressure::run(&options),
         Command::Regions(options) => regions::run(&options),
         Command::Scale(options) => scale::run(&options),

@@ -29,3 +29,9 @@ tests:
   - name: a call with no user is refused where one is needed
     steps:
       - {call: identity=missing, expect: unauthenticated}
+
+  - name: a flood cannot take the whole ceiling
+    steps:
+      - {call: "service=all,remote_address=192.0.2.66", times: 30000, allowed: 9500}
+      - {call: "service=all,remote_address=192.0.2.66", expect: over_share}
+      - {call: "service=all,remote_address=192.0.2.1", times: 500, expect: allowed}

@@ -1,6 +1,6 @@
 //! `weir override`, `block`, `lift` and `overrides`.
 
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU32};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -42,6 +42,9 @@ struct Change {
     /// For a token bucket
     #[arg(long)]
     burst: Option<u32>,
+    /// For a share of a pool
+    #[arg(long)]
+    weight: Option<NonZeroU32>,
     /// For a fixed window, such as Europe/Berlin
     #[arg(long, value_name = "ZONE")]
     time_zone: Option<String>,
@@ -94,6 +97,7 @@ pub fn set(
     let Change {
         amount,
         burst,
+        weight,
         time_zone,
         reset_day,
     } = change;
@@ -103,6 +107,7 @@ pub fn set(
             limit: Some(limit),
             amount,
             burst,
+            weight,
             time_zone,
             reset_day,
             ..end.into()
@@ -162,7 +167,12 @@ impl Subject {
                         subject,
                         before,
                         after,
+                        warning,
                     }: &Changed| {
+            let warning = warning
+                .as_ref()
+                .map(|text| format!("\n  but  {text}"))
+                .unwrap_or_default();
             let limit = subject
                 .limit
                 .as_ref()
@@ -173,7 +183,7 @@ impl Subject {
                 .map(|time| format!(", until {time}"))
                 .unwrap_or_default();
             format!(
-                "{}{limit}\n  was  {before}\n  now  {after}{until}",
+                "{}{limit}\n  was  {before}\n  now  {after}{until}{warning}",
                 order.descriptor
             )
         };

@@ -73,7 +73,8 @@ pub fn reset(ResetOptions { target, limit, all }: ResetOptions) -> Result<ExitCo
             let name = limit.name.as_ref().unwrap_or(&limit.limit);
             match limit.used_before_reset {
                 Some(used) => format!("\nReset {name}, where {used} were used"),
-                None if is_named => format!("\nSpared {name}"),
+                None if limit.is_whole_pool => String::new(),
+ None if is_named => format!("\nSpared {name}"),
                 None => format!("\nSpared {name}, a quota of a day or longer: name it with --limit, or give --all"),
             }
         });

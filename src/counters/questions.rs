@@ -23,7 +23,8 @@ pub(super) const MAX_QUESTIONS: usize = 4;
 
 #[derive(Serialize, Deserialize)]
 struct Message<T> {
-    question: u64,
+    /// An answer has its question's.
+    id: u64,
     from: u64,
     body: T,
 }
@@ -57,7 +58,7 @@ impl Counters {
         };
         let (_permit, client) = (self.questions.acquire().await?, &redis.clients[0]);
         let message = Message {
-            question: rand::random(),
+            id: rand::random(),
             from: self.settings.replica_id,
             body,
         };
@@ -65,8 +66,7 @@ impl Counters {
             .add(client, serde_json::to_vec(&message)?)
             .await?;
 
-        let (asked, mut log, mut answers) =
-            (Instant::now(), answers_to(message.question), Vec::new());
+        let (asked, mut log, mut answers) = (Instant::now(), answers_to(message.id), Vec::new());
         loop {
             sleep(ANSWER_POLL).await;
             let page = log.read(client).await?;
@@ -82,6 +82,34 @@ impl Counters {
                 return Ok(answers);
             }
         }
+    }
+
+    /// Adds this replica's news to a log, and returns that of the others, each with its replica.
+    /// `None` if there is no Redis, or it does not answer.
+    pub(crate) async fn swap_news<T: Serialize + DeserializeOwned>(
+        &self,
+        log: &mut SharedLog,
+        own: Option<T>,
+    ) -> Option<Vec<(u64, T)>> {
+        let Store::Redis(redis) = &self.store else {
+            return None;
+        };
+        let from = self.settings.replica_id;
+        // The id keeps the same news from being taken for an entry that is there already.
+        let own = own.and_then(|body| {
+            serde_json::to_vec(&Message {
+                id: rand::random(),
+                from,
+                body,
+            })
+            .ok()
+        });
+        let page = log
+            .exchange(&redis.clients[0], &[], own.as_slice())
+            .await
+            .ok()?;
+        let others = messages(&page.entries).filter(|news| news.from != from);
+        Some(others.map(|news| (news.from, news.body)).collect())
     }
 
     /// Never returns.
@@ -100,13 +128,13 @@ impl Counters {
                 .await
                 .map(|page| page.entries)
                 .unwrap_or_default();
-            let reply = |Message { question, body, .. }: Message<Q>| {
+            let reply = |Message { id, body, .. }: Message<Q>| {
                 let text = serde_json::to_vec(&Message {
-                    question,
+                    id,
                     from,
                     body: answer(&body)?,
                 });
-                Some((question, text.ok()?))
+                Some((id, text.ok()?))
             };
             let replies: Vec<_> = messages(&entries)
                 .filter(|asked| asked.from != from)

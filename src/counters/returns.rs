@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::on_redis::RedisCounters;
 use super::{Call, Counters, Store};
-use crate::model::{Algorithm, Check, FailurePolicy, Few, Lease};
+use crate::model::{Algorithm, Check, Count, FailurePolicy, Few, Lease};
 
 /// Beyond its sync interval and the trip, a replica writes what it has admitted within this time.
 const WRITE_LAG: Duration = Duration::from_millis(150);
@@ -60,28 +60,41 @@ impl Counters {
     }
 
     /// For checks that decide nothing.
-    pub(crate) async fn apply(&self, domain: &[u8], checks: &[Check], deadline: Instant) {
+    pub(crate) async fn apply(
+        &self,
+        domain: &[u8],
+        checks: &[Check],
+        deadline: Instant,
+    ) -> Few<Count> {
         match &self.store {
-            Store::Memory(memory) => drop(memory.decide(checks, false)),
+            Store::Memory(memory) => memory.decide(checks, false),
             Store::Redis(redis) => redis.apply(domain, checks, deadline).await,
         }
     }
 
     pub(crate) fn apply_later(&self, domain: Bytes, checks: Few<Check>, delay: Duration) {
-        if let Store::Redis(redis) = &self.store {
-            let later = redis.clone();
-            redis.spawn(async move {
-                sleep(delay).await;
-                later
-                    .apply(&domain, &checks, Instant::now() + LATE_TIMEOUT)
-                    .await;
-            });
+        match &self.store {
+            Store::Memory(memory) => drop(memory.decide(&checks, false)),
+            Store::Redis(redis) => {
+                let later = redis.clone();
+                redis.spawn(async move {
+                    sleep(delay).await;
+                    later
+                        .apply(&domain, &checks, Instant::now() + LATE_TIMEOUT)
+                        .await;
+                });
+            }
         }
     }
 }
 
 impl RedisCounters {
-    async fn apply(self: &Arc<Self>, domain: &[u8], checks: &[Check], deadline: Instant) {
+    async fn apply(
+        self: &Arc<Self>,
+        domain: &[u8],
+        checks: &[Check],
+        deadline: Instant,
+    ) -> Few<Count> {
         let policies: &Few<_> = &smallvec![FailurePolicy::Local; checks.len()];
         self.decide(
             Call {
@@ -92,6 +105,6 @@ impl RedisCounters {
             },
             deadline,
         )
-        .await;
+        .await
     }
 }

@@ -307,6 +307,7 @@ impl Finding<'_> {
             Some(_) if self.check.limit.capacity() > 0 && self.can_never_fit() => {
                 Some(Verdict::TooLarge)
             }
+            Some(_) if self.part.is_share() => Some(Verdict::OverShare),
             Some(_) => Some(Verdict::OverLimit),
         }
     }
@@ -359,7 +360,11 @@ impl Finding<'_> {
             wait => wait,
         };
         Some(Usage {
-            limit: self.part.limit,
+            limit: if self.part.is_share() {
+                self.check.limit
+            } else {
+                self.part.limit
+            },
             name: self.part.name.cloned(),
             remaining: reading.remaining,
             reset,

@@ -23,7 +23,12 @@ pub fn grant(plan: &Plan, counts: &[Count], now: impl FnOnce() -> Millis) -> Opt
     }
     for part in &plan.parts {
         let (check, count) = (&plan.checks[part.check], &counts[part.check]);
-        let Some(terms) = part.terms else { continue };
+        let Some(terms) = part
+            .written
+            .and_then(|written| written.settlement.as_deref())
+        else {
+            continue;
+        };
         let cost = match (check.action, count.reading()) {
             (Action::Spend { cost, .. }, Some(reading)) if reading.is_charged() => cost,
             (Action::Spend { cost, .. }, None) if count.fits() => cost,

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::action::{Reporting, action};
 use crate::model::{
     Action, Algorithm, Check, Descriptor, FailurePolicy, Few, Lease, Limit, MAX_COST, Millis,
-    Request, Role, SettlementTerms, StreamEnd,
+    Request, Role, StreamEnd,
 };
 use crate::rules::{Commands, Domain, Match, Replacement, RuleLimit, Rules};
 
@@ -40,6 +40,7 @@ pub struct Item<'r> {
     pub returns_lease: bool,
 }
 
+#[derive(Clone)]
 pub struct Part<'r> {
     pub item: usize,
     /// Parts that spend from one counter share a check.
@@ -51,7 +52,8 @@ pub struct Part<'r> {
     /// Its rule is in shadow mode, whatever the settings say.
     pub is_written_as_shadow: bool,
     pub cost: u64,
-    pub terms: Option<&'r SettlementTerms>,
+    /// `None` for a limit that the descriptor brings.
+    pub written: Option<&'r RuleLimit>,
 }
 
 /// What a plan depends on, beside the rules.
@@ -186,9 +188,6 @@ pub fn plan_with<'r>(
                 action,
                 role: rule_limit.role.max(settings.strictest_role),
             };
-            let terms = written
-                .get(position)
-                .and_then(|limit| limit.settlement.as_deref());
             let part = Part {
                 item,
                 check: plan.checks.len(),
@@ -200,7 +199,7 @@ pub fn plan_with<'r>(
                     Action::Spend { cost, .. } => cost,
                     _ => 0,
                 },
-                terms,
+                written: written.get(position),
             };
             plan.add(part, check, rule_limit.on_store_failure.unwrap_or(policy));
         }
@@ -208,6 +207,14 @@ pub fn plan_with<'r>(
     let held = |(lease, _): &(Lease, _)| lease.slots.len() + lease.reservations.len();
     let checks = plan.checks.len() + plan.returned.iter().map(held).sum::<usize>();
     (checks <= MAX_CHECKS).then(|| plan.merge_repeats())
+}
+
+impl Part<'_> {
+    /// It holds a pool's member to its share.
+    pub fn is_share(&self) -> bool {
+        self.written
+            .is_some_and(|written| written.weight().is_some())
+    }
 }
 
 impl<'r> Plan<'r> {

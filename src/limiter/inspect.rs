@@ -55,6 +55,8 @@ impl Limiter {
             }
         }
         let is_meant = |(limit, check): &(&mut LimitSummary, Check)| match &which {
+            // It is everyone's.
+            _ if limit.is_whole_pool => false,
             Resetting::AllButQuotas => !check.limit.is_quota(),
             Resetting::Named(name) => limit.name.as_ref() == Some(name),
             Resetting::All => true,
@@ -136,7 +138,15 @@ impl Limiter {
         descriptor: &Descriptor,
     ) -> Result<(Explanation, Vec<Check>), Refused> {
         Refused::if_fingerprinted(descriptor)?;
-        let (mut explanation, checks) = self.explain_with_checks(domain, descriptor);
+        let (mut explanation, mut checks) = self.explain_with_checks(domain, descriptor);
+        for (limit, check) in explanation.limits.iter_mut().zip(&mut checks) {
+            if let (Some(pool), Some(weight)) = (&limit.pool, limit.weight) {
+                check.limit.amount =
+                    self.pools
+                        .share_of(pool, check.key, weight, self.counters.now());
+                limit.capacity = check.limit.amount;
+            }
+        }
         for ((limit, check), inspected) in explanation
             .limits
             .iter_mut()

@@ -23,15 +23,25 @@ impl Limiter {
     ) {
         let counters = &self.counters;
         counters.vet(&mut lease);
-        if let Some(audit) = &self.observer.audit {
-            audit.write_return(lease.id, end, counters.now());
-        }
         let mut checks: Few<_> = leases::releases(&lease).collect();
         let settlements = leases::settlements(&lease, end, counters.now());
         match counters.time_until_written(&lease) {
             Some(delay) => counters.apply_later(domain.clone(), settlements, delay),
             None => checks.extend(settlements),
         }
-        counters.apply(domain, &checks, deadline).await;
+        let counts = counters.apply(domain, &checks, deadline).await;
+        if let Some(audit) = &self.observer.audit {
+            // By the store's clock, as calls are.
+            let stored = counts
+                .iter()
+                .filter_map(Count::reading)
+                .map(|reading| reading.at)
+                .max();
+            audit.write_return(
+                lease.id,
+                end,
+                stored.unwrap_or_else(|| audit.not_before_latest(counters.now())),
+            );
+        }
     }
 }

@@ -41,6 +41,7 @@ impl Limiter {
             rules,
             observer,
             counters,
+            pools: Arc::default(),
             store_timeout: settings.store_timeout,
             hold_permits: Arc::new(Semaphore::new(MAX_HELD)),
         })
@@ -52,6 +53,7 @@ impl Limiter {
             rules: self.rules.clone(),
             observer: self.observer.clone(),
             counters: self.counters.for_this_thread(),
+            pools: self.pools.clone(),
             planning: self.planning,
             store_timeout: self.store_timeout,
             hold_permits: self.hold_permits.clone(),
@@ -66,7 +68,8 @@ impl Limiter {
     pub async fn run_upkeep(self: Arc<Self>) {
         tokio::join!(
             self.counters.run_upkeep(|| self.domains()),
-            self.keep_answering()
+            self.keep_answering(),
+            self.keep_sharing_demand()
         );
     }
 

@@ -6,6 +6,7 @@ mod inspect;
 mod leases;
 mod lifecycle;
 mod orders;
+mod pools;
 mod refused;
 
 use std::cell::LazyCell;
@@ -23,6 +24,7 @@ pub use self::refused::Refused;
 use crate::counters::{Call, Counters};
 use crate::engine::{self, Plan, PlanSettings, Undecided};
 use crate::model::{Count, Decision, Request};
+use crate::pools::Pools;
 use crate::rules::Commands;
 use crate::source::{Active, LiveRules};
 use crate::telemetry::totals::CALL_DURATIONS;
@@ -33,6 +35,7 @@ pub struct Limiter {
     pub(crate) rules: Arc<LiveRules>,
     pub(crate) observer: Arc<Observer>,
     counters: Counters,
+    pools: Arc<Pools>,
     planning: PlanSettings,
     store_timeout: Duration,
     /// For the calls that leaky buckets hold.
@@ -70,6 +73,7 @@ impl Limiter {
         for (lease, end) in std::mem::take(&mut plan.returned) {
             Box::pin(self.take_back(&request.domain, lease, end, deadline)).await;
         }
+        let memberships = self.pools.share_out(&mut plan, || self.counters.now());
         let call = Call {
             domain: &request.domain,
             checks: &plan.checks,
@@ -77,6 +81,9 @@ impl Limiter {
             is_denied: plan.is_blocked,
         };
         let counts = self.counters.decide(call, deadline).await;
+        if !memberships.is_empty() {
+            self.observe_pools(request, &memberships, &plan, &counts);
+        }
         let (mut decision, hold) = engine::judge(&plan, &counts);
         if decision.denial().is_none() {
             decision.lease = self.grant(&plan, &counts);

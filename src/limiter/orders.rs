@@ -1,8 +1,9 @@
 //! For operators: override a limit, block a caller, and lift either.
 
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU32};
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::refused::fingerprint;
@@ -10,7 +11,7 @@ use super::{Limiter, Refused};
 use crate::counters::{MAX_COMMANDS, MAX_DURATION};
 use crate::model::{Descriptor, Entry, Millis};
 use crate::overrides::{Change, Condition, MAX_ENTRIES, Override, OverrideSummary, show};
-use crate::rules::{Domain, Rules, parse_time, safe_name};
+use crate::rules::{Domain, Rules, SUBSCRIBER_PREFIX, parse_time, safe_name};
 
 const LONGEST_REASON: usize = 200;
 const LONGEST_KEY: usize = 200;
@@ -25,6 +26,7 @@ pub struct Order {
     pub limit: Option<String>,
     pub amount: Option<u64>,
     pub burst: Option<u32>,
+    pub weight: Option<NonZeroU32>,
     pub time_zone: Option<String>,
     pub reset_day: Option<NonZeroU8>,
     #[serde(rename = "for")]
@@ -43,6 +45,8 @@ pub struct Changed {
     pub subject: OverrideSummary,
     pub before: String,
     pub after: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 fn invalid<T>(message: impl Into<String>) -> Result<T, Refused> {
@@ -74,6 +78,7 @@ impl Order {
         Ok(Change {
             amount: self.amount,
             burst: self.burst,
+            weight: self.weight,
             time_zone,
             reset_day: self.reset_day,
         })
@@ -127,7 +132,7 @@ impl Limiter {
     pub async fn set_override(&self, order: &Order) -> Result<Changed, Refused> {
         if order.limit.is_none() || order.change()? == Change::default() {
             return invalid(
-                "an override needs a `limit`, and an `amount`, `burst`, `time_zone` or `reset_day` for it",
+                "an override needs a `limit`, and an `amount`, `burst`, `weight`, `time_zone` or `reset_day` for it",
             );
         }
         self.impose(order).await
@@ -248,6 +253,17 @@ impl Limiter {
         all
     }
 
+    /// In an outage, those that are known stand. A replica that knows none may never have heard.
+    pub async fn all_overrides(&self) -> Result<Vec<OverrideSummary>, Refused> {
+        match (
+            self.counters.refresh_overrides().await,
+            self.overrides(usize::MAX),
+        ) {
+            (Err(error), (0, _)) => Err(Refused::by_redis(error)),
+            (_, (_, all)) => Ok(all),
+        }
+    }
+
     /// How many are in force, and the first `most`: blocks first, and then by when they end.
     pub fn overrides(&self, most: usize) -> (usize, Vec<OverrideSummary>) {
         let mut all = self.overrides_in_force();
@@ -270,6 +286,13 @@ impl Limiter {
     async fn conditions(&self, domain: &Domain, text: &str) -> Result<Box<[Condition]>, Refused> {
         let mut conditions = Vec::<Condition>::new();
         for entry in &parse_entries(text)? {
+            if str::from_utf8(&entry.value).is_ok_and(|value| {
+                value
+                    .parse::<IpNet>()
+                    .is_ok_and(|network| network.prefix_len() != SUBSCRIBER_PREFIX)
+            }) {
+                return invalid("this takes one address. For a network, write a rule with `cidr`");
+            }
             let condition = match fingerprint(&entry.value) {
                 None => domain.condition(entry, |value| format!("#{}", self.counters.secret().load().fingerprint(value))),
                 Some(shown) => self.resolve(entry).await.ok_or_else(|| {
@@ -299,6 +322,7 @@ impl Limiter {
             subject: subject.summary(),
             before,
             after: self.standing(domain, subject),
+            warning: domain.unknown_key(subject).filter(|_| !is_lifted),
         };
         let Changed {
             subject:
@@ -310,6 +334,7 @@ impl Limiter {
                 },
             before,
             after,
+            ..
         } = &changed;
         tracing::info!(
             domain,

@@ -73,6 +73,8 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     OverLimit,
+    /// A pool is in demand, and this member has had its part.
+    OverShare,
     Blocked,
     /// No wait would help: the cost is above the whole limit, or the call is above Weir's.
     TooLarge,
@@ -84,6 +86,7 @@ impl Verdict {
     pub fn name(self) -> &'static str {
         match self {
             Self::OverLimit => "over_limit",
+            Self::OverShare => "over_share",
             Self::Blocked => "blocked",
             Self::TooLarge => "too_large",
             Self::Unauthenticated => "unauthenticated",

@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::counters::MemoryCounters;
 use crate::engine::{self, Plan, PlanSettings, leases};
 use crate::model::{Algorithm, Check, Clock, Count, Decision, Few, Lease, Millis, Role, StreamEnd};
+use crate::pools::Pools;
 
 /// One store, with no Redis and no deadlines.
 pub struct Simulator {
     pub settings: PlanSettings,
     counters: MemoryCounters,
+    pools: Pools,
     time: Arc<AtomicU64>,
     leases: AtomicU64,
 }
@@ -28,6 +30,7 @@ impl Simulator {
                 read.load(Relaxed)
             }))),
             time,
+            pools: Pools::default(),
             leases: 1.into(),
         }
     }
@@ -45,8 +48,16 @@ impl Simulator {
         self.leases.fetch_add(1, Relaxed)
     }
 
-    pub fn decide(&self, plan: &Plan) -> (Decision, Few<Count>) {
+    pub fn decide(&self, plan: &mut Plan) -> (Decision, Few<Count>) {
+        let memberships = self.pools.share_out(plan, || self.now());
         let counts = self.counters.decide(&plan.checks, plan.is_blocked);
+        if !memberships.is_empty() {
+            self.apply(
+                &self
+                    .pools
+                    .observe(&memberships, &plan.checks, &counts, self.now()),
+            );
+        }
         let (mut decision, _) = engine::judge(plan, &counts);
         if decision.denial().is_none() {
             decision.lease = leases::grant(plan, &counts, || self.now()).map(Box::new);

@@ -4,7 +4,7 @@
 mod ledger;
 mod table;
 
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU32};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -86,6 +86,8 @@ pub struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub burst: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<Zone>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reset_day: Option<NonZeroU8>,
@@ -129,6 +131,7 @@ impl Override {
         let Change {
             amount,
             burst,
+            weight,
             time_zone,
             reset_day,
         } = self.change;
@@ -136,6 +139,7 @@ impl Override {
             self.is_block().then(|| "blocked".into()),
             amount.map(|amount| format!("amount {amount}")),
             burst.map(|burst| format!("burst {burst}")),
+            weight.map(|weight| format!("weight {weight}")),
             reset_day.map(|day| format!("from day {day}")),
             time_zone.map(|zone| format!("in {}", zone.name())),
         ];
@@ -200,6 +204,9 @@ impl Change {
 
     /// Why it cannot apply to this limit.
     pub fn misfit(&self, limit: Limit) -> Option<String> {
+        if self.weight.is_some() {
+            return Some("`weight` needs a limit that names a pool".into());
+        }
         if self.burst.is_some() && !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
             return Some("`burst` needs `algorithm: token_bucket`".into());
         }
@@ -234,6 +241,13 @@ impl Applying {
                 None => each.change.applied_to(limit),
                 Some(_) => limit,
             })
+    }
+
+    pub fn weight(&self, name: &str) -> Option<u32> {
+        self.of(name)
+            .filter_map(|each| each.change.weight)
+            .last()
+            .map(NonZeroU32::get)
     }
 
     /// The one that lasts longest.

@@ -10,6 +10,7 @@ use super::authz::AuthzPart;
 use super::document::{Branch, Document};
 use super::intent;
 use super::matcher::printable;
+use super::pools::{self, PoolsByName};
 use super::{
     Authz, Domain, Effect, Form, Forms, Level, Location, Node, Problem, Problems, Rule, RuleFile,
     Rules, Selector,
@@ -30,6 +31,7 @@ pub fn compile(rule_files: &[Arc<RuleFile>]) -> Result<Rules, Problems> {
         problems,
         notes: Vec::new(),
         forms: Forms::default(),
+        pools: PoolsByName::new(),
     };
     let unknown_domain = compiler.stand_in(&"(unknown)".into(), "(unmatched)");
 
@@ -86,6 +88,7 @@ struct Compiler {
     notes: Vec<Finding>,
     /// Those of the domain at hand.
     forms: Forms,
+    pools: PoolsByName,
 }
 
 impl Compiler {
@@ -97,12 +100,19 @@ impl Compiler {
         effect: Arc<Effect>,
     ) -> Arc<Rule> {
         let path: Arc<str> = path.into();
+        let effect = pools::resolve(effect, &self.pools).unwrap_or_else(|message| {
+            self.problems.push(Problem {
+                location: location.clone(),
+                message,
+            });
+            Arc::default()
+        });
         // Shadow limits come last, and trying one must not rename the rule's metrics.
         let is_alone = effect
             .limits
             .iter()
             .skip(1)
-            .all(|limit| limit.role == Role::Shadow);
+            .all(|limit| limit.role == Role::Shadow || limit.is_whole_pool());
         let name = effect
             .limits
             .first()
@@ -157,6 +167,13 @@ impl Compiler {
             .filter_map(|(_, document)| document.authz.as_deref());
         let authz = AuthzPart::join(authz, &mut self.problems);
         self.forms = self.join_forms(documents, authz.as_ref());
+        let written = documents.iter().flat_map(|&(rule_file, document)| {
+            document
+                .pools
+                .iter()
+                .map(move |pool| (rule_file.location(pool.line), pool))
+        });
+        self.pools = pools::join(name, written, &mut self.problems);
         let first_rule = self.rules.len();
         let mut domain = Domain {
             overrides: None,
@@ -168,6 +185,7 @@ impl Compiler {
             overridden: self.stand_in(name, "(override)"),
             root: self.level(name, "", branches.collect()),
             forms: std::mem::take(&mut self.forms),
+            pools: std::mem::take(&mut self.pools).into_values().collect(),
         };
         self.problems.extend(
             domain

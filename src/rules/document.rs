@@ -8,6 +8,7 @@ use super::format::{self, Descriptor};
 use super::limits::LimitChecker;
 use super::overrides::WrittenOverride;
 use super::patterns::check_regex;
+use super::pools::WrittenPool;
 use super::{Defaults, Effect, Form, Selector, parse_network, printable};
 use crate::finding::Id;
 use crate::model::FailurePolicy;
@@ -24,6 +25,7 @@ pub(super) struct Document {
     pub forms: Vec<(u32, Arc<str>, Form)>,
     /// `None` where the field is absent, as it is in a file that was cut short.
     pub descriptors: Option<Box<[Branch]>>,
+    pub pools: Vec<WrittenPool>,
     pub overrides: Vec<WrittenOverride>,
     pub authz: Option<Box<AuthzPart>>,
 }
@@ -60,8 +62,12 @@ impl Document {
         let overrides = written.overrides.items();
         let overrides =
             overrides.filter_map(|(line, each)| WrittenOverride::check(each, line, report));
+        let pools = written.pools.value.iter().flat_map(|pools| &pools.0);
+        let pools = pools
+            .map(|(name, pool)| WrittenPool::check(name, pool.line, pool.value.as_ref(), checker));
         Some(Self {
             line,
+            pools: pools.collect(),
             overrides: overrides.collect(),
             domain: (*report.need(&written.domain, "document", "domain")?).into(),
             on_store_failure: written.on_store_failure.value,

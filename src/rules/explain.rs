@@ -1,10 +1,12 @@
 //! Says in words what the rules make of one descriptor.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Commands, Domain, EntryShape, Level, Location, Match, Node, Rule, RuleLimit, Rules, Selector,
-    nearest, printable,
+    Commands, Domain, EntryShape, Level, Location, Match, Node, Pool, Rule, RuleLimit, Rules,
+    Selector, nearest, printable,
 };
 use crate::model::{Action, Check, Clock, Descriptor, Entry, Limit, Role, Secret, StatusPattern};
 use crate::overrides::OverrideSummary;
@@ -53,6 +55,12 @@ pub struct LimitSummary {
     pub mode: String,
     pub on_store_failure: String,
     pub counter: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_whole_pool: bool,
+    #[serde(skip)]
+    pub pool: Option<Arc<Pool>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<u32>,
     /// What can be spent at once.
     pub capacity: u64,
     /// Only a running Weir knows these.
@@ -131,7 +139,9 @@ impl Rules {
             limits: written
                 .iter()
                 .zip(&checks)
-                .filter_map(|(limit, check)| Some(summarise(limit, domain?, check)))
+                .filter_map(|(limit, check)| {
+                    Some(summarise(limit, found.weight(limit), domain?, check))
+                })
                 .collect(),
             overrides: overrides.map(|each| each.summary()).collect(),
         };
@@ -179,7 +189,8 @@ impl Rule {
             .effect
             .limits
             .iter()
-            .map(|each| each.describe(each.limit))
+            .filter(|each| !each.is_whole_pool())
+            .map(|each| each.describe(each.limit, each.weight()))
             .collect();
         match self.effect.reject {
             Some(_) => "rejected as unauthenticated".into(),
@@ -190,7 +201,14 @@ impl Rule {
 }
 
 impl RuleLimit {
-    fn describe(&self, limit: Limit) -> String {
+    fn describe(&self, limit: Limit, weight: Option<u32>) -> String {
+        let limit = match (self.pool(), weight) {
+            (Some(pool), Some(weight)) => {
+                format!("a share of the pool {}, with weight {weight}", pool.name)
+            }
+            (Some(pool), None) => format!("the pool {}, {limit}", pool.name),
+            (None, _) => limit.to_string(),
+        };
         let on = |what: &str, statuses: &[StatusPattern]| {
             let statuses: Vec<_> = statuses.iter().map(StatusPattern::to_string).collect();
             (!statuses.is_empty()).then(|| format!(", {what} on {}", statuses.join(" ")))
@@ -214,11 +232,19 @@ impl RuleLimit {
     }
 }
 
-fn summarise(limit: &RuleLimit, domain: &Domain, check: &Check) -> LimitSummary {
+fn summarise(
+    limit: &RuleLimit,
+    weight: Option<u32>,
+    domain: &Domain,
+    check: &Check,
+) -> LimitSummary {
     let policy = limit.on_store_failure.unwrap_or(domain.on_store_failure);
     LimitSummary {
         name: limit.name.as_deref().map(String::from),
-        limit: limit.describe(check.limit),
+        limit: limit.describe(check.limit, weight),
+        pool: limit.pool().cloned(),
+        weight,
+        is_whole_pool: limit.is_whole_pool(),
         mode: limit.role.name().into(),
         on_store_failure: policy.name().into(),
         counter: check.key.to_string(),

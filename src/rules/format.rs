@@ -22,6 +22,8 @@ pub struct Document<'a> {
     pub on_store_failure: Field<FailurePolicy>,
     /// For each descriptor key, the form in which its values are matched and counted.
     pub normalize: Field<Forms<'a>>,
+    /// By name, capacities that the counters of several rules share fairly.
+    pub pools: Field<Pools<'a>>,
     /// Changes to named limits, and blocks, for the descriptors that have certain entries.
     pub overrides: List<Override<'a>>,
     /// For ext_authz: who is calling, and which descriptors to build.
@@ -83,6 +85,10 @@ pub struct Limit<'a> {
     pub window: Field<Span>,
     /// How to count. Default: sliding_window.
     pub algorithm: Field<AlgorithmName>,
+    /// In place of an amount: each counter of this rule is a member of that pool.
+    pub pool: Field<&'a str>,
+    /// pool: each member's share, beside a member of weight 1. Default: 1.
+    pub weight: Field<Positive>,
     /// fixed_window: the zone whose midnight starts a period, such as Europe/Berlin. Default: UTC.
     pub time_zone: Field<&'a str>,
     /// fixed_window: the day of the month, or of the week from Monday, that starts a period. Default: 1.
@@ -129,6 +135,23 @@ pub struct Limit<'a> {
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename = "pool", default)]
+pub struct Pool {
+    /// How many may pass in each unit or window, for all members together.
+    pub requests_per_unit: Field<u64>,
+    /// The window, as one unit of time.
+    pub unit: Field<Unit>,
+    /// The window, as any span, such as 30s.
+    pub window: Field<Span>,
+    /// sliding_window, which is the default, or concurrency.
+    pub algorithm: Field<AlgorithmName>,
+    /// concurrency: how many requests may be under way at once, for all members together.
+    pub max_in_flight: Field<u32>,
+    /// concurrency: when a slot that is never released is freed. Default: 60s.
+    pub lease: Field<Span>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename = "override", default)]
 pub struct Override<'a> {
     /// The entries that a descriptor must have, as key=value,key=value. Required.
@@ -142,6 +165,8 @@ pub struct Override<'a> {
     pub requests_per_unit: Field<u64>,
     /// concurrency: the new number of slots.
     pub max_in_flight: Field<u64>,
+    /// pool: the new weight.
+    pub weight: Field<Positive>,
     /// token_bucket: the new burst.
     pub burst: Field<Positive>,
     /// fixed_window: the zone whose midnight starts a period.
@@ -229,6 +254,10 @@ pub struct Forms<'a>(pub BTreeMap<&'a str, Field<Form>>);
 
 #[derive(JsonSchema)]
 #[schemars(inline)]
+pub struct Pools<'a>(pub BTreeMap<&'a str, Field<Pool>>);
+
+#[derive(JsonSchema)]
+#[schemars(inline)]
 pub struct Templates<'a>(pub Vec<Vec<Field<Attribute<'a>>>>);
 
 // `header:name` and `header: name` are one space apart, and YAML reads the second as a map.
@@ -296,5 +325,13 @@ impl<'de: 'a, 'a> Deserialize<'de> for Templates<'a> {
                 "must be a list of lists, such as [[remote_address], [plan, account]]",
             )),
         }
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Pools<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let hint = "must give each name its capacity, as in `{backend: {unit: second, requests_per_unit: 1000}}`";
+        let pools = Deserialize::deserialize(deserializer);
+        pools.map(Self).map_err(|_| Error::custom(hint))
     }
 }

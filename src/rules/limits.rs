@@ -4,7 +4,7 @@ use std::num::NonZeroU8;
 use std::sync::Arc;
 
 use super::format::{self, AlgorithmName, Charge, Consistency, Descriptor};
-use super::{Defaults, Effect, Replacement, RuleLimit};
+use super::{Defaults, Effect, Pooling, Replacement, RuleLimit};
 use crate::finding::Id;
 use crate::model::{
     Algorithm, Calendar, Limit, Penalty, Role, SettlementTerms, StatusPattern, Unit, Window,
@@ -119,7 +119,7 @@ impl LimitChecker<'_> {
                 .note(Id::NoEffect, limit.requests_per_unit.line, note);
         }
         let counting = given!(limit; unit, window, algorithm, cost, charge, penalty, consistency,
-            reserve, refund_on, reset_on, burst, max_delay, max_in_flight, lease, time_zone, reset_day, count_by);
+            reserve, refund_on, reset_on, burst, max_delay, max_in_flight, lease, time_zone, reset_day, count_by, pool, weight);
         for (name, line) in counting {
             self.report
                 .refuse(line, format!("`{name}` contradicts `unlimited`"));
@@ -132,9 +132,15 @@ impl LimitChecker<'_> {
             .value
             .as_ref()
             .and_then(|penalty| self.penalty(penalty));
-        let limit = match self.algorithm(written)? {
-            Algorithm::Concurrency => self.concurrency(written)?,
-            algorithm => self.rate(written, algorithm)?,
+        let pooling = self.pooling(written);
+        let limit = match pooling {
+            // The pool's takes its place.
+            Some(_) => Limit::new(
+                Algorithm::SlidingWindow,
+                u32::MAX.into(),
+                Unit::Second.into(),
+            ),
+            None => self.counted(written)?,
         };
         let eventual = written.consistency.value == Some(Consistency::Eventual);
         if eventual
@@ -164,22 +170,49 @@ impl LimitChecker<'_> {
             );
         }
         Some(RuleLimit {
-            has_own_algorithm: written.algorithm.is_given(),
+            has_own_algorithm: written.algorithm.is_given() || pooling.is_some(),
             limit: Limit {
                 penalty,
                 eventual,
                 ..limit
             },
-            name: written.name.value.map(safe_name),
+            name: written.name.value.or(written.pool.value).map(safe_name),
             count_by: self.count_by(written),
             cost,
             reserve,
-            takes_no_reports: settlement.is_some() || written.charge.is_given(),
+            takes_no_reports: settlement.is_some()
+                || written.charge.is_given()
+                || pooling.is_some(),
+            pooling,
             settlement,
             charge_always: written.charge.value == Some(Charge::Always),
             role,
             on_store_failure: written.on_store_failure.value,
             ordinal: 0,
+        })
+    }
+
+    pub fn counted(self, written: &format::Limit) -> Option<Limit> {
+        match self.algorithm(written)? {
+            Algorithm::Concurrency => self.concurrency(written),
+            algorithm => self.rate(written, algorithm),
+        }
+    }
+
+    fn pooling(self, written: &format::Limit) -> Option<Pooling> {
+        let Some(pool) = written.pool.value else {
+            return self
+                .report
+                .none(written.weight.given_at()?, "`weight` needs a `pool`");
+        };
+        let own_terms = given!(written; requests_per_unit, unit, window, algorithm, burst, max_delay, max_in_flight,
+            lease, time_zone, reset_day, charge, penalty, consistency, reset_on, quota_mode);
+        for (name, line) in own_terms {
+            self.report.refuse(line, format!("`{name}` does not apply to a pool's member. For a limit of its own, add one to `rate_limits`"));
+        }
+        Some(Pooling::Named {
+            pool: safe_name(pool),
+            weight: count(&written.weight).unwrap_or(1),
         })
     }
 
@@ -342,7 +375,10 @@ impl LimitChecker<'_> {
             .parse_each(&written.count_by, |key| Ok(Arc::from(key)));
         keys.sort();
         keys.dedup();
-        match (keys.is_empty(), written.name.is_given()) {
+        match (
+            keys.is_empty(),
+            written.name.is_given() || written.pool.is_given(),
+        ) {
             (true, _) => self.report.none(line, "`count_by` is empty"),
             (_, false) => self.report.none(
                 line,
@@ -398,7 +434,7 @@ pub fn safe_name(name: &str) -> Arc<str> {
 }
 
 /// Enforced limits come first, so that a shadow limit tried beside one never takes over its usage.
-fn number_ordinals(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
+pub(super) fn number_ordinals(mut limits: Vec<RuleLimit>) -> Box<[RuleLimit]> {
     limits.sort_by_key(|limit| limit.role == Role::Shadow);
     let identity = |limit: &RuleLimit| (limit.limit.algorithm.code(), limit.limit.window);
     for index in 0..limits.len() {

@@ -9,7 +9,7 @@ use super::networks::network_in;
 use super::normalize::SUBSCRIBER_PREFIX;
 use super::overrides::NamedLimits;
 use super::patterns::TooCostly;
-use super::{Authz, Form, Forms, Level, Rule, RuleLimit, Selector};
+use super::{Authz, Form, Forms, Level, Pool, Pooling, Rule, RuleLimit, Selector};
 use crate::finding::Finding;
 use crate::model::{
     CounterKey, Descriptor, DescriptorDigest, Entry, FailurePolicy, Few, Limit, Millis, Secret,
@@ -38,6 +38,7 @@ pub struct Domain {
     pub forms: Forms,
     pub root: Level,
     pub authz: Option<Authz>,
+    pub pools: Vec<Arc<Pool>>,
     /// Those of the rule files.
     pub overrides: Option<Table>,
     /// Only overrides and `count_by` need it.
@@ -92,6 +93,14 @@ impl Rules {
         let mut domains: Vec<_> = self.domains.values().collect();
         domains.sort_by_key(|domain| &domain.name);
         domains
+    }
+
+    /// In the order of their domains.
+    pub fn pools(&self) -> Vec<&Arc<Pool>> {
+        self.domains()
+            .into_iter()
+            .flat_map(|domain| &domain.pools)
+            .collect()
     }
 
     /// Those of the files, in force or not.
@@ -239,9 +248,19 @@ impl Match<'_> {
     /// As its overrides leave it.
     pub fn limit(&self, written: &RuleLimit) -> Limit {
         match (&self.overrides, &written.name) {
-            (Some(overrides), Some(name)) => overrides.change(name, written.limit),
+            (Some(overrides), Some(name)) if written.pooling.is_none() => {
+                overrides.change(name, written.limit)
+            }
             _ => written.limit,
         }
+    }
+
+    /// For a share of a pool, as its overrides leave it.
+    pub fn weight(&self, written: &RuleLimit) -> Option<u32> {
+        let overridden = || self.overrides.as_ref()?.weight(written.name.as_ref()?);
+        written
+            .weight()
+            .map(|weight| overridden().unwrap_or(weight))
     }
 
     /// `digest` is the whole descriptor's.
@@ -251,6 +270,9 @@ impl Match<'_> {
         descriptor: &Descriptor,
         limit: &RuleLimit,
     ) -> CounterKey {
+        if let Some(Pooling::Whole(pool)) = &limit.pooling {
+            return pool.key;
+        }
         let (Some(keys), Some(name)) = (&limit.count_by, &limit.name) else {
             return digest.key(&limit.limit, limit.ordinal);
         };
@@ -274,6 +296,9 @@ impl Match<'_> {
         descriptor: &Descriptor,
         limit: Option<&RuleLimit>,
     ) -> bool {
+        if limit.is_some_and(|limit| limit.pooling.is_some()) {
+            return false;
+        }
         let count_by = limit.and_then(|limit| limit.count_by.as_ref());
         let is_counted =
             |key: &[u8]| count_by.is_none_or(|keys| keys.iter().any(|each| each.as_bytes() == key));

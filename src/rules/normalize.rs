@@ -13,7 +13,7 @@ use super::networks::network_in;
 use crate::model::Entry;
 
 /// One subscriber has a network of this size to choose an address from.
-pub(super) const SUBSCRIBER_PREFIX: u8 = 64;
+pub const SUBSCRIBER_PREFIX: u8 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename = "form", rename_all = "snake_case")]

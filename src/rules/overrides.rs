@@ -1,5 +1,6 @@
 //! The `overrides` of rule files, and what any override must have to fit a domain's limits.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -37,6 +38,7 @@ impl WrittenOverride {
                 .value
                 .or(written.max_in_flight.value),
             burst: count(&written.burst),
+            weight: count(&written.weight).and_then(NonZeroU32::new),
             time_zone: calendar.time_zone,
             reset_day: calendar.reset_day,
         };
@@ -90,6 +92,8 @@ pub fn parse_time(text: &str) -> Result<Millis, String> {
 struct Place {
     keys: Vec<Arc<str>>,
     limit: Limit,
+    /// For a share of a pool.
+    weight: Option<u32>,
     count_by: Option<Box<[Arc<str>]>>,
 }
 
@@ -108,11 +112,17 @@ impl NamedLimits {
         for node in &level.nodes {
             keys.push(node.key.clone());
             if let Some(rule) = &node.rule {
-                for each in &rule.effect.limits {
+                for each in rule
+                    .effect
+                    .limits
+                    .iter()
+                    .filter(|each| !each.is_whole_pool())
+                {
                     let Some(name) = &each.name else { continue };
                     let place = Place {
                         keys: keys.clone(),
                         limit: each.limit,
+                        weight: each.weight(),
                         count_by: each.count_by.clone(),
                     };
                     let places = self.0.entry(name.clone()).or_default();
@@ -171,7 +181,7 @@ impl NamedLimits {
     }
 
     /// The limits of that name that a descriptor with these entries can reach.
-    pub fn reached_by(&self, name: &str, conditions: &[Condition]) -> Result<Vec<Limit>, String> {
+    fn reached_by(&self, name: &str, conditions: &[Condition]) -> Result<Vec<&Place>, String> {
         let Some(places) = self.0.get(name) else {
             let names = self.0.keys().map(|name| &**name).collect();
             return Err(format!(
@@ -188,11 +198,7 @@ impl NamedLimits {
             };
             conditions.iter().all(has)
         };
-        let limits: Vec<_> = places
-            .keys()
-            .filter(is_reached)
-            .map(|place| place.limit)
-            .collect();
+        let limits: Vec<_> = places.keys().filter(is_reached).collect();
         match places.first() {
             Some((place, _)) if limits.is_empty() => Err(format!(
                 "no descriptor with those keys reaches {name:?}, whose entries are {}",
@@ -249,7 +255,10 @@ impl Domain {
             .unwrap_or_default();
         let words: IndexSet<_> = limits
             .into_iter()
-            .map(|limit| applying.change(name, limit).to_string())
+            .map(|place| match place.weight {
+                Some(weight) => format!("weight {}", applying.weight(name).unwrap_or(weight)),
+                None => applying.change(name, place.limit).to_string(),
+            })
             .collect();
         Vec::from_iter(words).join("; ")
     }
@@ -267,22 +276,55 @@ impl Domain {
         }
     }
 
-    /// Returns the limits that it changes.
-    pub fn vet(&self, each: &Override) -> Result<Vec<Limit>, String> {
+    /// A block holds even for a key that no rule has, but that is more often a slip.
+    pub fn unknown_key(&self, each: &Override) -> Option<String> {
+        fn gather<'a>(level: &'a Level, keys: &mut IndexSet<&'a str>) {
+            for node in &level.nodes {
+                keys.insert(&node.key);
+                node.children
+                    .iter()
+                    .for_each(|children| gather(children, keys));
+            }
+        }
+        if !each.is_block() {
+            return None;
+        }
+        let mut keys = IndexSet::new();
+        gather(&self.root, &mut keys);
+        let Condition { key, .. } = each
+            .conditions
+            .iter()
+            .find(|condition| !keys.contains(&*condition.key))?;
+        Some(format!(
+            "no rule has the key {key:?}, so Envoy may never send it: {}",
+            suggest(key, Vec::from_iter(keys))
+        ))
+    }
+
+    /// Refuses one that could do nothing.
+    pub fn vet(&self, each: &Override) -> Result<(), String> {
         if !(1..=MAX_ENTRIES).contains(&each.conditions.len()) {
             return Err(format!("an override has from 1 to {MAX_ENTRIES} entries"));
         }
         let Some(name) = &each.limit else {
-            return Ok(Vec::new());
+            return Ok(());
         };
-        let limits = self.named_limits().reached_by(name, &each.conditions)?;
-        match limits
-            .iter()
-            .find_map(|limit| Some((limit, each.change.misfit(*limit)?)))
-        {
-            Some((limit, misfit)) => Err(format!("{name:?} is {limit}: {misfit}")),
-            None => Ok(limits),
+        let is_only_weight = Change {
+            weight: None,
+            ..each.change
+        } == Change::default();
+        for Place { limit, weight, .. } in self.named_limits().reached_by(name, &each.conditions)? {
+            match (weight, each.change.misfit(*limit)) {
+                (Some(_), _) if !is_only_weight => {
+                    return Err(format!(
+                        "{name:?} is a share of a pool, so only its `weight` can change"
+                    ));
+                }
+                (None, Some(misfit)) => return Err(format!("{name:?} is {limit}: {misfit}")),
+                _ => {}
+            }
         }
+        Ok(())
     }
 
     pub(super) fn named_limits(&self) -> &NamedLimits {

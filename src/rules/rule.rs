@@ -4,7 +4,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde_json::{Map, Value};
 
-use super::Location;
+use super::{Location, Pooling};
 use crate::model::{Algorithm, FailurePolicy, Limit, Role, SettlementTerms};
 
 /// Where matching ends.
@@ -33,7 +33,7 @@ impl Rule {
 }
 
 /// What a rule does to the descriptors that match it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Effect {
     pub limits: Box<[RuleLimit]>,
     pub unlimited: bool,
@@ -45,7 +45,7 @@ pub struct Effect {
 }
 
 /// A limit to leave out of the call.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Replacement {
     pub name: Arc<str>,
     /// The limit that takes its place is in shadow mode.
@@ -59,6 +59,7 @@ pub struct RuleLimit {
     pub name: Option<Arc<str>>,
     /// The keys of the entries that its counters go by. With none, the whole descriptor.
     pub count_by: Option<Box<[Arc<str>]>>,
+    pub pooling: Option<Pooling>,
     pub has_own_algorithm: bool,
     pub cost: u32,
     /// The hits of a call that states none.
@@ -87,6 +88,7 @@ impl From<Limit> for RuleLimit {
             limit,
             name: None,
             count_by: None,
+            pooling: None,
             has_own_algorithm: false,
             cost: 1,
             reserve: None,

@@ -141,7 +141,7 @@ fn ietf(
 
 fn body(refusal: &Refusal) -> Bytes {
     match refusal.verdict {
-        Verdict::OverLimit | Verdict::Blocked => {
+        Verdict::OverLimit | Verdict::OverShare | Verdict::Blocked => {
             let Some(seconds) = retry_seconds(refusal) else {
                 return r#"{"error":"Rate limit exceeded"}"#.into();
             };

@@ -101,7 +101,9 @@ pub fn response(
             let status = match refusal.verdict {
                 Verdict::Unauthenticated => 401,
                 Verdict::Unavailable => 503,
-                Verdict::OverLimit | Verdict::Blocked | Verdict::TooLarge => 429,
+                Verdict::OverLimit | Verdict::OverShare | Verdict::Blocked | Verdict::TooLarge => {
+                    429
+                }
             };
             headers.extend((status == 401).then(|| header("www-authenticate", "Bearer")));
             headers.extend(

@@ -13,6 +13,7 @@ use metrics::{counter, describe_counter};
 use super::{JsonApi, Readiness};
 use crate::background;
 use crate::limiter::Limiter;
+use crate::pools::PoolStatus;
 use crate::telemetry::Prometheus;
 
 pub struct Http {
@@ -59,6 +60,7 @@ fn publish(limiter: &Limiter) {
         1.0,
     );
     limiter.observer.details.publish();
+    limiter.pools().iter().for_each(publish_pool);
     let (backends, backlog) = (limiter.counters().backends(), limiter.counters().backlog());
     let is_up = backends.iter().all(|backend| backend.failure.is_none());
     let replicas = backends.iter().map(|backend| backend.replicas).max();
@@ -110,5 +112,35 @@ fn publish(limiter: &Limiter) {
     ];
     for (name, help, value) in gauges {
         Prometheus::gauge(name, help, &[], value);
+    }
+}
+
+fn publish_pool(pool: &PoolStatus) {
+    let labels = [("domain", pool.domain.clone()), ("pool", pool.name.clone())];
+    let capacity = pool.capacity as f64;
+    let gauges = [
+        (
+            "weir_pool_capacity",
+            "What all of a pool's members may use together.",
+            capacity,
+        ),
+        (
+            "weir_pool_used",
+            "What they use, as of this replica's latest call.",
+            pool.used as f64,
+        ),
+        (
+            "weir_pool_share",
+            "The share of a member of weight 1, or the capacity while there is room for all.",
+            pool.share.map_or(capacity, |share| share.min(capacity)),
+        ),
+        (
+            "weir_pool_held_members",
+            "Members that this replica has lately refused for their share.",
+            pool.held as f64,
+        ),
+    ];
+    for (name, help, value) in gauges {
+        Prometheus::gauge(name, help, &labels, value);
     }
 }

@@ -162,9 +162,8 @@ impl Audit {
         self.write(event, fields);
     }
 
-    pub fn write_return(&self, lease: u64, StreamEnd { cost, status }: StreamEnd, now: Millis) {
+    pub fn write_return(&self, lease: u64, StreamEnd { cost, status }: StreamEnd, at: Millis) {
         if self.scope == AuditScope::All {
-            let at = self.not_before_latest(now);
             let returned = Returned {
                 lease,
                 at,

@@ -39,6 +39,13 @@ pub(super) struct Objection<'a> {
 impl Objection<'_> {
     pub fn in_words(&self) -> String {
         match self.part {
+            Some(
+                part @ Part {
+                    name: Some(name),
+                    limit,
+                    ..
+                },
+            ) if part.is_share() => format!("{name}: its share of {limit}"),
             Some(Part {
                 name: Some(name),
                 limit,

@@ -29,6 +29,8 @@ pub struct Cause {
     /// The limit's name and amount, or what else refused the call.
     pub limit: String,
     pub verdict: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
     /// The calls passed, since the limit is in shadow mode.
     pub shadow: bool,
     /// The limit is that of another descriptor in the call.

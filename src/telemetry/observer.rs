@@ -145,6 +145,9 @@ impl Observer {
                 let cause = Cause {
                     limit: objection.in_words(),
                     verdict: objection.verdict.name().into(),
+                    pool: objection
+                        .part
+                        .and_then(|part| Some(part.written?.pool()?.name.to_string())),
                     shadow: !is_denied,
                     is_indirect: !is_direct,
                 };

@@ -166,7 +166,12 @@ impl<'a> Trail<'a> {
             .take_while(|part| part.item == index);
         let counters = parts.filter_map(|part| {
             let reading = counts[part.check].reading()?;
-            let used = part.limit.capacity().saturating_sub(reading.remaining);
+            let limit = if part.is_share() {
+                &plan.checks[part.check].limit
+            } else {
+                &part.limit
+            };
+            let used = limit.capacity().saturating_sub(reading.remaining);
             Some(Counter {
                 charged: if reading.is_charged() { part.cost } else { 0 },
                 over: !reading.fits(),

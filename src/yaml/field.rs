@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 
 /// The reader knows this struct and the next two by their names.
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 pub struct Field<T> {
     /// Where it is absent, that of its map.
     pub line: u32,

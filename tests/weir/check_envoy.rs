@@ -230,7 +230,7 @@ fn a_finding_has_its_line_and_can_be_allowed() {
     let check = |options: &str| run_with(&files, &format!("check --envoy envoy.yaml{options}"));
     let (code, output) = check("");
     let finding = format!(
-        "envoy.yaml:{line}: the descriptor `service=al` matches no rule: the nearest is `service=all`"
+        "envoy.yaml:{line}: the descriptor `service=al,remote_address=…` matches no rule: the nearest is `service=all,remote_address`"
     );
     assert!(
         code == 1 && output.contains(&finding) && output.contains("[unreached-rule]"),

@@ -29,6 +29,7 @@ mod matching;
 mod on_call;
 mod outage;
 mod overrides;
+mod pools;
 mod properties;
 mod quotas;
 mod ratelimit;

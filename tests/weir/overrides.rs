@@ -264,7 +264,21 @@ async fn a_command_that_could_do_nothing_is_refused() {
             .to_string();
         assert!(refused.contains(message), "{refused}");
     }
+    assert!(
+        rig.limiter
+            .block(&order("tenant=10.0.0.0/8", "1h"))
+            .await
+            .is_err()
+    );
     assert_eq!(rig.limiter.overrides(10).0, 0);
+    let warning = rig
+        .limiter
+        .block(&order("tenent=a", "1h"))
+        .await
+        .unwrap()
+        .warning
+        .unwrap();
+    assert!(warning.contains("did you mean \"tenant\"?"), "{warning}");
 }
 
 #[test]

@@ -332,3 +332,29 @@ async fn overrides_blocks_and_resets_are_replayed() {
     );
     assert_eq!(replay(&log, &boosted, "")["unjudged"][0]["rule"], "user=cy");
 }
+
+#[tokio::test]
+async fn a_slot_is_freed_even_if_its_end_is_logged_before_its_call() {
+    let rules = per_user("algorithm: concurrency, max_in_flight: 1");
+    let weir = start(&rules, &[]).await;
+    for _ in 0..2 {
+        let metadata = weir.ask("user=ann").await.dynamic_metadata.unwrap();
+        let Some(Kind::StringValue(lease)) = &metadata.fields["lease"].kind else {
+            panic!("{metadata:?}")
+        };
+        weir.ask(&format!("lease={lease}")).await;
+    }
+    let log = log_of(&weir).await;
+    let mut lines: Vec<Value> = log
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    let end = lines
+        .iter()
+        .position(|line| line["event"] == "lease_returned")
+        .unwrap();
+    lines[end]["returned"]["at"] = lines[end - 1]["call"]["at"].clone();
+    lines.swap(end - 1, end);
+    let log: String = lines.iter().map(|line| format!("{line}\n")).collect();
+    assert_eq!(replay(&log, &rules, "")["newly_denied"]["calls"], 0);
+}

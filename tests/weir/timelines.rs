@@ -21,7 +21,7 @@ fn the_shipped_tests_pass_where_init_writes_them() {
     run(command().current_dir(&folder).arg("init"));
     assert_eq!(
         run(command().current_dir(&folder).arg("test")),
-        (0, "OK: 11 tests passed\n".into())
+        (0, "OK: 12 tests passed\n".into())
     );
 }
 

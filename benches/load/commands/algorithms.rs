@@ -7,7 +7,7 @@ use super::{WeirBinary, chosen, name};
 use crate::generator::{Api, Traffic};
 use crate::measure::Method;
 use crate::report::{print_table, trial_cells};
-use crate::servers::Algorithm;
+use crate::servers::{Algorithm, Sharing};
 use crate::trial::Trial;
 
 #[derive(Args)]
@@ -36,6 +36,8 @@ enum Variant {
     ExtAuthz,
     /// A sliding window, where a command has given every user an override
     Overrides,
+    /// A sliding window, of which every user is a member
+    Pool,
 }
 
 impl Variant {
@@ -52,6 +54,7 @@ impl Variant {
                 trial.traffic.api = Api::Settled;
             }
             Self::ExtAuthz => trial.traffic.api = Api::Authz,
+            Self::Pool => trial.limit.sharing = Some(Sharing::Pool),
             Self::Overrides => {
                 trial.limit.algorithm = Algorithm::Named;
                 trial.has_overrides = true;

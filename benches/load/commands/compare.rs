@@ -140,7 +140,7 @@ impl Contest {
             _ => None,
         });
         Some(chart::Group {
-            title: self.title,
+            title: self.title.into(),
             bars: bars.collect::<Option<_>>()?,
         })
     }
@@ -170,8 +170,11 @@ pub fn run(options: &Options) -> Result<()> {
     print_table(2, &details);
     if let Some(path) = &options.chart {
         let groups: Vec<_> = contests.iter().filter_map(Contest::bars).collect();
-        std::fs::write(path, chart::svg(&groups))
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        std::fs::write(
+            path,
+            chart::svg("Decisions a second", |rate| count(rate as u64), &groups),
+        )
+        .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ pub mod compare;
 pub mod drive;
 pub mod envoy;
 pub mod faults;
+pub mod pools;
 pub mod pressure;
 pub mod regions;
 pub mod scale;

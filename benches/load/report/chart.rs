@@ -1,6 +1,4 @@
-//! A bar chart of rates, as SVG.
-
-use super::format::count;
+//! A bar chart, as SVG.
 
 const WIDTH: usize = 720;
 const TOP: usize = 52;
@@ -12,26 +10,26 @@ const GROUP_GAP: usize = 14;
 const COLOURS: [&str; 2] = ["#0b7285", "#adb5bd"];
 
 pub struct Group {
-    pub title: &'static str,
-    /// Each service's name and rate.
+    pub title: String,
+    /// Each with its name and figure.
     pub bars: Vec<(&'static str, f64)>,
 }
 
-pub fn svg(groups: &[Group]) -> String {
+pub fn svg(title: &str, in_words: impl Fn(f64) -> String, groups: &[Group]) -> String {
     let bars = groups.iter().flat_map(|group| &group.bars);
     let highest = bars.map(|&(_, rate)| rate).fold(1.0, f64::max);
     let mut shapes = Vec::new();
     let mut top = TOP;
     for group in groups {
         let middle = top + (group.bars.len() - 1) * BAR_STEP / 2;
-        shapes.push(text(BARS_LEFT - 12, middle, "end", group.title));
+        shapes.push(text(BARS_LEFT - 12, middle, "end", &group.title));
         for (&(name, rate), colour) in group.bars.iter().zip(COLOURS) {
             let length = (rate / highest * LONGEST_BAR).ceil() as usize;
             let size = format!(r#"width="{length}" height="{BAR_HEIGHT}""#);
             shapes.push(format!(
                 r#"<rect x="{BARS_LEFT}" y="{top}" {size} rx="2" fill="{colour}"/>"#
             ));
-            let label = format!("{name} {}", count(rate as u64));
+            let label = format!("{name} {}", in_words(rate));
             shapes.push(text(BARS_LEFT + length + 8, top, "start", &label));
             top += BAR_STEP;
         }
@@ -42,7 +40,7 @@ pub fn svg(groups: &[Group]) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{top}" viewBox="0 0 {WIDTH} {top}" font-family="sans-serif" font-size="13" fill="#212529">
 <rect width="100%" height="100%" rx="6" fill="#fff"/>
-<text x="{BARS_LEFT}" y="32" font-size="15" font-weight="bold">Decisions a second</text>
+<text x="{BARS_LEFT}" y="32" font-size="15" font-weight="bold">{title}</text>
 {shapes}
 </svg>
 "##

@@ -13,6 +13,6 @@ mod store;
 pub use self::redis::{Redis, Sentinel};
 pub use envoy::Envoy;
 pub use proxy::Proxy;
-pub use rules::{Algorithm, Limit};
+pub use rules::{Algorithm, HEAVY_LENGTH, Limit, Sharing};
 pub use service::{Program, Service};
 pub use store::{Store, StoreKind};

@@ -30,7 +30,19 @@ pub struct Limit {
     pub window: Duration,
     /// For Weir: decide in the process, and reconcile with Redis later.
     pub eventual: bool,
+    /// For Weir: all users share the limit.
+    pub sharing: Option<Sharing>,
 }
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// Users whose names have `HEAVY_LENGTH` bytes have a weight of 3.
+    Pool,
+    /// One counter, for whoever comes first.
+    Plain,
+}
+
+pub const HEAVY_LENGTH: usize = 20;
 
 impl Limit {
     pub const NEVER_REACHED: Self = Self::new(100_000_000, Duration::from_secs(60));
@@ -41,6 +53,7 @@ impl Limit {
             amount,
             window,
             eventual: false,
+            sharing: None,
         }
     }
 
@@ -55,6 +68,13 @@ impl Limit {
             Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),
             Algorithm::FixedWindow => format!("algorithm: fixed_window, {rate}"),
             // The generator releases nothing, so leases must lapse soon.
+            Algorithm::Concurrency if self.sharing.is_some() => {
+                format!(
+                    "algorithm: concurrency, max_in_flight: {}, lease: {}ms",
+                    self.amount,
+                    self.window.as_millis()
+                )
+            }
             Algorithm::Concurrency => {
                 "algorithm: concurrency, max_in_flight: 10000, lease: 1s".into()
             }
@@ -69,6 +89,9 @@ impl Limit {
 }
 
 pub fn weir(limit: Limit, traffic: &Traffic) -> String {
+    if let Some(sharing) = limit.sharing {
+        return shared(&limit.for_weir(), sharing);
+    }
     let global = Limit {
         amount: Limit::NEVER_REACHED.amount,
         ..limit
@@ -113,6 +136,24 @@ pub fn revision(number: u64) -> String {
         "  - {{key: revision, value: r{number}, rate_limit: {}}}\n",
         Limit::NEVER_REACHED.for_weir()
     )
+}
+
+fn shared(limit: &str, sharing: Sharing) -> String {
+    match sharing {
+        Sharing::Pool => format!(
+            "\
+domain: {DOMAIN}
+pools: {{backend: {limit}}}
+descriptors:
+  - {{key: user, value: {}*, rate_limit: {{pool: backend, weight: 3}}}}
+  - {{key: user, rate_limit: {{pool: backend}}}}
+",
+            "u".repeat(HEAVY_LENGTH - 10)
+        ),
+        Sharing::Plain => format!(
+            "domain: {DOMAIN}\ndescriptors:\n  - {{key: user, value: '*', share_threshold: true, rate_limit: {limit}}}\n"
+        ),
+    }
 }
 
 /// A name without its last digit.

@@ -1,12 +1,14 @@
 //! Logs that replicas add to, and read on from where they stopped.
 
 use anyhow::Result;
+use bytes::BufMut;
 use redis::Pipeline;
 
 use super::RedisClient;
+use super::wire::small_script;
 use crate::model::Millis;
 
-const SCRIPT: &str = include_str!("lua/log.lua");
+const SCRIPT: &str = concat!(include_str!("lua/clock.lua"), include_str!("lua/log.lua"));
 
 /// One reader's place in a log.
 pub struct SharedLog {
@@ -14,6 +16,8 @@ pub struct SharedLog {
     /// How long an entry stays, at least.
     kept: Millis,
     position: u64,
+    /// New entries go after it even if the log was lost, or other readers would miss them.
+    furthest: u64,
 }
 
 pub struct Page {
@@ -32,6 +36,7 @@ impl SharedLog {
             name: name.into(),
             kept,
             position: 0,
+            furthest: 0,
         }
     }
 
@@ -60,6 +65,7 @@ impl SharedLog {
             .entries
             .last()
             .map_or(self.position, |(_, position)| *position);
+        self.furthest = self.furthest.max(self.position);
         Ok(page)
     }
 
@@ -71,14 +77,26 @@ impl SharedLog {
         most: usize,
     ) -> Result<Page> {
         type Reply = (usize, Vec<(Vec<u8>, f64)>);
+        let mut input = Vec::new();
+        input.put_f64_le(self.position as f64);
+        input.put_f64_le(self.furthest as f64);
+        input.put_f64_le(self.kept as f64);
+        input.put_u16_le(most as u16);
+        input.put_u16_le(deleted.len() as u16);
+        for position in deleted {
+            input.put_f64_le(*position as f64);
+        }
+        for entry in added {
+            input.put_u32_le(entry.len() as u32);
+            input.put_slice(entry);
+        }
         let mut pipeline = Pipeline::new();
-        pipeline
-            .cmd("EVAL")
-            .arg(SCRIPT)
-            .arg(1)
-            .arg(client.shared_key(&self.name));
-        pipeline.arg(self.position).arg(most).arg(self.kept);
-        pipeline.arg(deleted.len()).arg(deleted).arg(added);
+        pipeline.add_command(small_script(
+            &client.redis().settings,
+            SCRIPT,
+            &client.shared_key(&self.name),
+            &input,
+        ));
         let ((length, entries),): (Reply,) = client.query(&pipeline).await?;
         let entries = entries
             .into_iter()

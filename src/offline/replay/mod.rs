@@ -6,7 +6,7 @@ mod matching;
 mod overrides;
 mod tally;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
@@ -27,6 +27,8 @@ use crate::problem::Location;
 use crate::rules::{Domain, Rule, Rules, printable};
 use crate::telemetry::trail::Counter;
 
+const MAX_EARLY_ENDS: usize = 256;
+
 pub struct Replay<'r> {
     rules: &'r Rules,
     simulator: Simulator,
@@ -38,6 +40,8 @@ pub struct Replay<'r> {
     request: Request,
     /// By the logged lease.
     open: HashMap<u64, Held>,
+    /// Within a millisecond, another replica's log may have a call's end before the call.
+    early_ends: VecDeque<(u64, StreamEnd)>,
     /// The rules that held something for a call whose end the log cannot have.
     endless: HashMap<usize, &'r Rule>,
     secrets: HashSet<std::sync::Arc<str>>,
@@ -97,6 +101,7 @@ impl<'r> Replay<'r> {
             began: None,
             request: Request::new("", Vec::new()),
             open: HashMap::default(),
+            early_ends: VecDeque::new(),
             endless: HashMap::default(),
             secrets: HashSet::default(),
             report: Report::default(),
@@ -109,11 +114,13 @@ impl<'r> Replay<'r> {
         self.simulator.advance_to(*at);
         match kind {
             Kind::Call(call) => self.call(call),
-            Kind::End { lease, end } => {
-                if let Some(held) = self.open.remove(lease) {
-                    self.end(held, *end);
+            Kind::End { lease, end } => match self.open.remove(lease) {
+                Some(held) => self.end(held, *end),
+                None => {
+                    self.early_ends.truncate(MAX_EARLY_ENDS);
+                    self.early_ends.push_front((*lease, *end));
                 }
-            }
+            },
             Kind::Reset(call) => {
                 let Some(plan) = self.plan(call) else { return };
                 for part in plan
@@ -174,11 +181,13 @@ impl<'r> Replay<'r> {
         if !self.secrets.contains(&call.secret) {
             self.secrets.insert(call.secret.clone());
         }
-        let Some(plan) = self.plan(call) else { return };
+        let Some(mut plan) = self.plan(call) else {
+            return;
+        };
         for part in &plan.parts {
             self.meet(&plan, part, &call.lines[part.item]);
         }
-        let (decision, counts) = self.simulator.decide(&plan);
+        let (decision, counts) = self.simulator.decide(&mut plan);
         let demanded = self.demand(&plan, &counts);
         let was_without_store = call.lines.iter().any(|line| line.was_without_store);
         self.report.without_store += u64::from(was_without_store);
@@ -203,7 +212,10 @@ impl<'r> Replay<'r> {
         let held = Held(decision.lease, demanded);
         match call.lease {
             _ if plan.lease_id.is_none() => {}
-            Some(lease) => drop(self.open.insert(lease, held)),
+            Some(lease) => match self.early_ends.iter().find(|(ended, _)| *ended == lease) {
+                Some(&(_, end)) => self.end(held, end),
+                None => drop(self.open.insert(lease, held)),
+            },
             None => {
                 let needing = plan
                     .items

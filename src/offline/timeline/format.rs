@@ -32,12 +32,21 @@ pub struct Step<'a> {
     pub cost: Field<u64>,
     pub times: Field<Positive>,
     pub every: Field<Span>,
+    pub beside: Field<Beside<'a>>,
     pub end: Field<End>,
     pub expect: Field<Expected>,
     pub allowed: Field<u32>,
     pub left: Field<u64>,
     pub retry_after: Field<Span>,
     pub rule: Field<&'a str>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename = "beside", default)]
+pub struct Beside<'a> {
+    #[serde(borrow)]
+    pub calls: Field<OneOrMore<&'a str>>,
+    pub every: Field<Span>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -54,6 +63,7 @@ pub enum Expected {
     Allowed,
     Denied,
     OverLimit,
+    OverShare,
     Blocked,
     TooLarge,
     Unauthenticated,

@@ -40,9 +40,17 @@ struct Step {
     descriptors: Vec<Descriptor>,
     times: u32,
     every: Millis,
+    beside: Option<Beside>,
     /// With how many of the streams that are open, oldest first.
     end: Option<(StreamEnd, usize)>,
     expected: Expectation,
+}
+
+/// Other callers, for as long as a step lasts. Nothing is expected of them.
+struct Beside {
+    /// Each is a call of its own.
+    calls: Vec<Descriptor>,
+    every: Millis,
 }
 
 #[derive(Default, PartialEq)]
@@ -196,7 +204,25 @@ fn step(written: &format::Step, line: u32, time: &mut Millis, report: &Report) -
         descriptors,
         times,
         every,
+        beside: written
+            .beside
+            .value
+            .as_ref()
+            .and_then(|written| beside(written, *time - at, report)),
         end,
         expected,
     }
+}
+
+fn beside(written: &format::Beside, span: Millis, report: &Report) -> Option<Beside> {
+    report.need(&written.calls, "`beside`", "calls");
+    let calls = report.parse_each(&written.calls, str::parse::<Descriptor>);
+    let every = report.need(&written.every, "`beside`", "every")?.0;
+    if every == 0 || (span / every).saturating_mul(calls.len() as u64) > MAX_TIMES.into() {
+        return report.none(
+            written.every.line,
+            format!("`every` must be long enough for at most {MAX_TIMES} calls"),
+        );
+    }
+    Some(Beside { calls, every })
 }

@@ -91,16 +91,25 @@ impl Runner<'_> {
             }
             return None;
         }
-        let mut allowed = 0;
+        let (mut allowed, mut next_beside) = (0, start + step.at);
         for call in 1..=step.times {
-            self.simulator
-                .advance_to(start + step.at + step.every * u64::from(call - 1));
-            let mut decision = self.decide(request);
-            allowed += u32::from(decision.denial().is_none());
-            match (decision.lease.take(), step.end) {
-                (Some(lease), Some((end, _))) => self.simulator.end_stream(&lease, end),
-                (lease, _) => self.open.extend(lease),
+            let due = start + step.at + step.every * u64::from(call - 1);
+            while let Some(beside) = step.beside.as_ref().filter(|_| next_beside <= due) {
+                self.simulator.advance_to(next_beside);
+                for descriptor in &beside.calls {
+                    self.call(
+                        step,
+                        &Request {
+                            is_marked: true,
+                            ..Request::new(request.domain.clone(), vec![descriptor.clone()])
+                        },
+                    );
+                }
+                next_beside = next_beside.saturating_add(beside.every);
             }
+            self.simulator.advance_to(due);
+            let decision = self.call(step, request);
+            allowed += u32::from(decision.denial().is_none());
             let of_last = || {
                 (call == step.times).then(|| last_differs(&step.expected, &decision, allowed))?
             };
@@ -109,6 +118,15 @@ impl Runner<'_> {
             }
         }
         None
+    }
+
+    fn call(&mut self, step: &Step, request: &Request) -> Decision {
+        let mut decision = self.decide(request);
+        match (decision.lease.take(), step.end) {
+            (Some(lease), Some((end, _))) => self.simulator.end_stream(&lease, end),
+            (lease, _) => self.open.extend(lease),
+        }
+        decision
     }
 
     fn decide(&self, request: &Request) -> Decision {
@@ -120,7 +138,7 @@ impl Runner<'_> {
         match engine::plan(self.rules, commands, request, simulator.settings, || {
             simulator.new_lease()
         }) {
-            Some(plan) => simulator.decide(&plan).0,
+            Some(mut plan) => simulator.decide(&mut plan).0,
             None => engine::refuse(self.rules, Undecided::TooLarge, request.descriptors.len()),
         }
     }
@@ -133,6 +151,7 @@ fn verdict_differs(expected: &Expectation, decision: &Decision) -> Option<Differ
         .all(|status| status.outcome == Outcome::Unmatched);
     let got = match decision.denial().map(|denial| denial.verdict) {
         Some(Verdict::OverLimit) => Expected::OverLimit,
+        Some(Verdict::OverShare) => Expected::OverShare,
         Some(Verdict::Blocked) => Expected::Blocked,
         Some(Verdict::TooLarge) => Expected::TooLarge,
         Some(Verdict::Unauthenticated) => Expected::Unauthenticated,

@@ -105,10 +105,8 @@ pub(super) async fn top_of_caller(weir: Weir, body: Body<TopRequest>) -> Answer<
     Ok(Json(weir.top(&parse_entries(&body?.descriptor)?).await))
 }
 
-pub(super) async fn overrides(weir: Weir) -> Json<Vec<OverrideSummary>> {
-    // In an outage, those that are known stand.
-    let _ = weir.counters().refresh_overrides().await;
-    Json(weir.overrides(usize::MAX).1)
+pub(super) async fn overrides(weir: Weir) -> Answer<Vec<OverrideSummary>> {
+    Ok(Json(weir.all_overrides().await?))
 }
 
 pub(super) async fn set_override(State(weir): Weir, body: Body<Order>) -> Answer<Vec<Changed>> {

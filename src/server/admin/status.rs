@@ -24,6 +24,7 @@ pub(super) async fn status(State(limiter): State<Arc<Limiter>>) -> Json<Value> {
         "rules_version": active.rules.version,
         "reload_error": limiter.rules.error().map(|problems| problems.to_string()),
         "rules": shown.map(|meter| rule(meter, &top)).collect::<Vec<_>>(),
+        "pools": limiter.pools(),
         "overrides": overrides,
         "override_count": override_count,
         "top": top,

@@ -4,6 +4,7 @@
 mod fleet;
 mod known;
 mod link;
+mod pools;
 mod settlement;
 mod steady;
 mod traffic;

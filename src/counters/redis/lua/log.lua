@@ -1,21 +1,22 @@
 -- A log in a sorted set, where each entry's position is later than those before it. Deletes and
 -- adds entries. Returns the log's length, and a page of the entries after the caller's position.
-local log, after, page, kept = KEYS[1], tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
-local first_added = 5 + tonumber(ARGV[4])
-for index = 5, first_added - 1 do
-  redis.call('ZREMRANGEBYSCORE', log, ARGV[index], ARGV[index])
+local log, input = KEYS[1], ARGV[1]
+local after, furthest, kept, page, deletions, offset = struct.unpack('<dddHH', input)
+for _ = 1, deletions do
+  local position
+  position, offset = struct.unpack('<d', input, offset)
+  redis.call('ZREMRANGEBYSCORE', log, position, position)
 end
 
-if first_added <= #ARGV then
-  local time = redis.call('TIME')
-  local now = time[1] * 1000000 + time[2]
-  -- The clock may have stepped back.
-  local ahead = redis.call('ZRANGEBYSCORE', log, now, '+inf', 'WITHSCORES')
-  local position = math.max(now, after, tonumber(ahead[#ahead] or 0))
-  redis.call('ZREMRANGEBYSCORE', log, '-inf', now - 1000 * kept)
-  for index = first_added, #ARGV do
+if offset <= #input then
+  -- A thousand for each millisecond. The clock may have stepped back.
+  local ahead = redis.call('ZRANGEBYSCORE', log, 1000 * now, '+inf', 'WITHSCORES')
+  local position, entry = math.max(1000 * now, furthest, tonumber(ahead[#ahead] or 0)), nil
+  redis.call('ZREMRANGEBYSCORE', log, '-inf', 1000 * (now - kept))
+  while offset <= #input do
+    entry, offset = struct.unpack('<I4c0', input, offset)
     position = position + 1
-    redis.call('ZADD', log, 'NX', position, ARGV[index])
+    redis.call('ZADD', log, 'NX', position, entry)
   end
   redis.call('PEXPIRE', log, kept)
 end

@@ -1,0 +1,68 @@
+//! Keeps the replicas' views of each pool's demand together. No call waits for it.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::sleep;
+
+use super::Limiter;
+use crate::counters::redis::SharedLog;
+use crate::engine::Plan;
+use crate::model::{Count, Millis, Request};
+use crate::pools::{Membership, PoolStatus};
+
+const TICK: Millis = 100;
+const LONGEST_PAUSE: Millis = 1000;
+const KEPT: Millis = 2 * LONGEST_PAUSE;
+
+impl Limiter {
+    pub fn pools(&self) -> Vec<PoolStatus> {
+        let (rules, now) = (&self.rules.active().rules, self.counters.now());
+        rules
+            .pools()
+            .into_iter()
+            .map(|pool| self.pools.status(pool, now))
+            .collect()
+    }
+
+    pub(super) fn observe_pools(
+        &self,
+        request: &Request,
+        memberships: &[Membership],
+        plan: &Plan,
+        counts: &[Count],
+    ) {
+        let undoings = self
+            .pools
+            .observe(memberships, &plan.checks, counts, self.counters.now());
+        if !undoings.is_empty() {
+            self.counters
+                .apply_later(request.domain.clone(), undoings, Duration::ZERO);
+        }
+    }
+
+    /// Never returns.
+    pub(super) async fn keep_sharing_demand(&self) {
+        let mut logs = HashMap::default();
+        loop {
+            // Each reads what all the others write, so a large fleet takes longer turns.
+            let replicas = self.counters.replicas();
+            sleep(Duration::from_millis(
+                (TICK * u64::from(replicas.div_ceil(4))).min(LONGEST_PAUSE),
+            ))
+            .await;
+            let mut known = std::mem::take(&mut logs);
+            for (pool, claims) in self.pools.reports(self.counters.now()) {
+                let mut log = known
+                    .remove(&pool)
+                    .unwrap_or_else(|| SharedLog::new(format!("pool:{pool}"), KEPT));
+                let own = (!claims.is_empty()).then_some(claims);
+                if let Some(reports) = self.counters.swap_news(&mut log, own).await {
+                    self.pools
+                        .hear(pool, reports, replicas, self.counters.now());
+                }
+                logs.insert(pool, log);
+            }
+        }
+    }
+}
