@@ -13,8 +13,8 @@ pub struct Trial {
     pub limit: Limit,
     pub traffic: Traffic,
     pub pace: Pace,
-    /// Every user has one.
-    pub has_overrides: bool,
+    /// Each of its users gets an override, by command.
+    pub overridden: Option<Traffic>,
 }
 
 pub struct Figures {
@@ -34,15 +34,15 @@ impl Trial {
             limit: Limit::NEVER_REACHED,
             traffic: traffic.clone(),
             pace: Pace::ClosedLoop,
-            has_overrides: false,
+            overridden: None,
         }
     }
 
     pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
         let store = Store::start(self.store)?;
         let service = Service::start(program, self.limit, &self.traffic, store.url.as_deref())?;
-        if self.has_overrides {
-            service.override_limits(&self.traffic)?;
+        if let Some(users) = &self.overridden {
+            service.override_limits(users)?;
         }
         let pids = Pids {
             service: Some(service.process.pid()),

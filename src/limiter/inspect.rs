@@ -145,6 +145,7 @@ impl Limiter {
                     self.pools
                         .share_of(pool, check.key, weight, self.counters.now());
                 limit.capacity = check.limit.amount;
+                limit.limit += &format!(", now {}", limit.capacity);
             }
         }
         for ((limit, check), inspected) in explanation

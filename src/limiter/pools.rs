@@ -41,6 +41,17 @@ impl Limiter {
         }
     }
 
+    async fn read_quiet_pools(&self) {
+        let checks = self.pools.due_readings(self.counters.now());
+        for (check, inspected) in checks
+            .iter()
+            .zip(self.counters.inspect(&checks).await.unwrap_or_default())
+        {
+            self.pools
+                .take_reading(check.key, inspected.reading.remaining, self.counters.now());
+        }
+    }
+
     /// Never returns.
     pub(super) async fn keep_sharing_demand(&self) {
         let mut logs = HashMap::default();
@@ -51,6 +62,7 @@ impl Limiter {
                 (TICK * u64::from(replicas.div_ceil(4))).min(LONGEST_PAUSE),
             ))
             .await;
+            self.read_quiet_pools().await;
             let mut known = std::mem::take(&mut logs);
             for (pool, claims) in self.pools.reports(self.counters.now()) {
                 let mut log = known

@@ -17,6 +17,7 @@ const SLOT_MEMORY: Millis = 5000;
 /// The level is found again after this part of the window, or of the capacity.
 const STEPS: u64 = 64;
 const LONGEST_STEP: Millis = 50;
+const READ_INTERVAL: Millis = 1000;
 
 /// What one call showed.
 pub struct Sighting {
@@ -68,6 +69,7 @@ pub struct Demand {
     heard_at: Millis,
     replicas: u32,
     pool_used: u64,
+    read_at: Millis,
     last_call: Millis,
     half_began: Millis,
     /// The share of a member of weight 1. `None` while there is room for everyone.
@@ -89,6 +91,7 @@ impl Demand {
             heard_at: 0,
             replicas: 1,
             pool_used: 0,
+            read_at: 0,
             last_call: 0,
             half_began: 0,
             level: None,
@@ -128,7 +131,15 @@ impl Demand {
         self.last_call + self.limit.window.millis() <= now
     }
 
-    /// As of the latest call.
+    /// The pool's limit, if no call has lately shown its use.
+    pub fn due_reading(&self, now: Millis) -> Option<Limit> {
+        (self.read_at + READ_INTERVAL <= now).then_some(self.limit)
+    }
+
+    pub fn take_reading(&mut self, remaining: u64, now: Millis) {
+        (self.pool_used, self.read_at) = (self.limit.amount.saturating_sub(remaining), now);
+    }
+
     pub fn used(&self, now: Millis) -> u64 {
         if self.is_idle(now) { 0 } else { self.pool_used }
     }
@@ -202,7 +213,7 @@ impl Demand {
     }
 
     pub fn note(&mut self, seen: &Sighting, now: Millis) {
-        (self.pool_used, self.last_call) = (seen.pool_used, now);
+        (self.pool_used, self.read_at, self.last_call) = (seen.pool_used, now, now);
         (self.calls, self.cost) = (self.calls + 1, self.cost.saturating_add(seen.cost));
         if self.members.len() >= MAX_MEMBERS && !self.members.contains_key(&seen.member) {
             return;

@@ -174,6 +174,20 @@ impl Pools {
             .collect()
     }
 
+    /// Slots end and hits leave with no call to show it.
+    pub fn due_readings(&self, now: Millis) -> Vec<Check> {
+        let peek = |(key, demand): (&CounterKey, &Demand)| {
+            Some(Check::upkeep(*key, demand.due_reading(now)?, Action::PEEK))
+        };
+        self.0.lock().iter().filter_map(peek).collect()
+    }
+
+    pub fn take_reading(&self, pool: CounterKey, remaining: u64, now: Millis) {
+        if let Some(demand) = self.0.lock().get_mut(&pool) {
+            demand.take_reading(remaining, now);
+        }
+    }
+
     pub fn hear(
         &self,
         pool: CounterKey,

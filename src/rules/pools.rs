@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::format::{self, AlgorithmName};
 use super::limits::{LimitChecker, number_ordinals};
 use super::{Defaults, Effect, Location, Problem, RuleLimit, safe_name, suggest};
-use crate::model::{Algorithm, CounterKey, DescriptorDigest, Limit};
+use crate::model::{Algorithm, CounterKey, DescriptorDigest, Limit, Unit};
 
 #[derive(Debug)]
 pub struct Pool {
@@ -98,15 +98,14 @@ pub(super) fn join<'a>(
 ) -> PoolsByName {
     let mut pools = PoolsByName::new();
     for (location, WrittenPool { name, limit, .. }) in written {
-        let Some(limit) = *limit else {
-            if problems.is_empty() {
-                problems.push(Problem {
-                    location,
-                    message: format!("the pool {name:?} has no capacity"),
-                });
-            }
-            continue;
-        };
+        if limit.is_none() && problems.is_empty() {
+            problems.push(Problem {
+                location: location.clone(),
+                message: format!("the pool {name:?} has no capacity"),
+            });
+        }
+        // One that was refused still stands, or the limits that name it would look wrong too.
+        let limit = limit.unwrap_or(Limit::new(Algorithm::SlidingWindow, 0, Unit::Second.into()));
         if let Some(first) = pools.get(name) {
             let message = format!("there is already a pool {name:?}, at {}", first.location);
             problems.push(Problem { location, message });

@@ -126,7 +126,7 @@ fn publish_pool(pool: &PoolStatus) {
         ),
         (
             "weir_pool_used",
-            "What they use, as of this replica's latest call.",
+            "What they use, if this replica has had a call on it within a window.",
             pool.used as f64,
         ),
         (

@@ -45,7 +45,7 @@ impl Objection<'_> {
                     limit,
                     ..
                 },
-            ) if part.is_share() => format!("{name}: its share of {limit}"),
+            ) if part.is_share() => format!("{name}: its share of a pool of {limit}"),
             Some(Part {
                 name: Some(name),
                 limit,

@@ -7,6 +7,7 @@ use weir::{Order, Resetting, Verdict};
 
 use crate::settlement::ending;
 use crate::support::browser::Browser;
+use crate::support::eventually;
 use crate::support::redis::cluster;
 use crate::support::rig::*;
 use crate::support::weir::{Weir, check_rules, run_with};
@@ -84,6 +85,16 @@ async fn lent_slots_come_back_as_they_end(on: On) {
         taken += rig.passing(5, "enterprise=b").await;
     }
     assert_eq!(taken, 7);
+}
+
+#[tokio::test]
+async fn a_pools_use_falls_with_no_call_to_show_it() {
+    let rig = Rig::new(On::Memory, RULES).await;
+    let granted = rig.ask("free=a").await;
+    let used = || rig.limiter.pools()[1].used;
+    assert_eq!(used(), 1);
+    rig.at(2 * SECOND).decide([ending(&granted, "")]).await;
+    eventually("the slot shows as free", async || used() == 0).await;
 }
 
 async fn an_override_changes_a_members_weight(on: On) {
@@ -179,7 +190,10 @@ fn mistakes_in_pools_are_named() {
         ),
     ] {
         let (code, output) = check_rules(&RULES.replace(from, to));
-        assert!(code == 1 && output.contains(message), "{to}: {output}");
+        assert!(
+            code == 1 && output.contains(message) && !output.contains("no pool \"backend"),
+            "{to}: {output}"
+        );
     }
 }
 

@@ -34,8 +34,10 @@ enum Variant {
     /// A reservation and its settlement, which are two calls
     Reserve,
     ExtAuthz,
-    /// A sliding window, where a command has given every user an override
+    /// A sliding window, where as many other users have an override
     Overrides,
+    /// A sliding window, where every user has one
+    Overridden,
     /// A sliding window, of which every user is a member
     Pool,
 }
@@ -55,9 +57,13 @@ impl Variant {
             }
             Self::ExtAuthz => trial.traffic.api = Api::Authz,
             Self::Pool => trial.limit.sharing = Some(Sharing::Pool),
-            Self::Overrides => {
+            Self::Overrides | Self::Overridden => {
                 trial.limit.algorithm = Algorithm::Named;
-                trial.has_overrides = true;
+                let value_length = traffic.value_length + usize::from(self == Self::Overrides);
+                trial.overridden = Some(Traffic {
+                    value_length,
+                    ..traffic.clone()
+                });
             }
         }
         trial

@@ -228,14 +228,15 @@ fn admitted(answers: &[Answer]) -> f64 {
         / answers.len() as f64
 }
 
-/// Admitted calls a second.
+/// Admitted calls a second, over whole windows, since a flood is admitted in bursts a window apart.
 fn settled_rate(answers: &[Answer]) -> f64 {
     let times = || answers.iter().map(|answer| answer.due);
     let from = times().min().unwrap_or_else(Instant::now) + SETTLING;
-    let counted = answers
-        .iter()
-        .filter(|answer| answer.due >= from && answer.outcome == Outcome::Allowed);
-    counted.count() as f64 / (times().max().unwrap_or(from) - from).as_secs_f64()
+    let seconds = (times().max().unwrap_or(from) - from).as_secs();
+    let span = from..from + Duration::from_secs(seconds);
+    let is_counted =
+        |answer: &&Answer| span.contains(&answer.due) && answer.outcome == Outcome::Allowed;
+    answers.iter().filter(is_counted).count() as f64 / seconds as f64
 }
 
 fn percent(part: f64) -> String {

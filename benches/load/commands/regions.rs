@@ -91,7 +91,7 @@ fn distant_trial(
         limit,
         traffic,
         pace,
-        has_overrides: false,
+        overridden: None,
     }
     .run(options.weir.program(), &options.method)
 }
