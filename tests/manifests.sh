@@ -134,7 +134,9 @@ yq 'explode(.) | (.spec.configPatches | map({.applyTo: .patch.value}) | .[] as $
       "filter_chains": [{"filters": [{"name": "envoy.filters.network.http_connection_manager", "typed_config": $patch.NETWORK_FILTER.typed_config * {
         "stat_prefix": "gateway",
         "use_remote_address": true,
-        "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"]} * $patch.VIRTUAL_HOST]},
+        "route_config": {"virtual_hosts": [{
+          "name": "all", "domains": ["*"], "routes": [{"match": {"prefix": "/"}, "route": {"cluster": "weir"}}]
+        } * $patch.VIRTUAL_HOST]},
         "http_filters": [$patch.HTTP_FILTER, {"name": "envoy.filters.http.router", "typed_config": {
           "@type": "type.googleapis.com/envoy.extensions.filters.http.router.v3.Router"
         }}]
