@@ -322,7 +322,11 @@ impl Limiter {
             subject: subject.summary(),
             before,
             after: self.standing(domain, subject),
-            warning: domain.unknown_key(subject).filter(|_| !is_lifted),
+            warning: if is_lifted {
+                None
+            } else {
+                domain.unknown_key(subject)
+            },
         };
         let Changed {
             subject:

@@ -179,7 +179,7 @@ impl Demand {
     /// Calls come at random, so a steady member may pass its share by chance, as far as chance goes.
     pub fn share(&self, id: u64, weight: u32) -> u64 {
         let share = self.exact_share(id, weight);
-        let is_steady = |member: &Member| member.refused == [0.0; 2] && !member.is_surging();
+        let is_steady = |member: &Member| member.total_refused() == 0.0 && !member.is_surging();
         if self.level.is_some() && self.members.get(&id).is_some_and(is_steady) {
             return self.aim().min(share + 2 * share.isqrt());
         }
@@ -197,8 +197,7 @@ impl Demand {
                 .checked_sub(member.known_since)
                 .is_some_and(|lead| lead < self.memory() / 4);
             let has_brought_shortage = is_early && came_just_before && 8 * used >= share;
-            let wants_more =
-                member.is_surging() || member.refused[0] + member.refused[1] >= share as f64;
+            let wants_more = member.is_surging() || member.total_refused() >= share as f64;
             let is_pressing =
                 now < member.held_until || has_brought_shortage || wants_more && 2 * used >= share;
             // On a rate, a spent share is enough to hold it, and that denial needs no trip to Redis.
@@ -270,12 +269,11 @@ impl Demand {
     fn own_claims(&self, now: Millis) -> Vec<Claim> {
         let claim = |(id, member): (&u64, &Member)| {
             let fresh = self.freshness(now.saturating_sub(member.seen_at));
-            let refused = member.refused[0] + member.refused[1];
             Claim {
                 member: *id,
                 weight: member.weight,
                 used: (member.used * fresh) as f32,
-                refused: (refused * fresh) as f32,
+                refused: (member.total_refused() * fresh) as f32,
             }
         };
         self.members.iter().map(claim).collect()
@@ -315,12 +313,13 @@ impl Demand {
         };
         // A member's slots are read just after it took one, so only the pool's counter has their sum.
         let others = (self.used(now) as f64 - used_by(true)).max(0.0);
+        let known = used_by(false);
         let scale = if self.has_slots() {
-            (others / used_by(false)).min(1.0)
+            (others / known).min(1.0)
         } else {
             1.0
         };
-        let unknown = (others - used_by(false)).max(0.0);
+        let unknown = (others - known).max(0.0);
         let want = |claim: &Claim| Want {
             amount: f64::from(claim.used + claim.refused)
                 * if claim.is_refused() { 1.0 } else { scale },
@@ -365,6 +364,10 @@ impl Demand {
 }
 
 impl Member {
+    fn total_refused(&self) -> f64 {
+        self.refused[0] + self.refused[1]
+    }
+
     fn is_surging(&self) -> bool {
         self.used >= 2.0 * self.usual + 3.0
     }

@@ -163,8 +163,8 @@ impl Pools {
         })
     }
 
-    /// For each pool that is in demand: its key, and what the
-    /// other replicas should know. Those that are idle are forgotten.
+    /// For each pool that is in demand: its key, and what the other replicas should know.
+    /// Those that are idle are forgotten.
     pub fn reports(&self, now: Millis) -> Vec<(CounterKey, Vec<Claim>)> {
         let mut pools = self.0.lock();
         pools.retain(|_, demand| !demand.is_idle(now));
