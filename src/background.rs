@@ -1,21 +1,39 @@
 //! Work that no caller waits for. Without any one of these tasks Weir would go on answering, but
 //! wrongly, so a panic in one ends the process, and its supervisor starts a sound one.
 
-use tokio::sync::Mutex;
+use std::sync::OnceLock;
+
+use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinError, JoinHandle};
 
 const EXIT_CODE: i32 = 70;
 
-struct ExitOnPanic(&'static str);
+static PANICS: OnceLock<watch::Sender<()>> = OnceLock::new();
 
-impl Drop for ExitOnPanic {
+/// For a process that is not Weir's to end. From now on a panic is told here instead, and whoever
+/// listens must start the work again.
+pub fn supervise() -> watch::Receiver<()> {
+    PANICS.get_or_init(Default::default).subscribe()
+}
+
+struct PanicGuard(&'static str);
+
+impl Drop for PanicGuard {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            tracing::error!(task = self.0, "a background task died, so Weir stops");
-            // For the thread that writes the log.
-            std::thread::sleep(std::time::Duration::from_millis(100));
-            std::process::exit(EXIT_CODE);
+        if !std::thread::panicking() {
+            return;
         }
+        if let Some(panics) = PANICS.get() {
+            tracing::error!(
+                task = self.0,
+                "a background task died, so Weir starts again"
+            );
+            return panics.send_replace(());
+        }
+        tracing::error!(task = self.0, "a background task died, so Weir stops");
+        // For the thread that writes the log.
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        std::process::exit(EXIT_CODE);
     }
 }
 
@@ -23,7 +41,7 @@ impl Drop for ExitOnPanic {
 pub async fn essential<T>(name: &'static str, task: impl Future<Output = T>) -> T {
     let mut task = std::pin::pin!(task);
     std::future::poll_fn(|context| {
-        let _guard = ExitOnPanic(name);
+        let _guard = PanicGuard(name);
         task.as_mut().poll(context)
     })
     .await
@@ -47,7 +65,7 @@ pub async fn render<T: Send + 'static>(
 
 pub fn spawn_thread(name: &'static str, work: impl FnOnce() + Send + 'static) {
     let guarded = move || {
-        let _guard = ExitOnPanic(name);
+        let _guard = PanicGuard(name);
         work();
     };
     let thread = std::thread::Builder::new().name(name.into());

@@ -1,13 +1,15 @@
 //! Weir tells Envoy whether a request may pass. docs/architecture.md is the map.
 //!
-//! `run` is the `weir` program. The other items are what a front end needs to put the same limiter
-//! in another process: give `LiveRules` some rule files, start `Counters`, and ask a `Limiter` to
+//! `run` is the `weir` program, and `embedded` is the whole of it inside another process. The other
+//! items are the limiter alone: give `LiveRules` some rule files, start `Counters`, and ask a `Limiter` to
 //! decide each `Request`. They promise no stable API.
 
 // Each module imports only from those above it.
 mod background;
 
 mod throttle;
+
+mod sharded;
 
 mod model;
 
@@ -48,6 +50,8 @@ mod limiter;
 mod server;
 
 mod cli;
+
+pub mod embedded;
 
 pub use cli::run;
 pub use counters::redis::{Network, RedisSettings, RedisUrl};

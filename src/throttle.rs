@@ -12,7 +12,9 @@ impl Throttle {
     }
 
     pub fn is_due(&self) -> bool {
-        let mut last = self.0.lock();
+        let Some(mut last) = self.0.try_lock() else {
+            return false;
+        };
         let due = last.is_none_or(|last| last.elapsed() >= Duration::from_secs(10));
         if due {
             *last = Some(Instant::now());

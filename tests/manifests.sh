@@ -15,6 +15,7 @@ conda_forge manifests kustomize kubernetes-helm go-yq
 envoys
 PATH=$servers/manifests/bin:$PATH
 WEIR=${WEIR:-target/debug/weir}
+export ENVOY_DYNAMIC_MODULES_SEARCH_PATH=${WEIR%/*}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

@@ -14,6 +14,7 @@ debian nutcracker nutcracker
 debian chromium chromium
 debian chromedriver chromium-driver
 debian openssl openssl
+debian readelf binutils
 envoys
 if command -v micromamba >/dev/null; then
   conda_forge valkey valkey-server
@@ -27,6 +28,9 @@ elif [[ -n ${CI:-} ]]; then
 else
   skipped=(--skip conda_forge)
 fi
+
+# With the tests' dependencies, so that nothing is compiled twice. It builds the module too.
+cargo build --locked --workspace --lib --bins --tests --features weir-envoy/test-panics
 
 # Most tests wait on a server, so more of them than there are cores can run at once.
 cargo test --locked -- --include-ignored --test-threads 4 "${skipped[@]}" "$@"

@@ -24,7 +24,7 @@ use commands::{
 enum Command {
     /// Drive a RateLimitService that is already running
     Drive(drive::Options),
-    /// Measure Weir, and Limitador beside it (the default)
+    /// Measure Weir, and any peers beside it (the default)
     Compare(compare::Options),
     /// Measure each of Weir's algorithms, and ext_authz, on Redis
     Algorithms(algorithms::Options),
@@ -40,7 +40,7 @@ enum Command {
     Scale(scale::Options),
     /// Measure every interface, on unusual inputs
     Wide(wide::Options),
-    /// Measure what Weir adds to a request through Envoy
+    /// Measure what Weir costs Envoy, as a module and through the filter
     Envoy(envoy::Options),
     /// Reload rules and break Redis for ten minutes, and check that limits hold
     Soak(soak::Options),

@@ -56,18 +56,26 @@ impl Method {
 
     /// The median by rate in a closed loop, and by p99 at a fixed rate.
     pub fn median_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Median> {
-        let mut runs = (0..self.runs)
-            .map(|_| self.timed_run(generator, pace, pids))
-            .collect::<Result<Vec<_>>>()?;
-        match pace {
-            Pace::ClosedLoop => runs.sort_by(|a, b| a.rate.total_cmp(&b.rate)),
-            Pace::PerSecond(_) => runs.sort_by_key(|run| run.tally.latency(0.99)),
+        let mut medians = self.interleaved(&mut [(generator, pids)], pace)?;
+        Ok(medians.remove(0))
+    }
+
+    /// One run of each in turn, so that a change in the machine's speed falls on all alike.
+    pub fn interleaved(
+        &self,
+        rivals: &mut [(&mut Generator, &Pids)],
+        pace: Pace,
+    ) -> Result<Vec<Median>> {
+        let mut runs: Vec<Vec<Run>> = rivals.iter().map(|_| Vec::new()).collect();
+        for _ in 0..self.runs {
+            for ((generator, pids), runs) in rivals.iter_mut().zip(&mut runs) {
+                runs.push(self.timed_run(generator, pace, pids)?);
+            }
         }
-        Ok(Median {
-            calls: runs.iter().map(|run| run.tally.calls()).sum(),
-            errors: runs.iter().map(|run| run.tally.errors).sum(),
-            run: runs.swap_remove(runs.len() / 2),
-        })
+        Ok(runs
+            .into_iter()
+            .map(|runs| Median::of(runs, pace))
+            .collect())
     }
 
     fn timed_run(&self, generator: &mut Generator, pace: Pace, pids: &Pids) -> Result<Run> {
@@ -105,6 +113,20 @@ pub struct Median {
     pub run: Run,
     pub calls: u64,
     pub errors: u64,
+}
+
+impl Median {
+    fn of(mut runs: Vec<Run>, pace: Pace) -> Self {
+        match pace {
+            Pace::ClosedLoop => runs.sort_by(|a, b| a.rate.total_cmp(&b.rate)),
+            Pace::PerSecond(_) => runs.sort_by_key(|run| run.tally.latency(0.99)),
+        }
+        Self {
+            calls: runs.iter().map(|run| run.tally.calls()).sum(),
+            errors: runs.iter().map(|run| run.tally.errors).sum(),
+            run: runs.swap_remove(runs.len() / 2),
+        }
+    }
 }
 
 pub struct Tally {

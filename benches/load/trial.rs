@@ -39,30 +39,43 @@ impl Trial {
     }
 
     pub fn run(&self, program: Program, method: &Method) -> Result<Figures> {
+        Ok(Self::run_in_turns(&[(self, program)], method)?.remove(0))
+    }
+
+    /// All at the first one's pace, with their runs interleaved.
+    pub fn run_in_turns(trials: &[(&Self, Program)], method: &Method) -> Result<Vec<Figures>> {
+        let started = trials.iter().map(|(trial, program)| trial.start(*program));
+        let mut started = started.collect::<Result<Vec<_>>>()?;
+        let (pace, mut before) = (trials[0].0.pace, Vec::new());
+        for each in &mut started {
+            method.warm_up(&mut each.generator, pace)?;
+            before.push(each.totals()?);
+        }
+        let mut loads: Vec<_> = started
+            .iter_mut()
+            .map(|each| (&mut each.generator, &each.pids))
+            .collect();
+        let medians = method.interleaved(&mut loads, pace)?;
+        let results = started.iter().zip(before).zip(medians);
+        results
+            .map(|((each, before), median)| each.figures(before, median))
+            .collect()
+    }
+
+    fn start(&self, program: Program) -> Result<Started> {
         let store = Store::start(self.store)?;
         let service = Service::start(program, self.limit, &self.traffic, store.url.as_deref())?;
         if let Some(users) = &self.overridden {
             service.override_limits(users)?;
         }
-        let pids = Pids {
-            service: Some(service.process.pid()),
-            redis: store.pids(),
-        };
-        let commands = || store.commands_processed();
-        let fallbacks = || anyhow::Ok(service.metrics_if_weir()?.map(|metrics| metrics.fallbacks));
-
-        let mut generator = Generator::new(&service.endpoint, &self.traffic)?;
-        method.warm_up(&mut generator, self.pace)?;
-        let (commands_before, fallbacks_before) = (commands()?, fallbacks()?);
-        let median = method.median_run(&mut generator, self.pace, &pids)?;
-
-        service.ensure_calls_were_counted()?;
-        Ok(Figures {
-            redis_commands_per_call: growth(commands_before, commands()?)
-                .map(|commands| commands as f64 / median.calls as f64),
-            fallbacks: growth(fallbacks_before, fallbacks()?),
-            resident_bytes: service.process.resident_bytes()?,
-            median,
+        Ok(Started {
+            generator: Generator::new(&service.endpoint, &self.traffic)?,
+            pids: Pids {
+                service: Some(service.process.pid()),
+                redis: store.pids(),
+            },
+            service,
+            store,
         })
     }
 
@@ -79,6 +92,43 @@ impl Trial {
             .run(self.pace, before_any_expires, |answer| tally.record(answer))?;
         ensure!(tally.allowed > 0, "no call was allowed");
         Ok(redis.used_memory()?.saturating_sub(before) / tally.allowed)
+    }
+}
+
+struct Started {
+    generator: Generator,
+    pids: Pids,
+    service: Service,
+    store: Store,
+}
+
+/// So far, where they are known.
+struct Totals {
+    commands: Option<u64>,
+    fallbacks: Option<u64>,
+}
+
+impl Started {
+    fn totals(&self) -> Result<Totals> {
+        Ok(Totals {
+            commands: self.store.commands_processed()?,
+            fallbacks: self
+                .service
+                .metrics_if_weir()?
+                .map(|metrics| metrics.fallbacks),
+        })
+    }
+
+    fn figures(&self, before: Totals, median: Median) -> Result<Figures> {
+        self.service.ensure_calls_were_counted()?;
+        let after = self.totals()?;
+        Ok(Figures {
+            redis_commands_per_call: growth(before.commands, after.commands)
+                .map(|commands| commands as f64 / median.calls as f64),
+            fallbacks: growth(before.fallbacks, after.fallbacks),
+            resident_bytes: self.service.process.resident_bytes()?,
+            median,
+        })
     }
 }
 

@@ -53,6 +53,7 @@ pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Byt
         .and_then(|names| Some((verified_claims(request, names)?, names)));
     let identity = match (key, claims, bearer) {
         (Some(key), ..) => look_up(key),
+        _ if !request.account.is_empty() => Some(identity_in_headers(request)),
         (None, Some((claims, names)), _) => identity_in(claims, names),
         (None, None, Some(_)) => by_bearer,
         (None, None, None) if settings.allow_anonymous => {
@@ -65,6 +66,14 @@ pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Byt
         identity.map_or(Caller::Refused, Caller::Known),
         secret_headers,
     )
+}
+
+fn identity_in_headers(request: &HttpRequest) -> Arc<Identity> {
+    Arc::new(Identity {
+        key_id: None,
+        account: Bytes::copy_from_slice(request.account),
+        plan: (!request.plan.is_empty()).then(|| Bytes::copy_from_slice(request.plan)),
+    })
 }
 
 fn verified_claims<'a>(request: &HttpRequest<'a>, names: &JwtClaims) -> Option<&'a Struct> {

@@ -1,4 +1,4 @@
-//! For ext_authz: from an HTTP request to who is calling, and to its descriptors.
+//! For ext_authz and the Envoy module: from an HTTP request to who is calling, and to its descriptors.
 
 mod address;
 mod host;
@@ -33,6 +33,13 @@ pub struct HttpRequest<'a> {
     pub context: Vec<Pair<'a>>,
     /// What Envoy's filters have verified, by filter. No client can write here.
     pub metadata: Option<&'a HashMap<String, Struct>>,
+    /// As Envoy's authentication has put them in headers. Empty where it has not.
+    pub account: &'a [u8],
+    pub plan: &'a [u8],
+    /// The route's, for each of the descriptors.
+    pub cost: Option<u64>,
+    /// The front end can give a lease back.
+    pub sees_stream_end: bool,
 }
 
 /// A name and a value.
@@ -62,6 +69,12 @@ impl<'a> HttpRequest<'a> {
     /// The error says why no domain's `authz` applies.
     pub fn to_authz_request(&self, rules: &Rules) -> Result<AuthzRequest, String> {
         let (domain, authz) = self.domain(rules)?;
+        if authz.takes_leases && !self.sees_stream_end {
+            return Err(format!(
+                "the domain {:?} has limits that only the module can release",
+                domain.name
+            ));
+        }
         let (caller, mut hidden_headers) = identity::identify(self, authz);
         hidden_headers.extend(self.lookalikes_of_identity());
         let mut descriptors = self.descriptors(domain, authz, &caller);
@@ -114,7 +127,8 @@ impl<'a> HttpRequest<'a> {
         let descriptor = |attributes: &Vec<Attribute>| {
             Some(Descriptor {
                 entries: attributes.iter().map(entry).collect::<Option<_>>()?,
-                ..Descriptor::default()
+                hits: self.cost.map_or(Hits::Unstated, Hits::Inherited),
+                limit: None,
             })
         };
         authz
@@ -156,10 +170,7 @@ impl<'a> HttpRequest<'a> {
             (None, [only]) => only.as_bytes(),
             (None, []) => return Err("no domain has an `authz` block".into()),
             (None, _) => {
-                return Err(
-                    "several domains have `authz`, and the route has no context extension `domain`"
-                        .into(),
-                );
+                return Err("several domains have `authz`, and the route names no `domain`".into());
             }
         };
         let shown = || String::from_utf8_lossy(name);

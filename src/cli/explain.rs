@@ -113,6 +113,7 @@ fn explain_request(
             .into_iter()
             .chain(context)
             .collect(),
+        sees_stream_end: true,
         ..HttpRequest::default()
     };
     request.host = request.header(b"host").unwrap_or_default();

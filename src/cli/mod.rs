@@ -8,7 +8,7 @@ mod offline;
 mod output;
 mod overrides;
 mod replay;
-mod serve;
+pub mod serve;
 mod setup;
 mod test;
 mod top;
@@ -17,6 +17,7 @@ mod usage;
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::builder::BoolishValueParser;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::compat::Launch;
@@ -134,7 +135,7 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
 }
 
 #[derive(clap::Args, Clone, Copy)]
-struct DefaultOptions {
+pub struct DefaultOptions {
     /// For limits that name no algorithm. fixed_window resets on the clock, as envoyproxy/ratelimit does
     #[arg(
         long,
@@ -151,6 +152,10 @@ struct DefaultOptions {
         default_value = "local"
     )]
     on_store_failure: FailurePolicy,
+    /// Read rules as the Envoy module does: `authz` may reach concurrency limits and reservations.
+    /// ext_authz refuses the calls of such a domain
+    #[arg(long, env = "WEIR_FOR_MODULE", value_parser = BoolishValueParser::new())]
+    pub for_module: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -169,6 +174,7 @@ impl DefaultOptions {
             },
             on_store_failure: self.on_store_failure,
             may_omit_amount: false,
+            for_module: self.for_module,
         }
     }
 }

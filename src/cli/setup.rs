@@ -15,11 +15,12 @@ macro_rules! shipped {
     ($($path:literal),+ $(,)?) => { [$(($path, include_str!(concat!("../../", $path)))),+] };
 }
 
-const STARTERS: [(&str, &str); 12] = shipped![
+const STARTERS: [(&str, &str); 13] = shipped![
     "config/api.yaml",
     "envoy/envoy.yaml",
     "config/edge.yaml",
     "envoy/ext_authz.yaml",
+    "envoy/module.yaml",
     "config/llm.yaml",
     "envoy/llm.yaml",
     "config/login.yaml",

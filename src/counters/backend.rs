@@ -1,6 +1,7 @@
 //! One Redis, and how this process stands with it.
 
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -25,10 +26,28 @@ pub(super) struct Backend {
     pub redis: Arc<Redis>,
     pub replicas: ArcSwap<ReplicaCounts>,
     /// Keys to write at the next tick, and at the next sync.
-    pub due_soon: Mutex<Vec<CounterKey>>,
-    pub due_at_sync: Mutex<Vec<CounterKey>>,
+    pub due_soon: DueKeys,
+    pub due_at_sync: DueKeys,
     /// The stamp of the last reset that this replica has heard of.
     pub last_reset: Mutex<Millis>,
+}
+
+/// Calls add to it with no lock.
+pub(super) struct DueKeys(Sender<CounterKey>, Mutex<Receiver<CounterKey>>);
+
+impl DueKeys {
+    fn new() -> Self {
+        let (sender, receiver) = channel();
+        Self(sender, receiver.into())
+    }
+
+    pub fn push(&self, key: CounterKey) {
+        let _ = self.0.send(key);
+    }
+
+    pub fn take(&self) -> Vec<CounterKey> {
+        self.1.lock().try_iter().collect()
+    }
 }
 
 /// For the status page and metrics.
@@ -52,8 +71,8 @@ impl Backend {
             kind,
             redis,
             replicas: ArcSwap::default(),
-            due_soon: Mutex::default(),
-            due_at_sync: Mutex::default(),
+            due_soon: DueKeys::new(),
+            due_at_sync: DueKeys::new(),
             last_reset: Mutex::default(),
         }
     }

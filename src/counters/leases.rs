@@ -1,6 +1,8 @@
 //! What returned leases show: whether Envoy sends each back to the replica that granted it, and
 //! how long requests take.
 
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::Relaxed};
+
 use crate::model::Millis;
 
 /// It takes this many of a replica's own leases in a row to outweigh one of another's.
@@ -13,18 +15,47 @@ pub struct LeaseReturns {
     pub durations: Option<Durations>,
 }
 
-impl LeaseReturns {
-    pub fn note(&mut self, is_own: bool, duration: Option<Millis>) {
-        self.score = if is_own {
-            (self.score + 1).min(1)
-        } else {
-            -STRANGER
+/// With no lock. Of two durations that are noted at once, one may be lost, which an average can bear.
+#[derive(Default)]
+pub struct SharedLeaseReturns {
+    score: AtomicI32,
+    has_durations: AtomicBool,
+    shortest: AtomicU32,
+    usual: AtomicU32,
+}
+
+impl SharedLeaseReturns {
+    pub fn note(&self, is_own: bool, duration: Option<Millis>) {
+        let scored = |score: i32| {
+            if is_own {
+                (score + 1).min(1)
+            } else {
+                -STRANGER
+            }
         };
+        self.score.update(Relaxed, Relaxed, scored);
         if let Some(duration) = duration {
-            self.durations = Some(Durations::with(self.durations, duration));
+            let durations = Durations::with(self.get().durations, duration);
+            self.shortest.store(durations.shortest.to_bits(), Relaxed);
+            self.usual.store(durations.usual.to_bits(), Relaxed);
+            self.has_durations.store(true, Relaxed);
         }
     }
 
+    pub fn get(&self) -> LeaseReturns {
+        let [shortest, usual] =
+            [&self.shortest, &self.usual].map(|bits| f32::from_bits(bits.load(Relaxed)));
+        LeaseReturns {
+            score: self.score.load(Relaxed),
+            durations: self
+                .has_durations
+                .load(Relaxed)
+                .then_some(Durations { shortest, usual }),
+        }
+    }
+}
+
+impl LeaseReturns {
     pub fn come_back_here(&self) -> bool {
         self.score > 0
     }

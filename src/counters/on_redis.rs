@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::backend::{Backend, backend_for};
 use super::entry::{Due, Entry, Now};
-use super::leases::LeaseReturns;
+use super::leases::SharedLeaseReturns;
 use super::overflow::Overflow;
 use super::redis::{Redis, RedisClient, RedisSettings};
 use super::table::{Evict, Table, Value};
@@ -34,7 +34,7 @@ pub(super) struct Replica {
     pub backends: Vec<Backend>,
     pub table: Table<Entry>,
     pub overflow: Overflow,
-    pub lease_returns: Mutex<LeaseReturns>,
+    pub lease_returns: SharedLeaseReturns,
 }
 
 /// Where a counter lives.
@@ -59,7 +59,6 @@ impl Replica {
     pub fn note_returned_lease(&self, lease: u64, limit: &Limit, now: Millis) {
         let is_own = Lease::is_from(lease, self.settings.replica_id);
         self.lease_returns
-            .lock()
             .note(is_own, Lease::age(lease, limit.window, now));
     }
 }
@@ -78,7 +77,7 @@ impl RedisCounters {
             backends,
             table: Table::new(own),
             overflow: Overflow::new(shared, settings.clock.clone()),
-            lease_returns: Mutex::default(),
+            lease_returns: SharedLeaseReturns::default(),
             settings,
         }))
     }
@@ -176,8 +175,8 @@ impl RedisCounters {
         let backend = &self.replica.backends[at.backend];
         match due {
             None | Some(Due::Never) => {}
-            Some(Due::AtNextSync) => backend.due_at_sync.lock().push(at.key),
-            Some(Due::Soon) => backend.due_soon.lock().push(at.key),
+            Some(Due::AtNextSync) => backend.due_at_sync.push(at.key),
+            Some(Due::Soon) => backend.due_soon.push(at.key),
             Some(Due::Now) => {
                 let mut due_now = self.due_now.lock();
                 if due_now.is_empty() {

@@ -76,7 +76,7 @@ impl RedisCounters {
                 |key, entry| {
                     if entry.owed_since().is_some() {
                         let at = replica.locate(key, entry.limit());
-                        replica.backends[at.backend].due_soon.lock().push(key);
+                        replica.backends[at.backend].due_soon.push(key);
                     }
                 },
             );
@@ -116,9 +116,9 @@ impl RedisCounters {
 
     async fn write_due(self: &Arc<Self>, backend: usize, is_sync: bool) {
         let (client, queues) = (&self.clients[backend], &self.replica.backends[backend]);
-        let mut keys = std::mem::take(&mut *queues.due_soon.lock());
+        let mut keys = queues.due_soon.take();
         if is_sync {
-            keys.append(&mut queues.due_at_sync.lock());
+            keys.extend(queues.due_at_sync.take());
         }
         let mut keys = keys.into_iter();
         while keys.len() > 0 {
@@ -162,7 +162,7 @@ impl RedisCounters {
         let (replica, now) = (&self.replica, self.now(at));
         // Any other may have been released where this replica could not see.
         let is_surely_held = |lease| {
-            let sees_releases = replica.lease_returns.lock().come_back_here()
+            let sees_releases = replica.lease_returns.get().come_back_here()
                 || replica.backends[at.backend].replicas.load().most() == 1;
             sees_releases && Lease::is_from(lease, replica.settings.replica_id)
         };
@@ -267,7 +267,7 @@ impl RedisCounters {
                     entry.look_again(now);
                 }
                 if entry.take_overdue(now) {
-                    replica.backends[at.backend].due_soon.lock().push(key);
+                    replica.backends[at.backend].due_soon.push(key);
                 }
             });
         visited

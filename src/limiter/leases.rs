@@ -14,6 +14,12 @@ impl Limiter {
         Some(lease.into())
     }
 
+    /// For a front end that holds the lease itself.
+    pub(crate) async fn end_stream(&self, domain: &Bytes, lease: Lease, end: StreamEnd) {
+        let deadline = Instant::now() + self.store_timeout;
+        self.take_back(domain, lease, end, deadline).await;
+    }
+
     pub(super) async fn take_back(
         &self,
         domain: &Bytes,

@@ -3,17 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
-
 use super::Limiter;
 use crate::counters::{Counters, Domains};
 use crate::engine::PlanSettings;
 use crate::model::Role;
 use crate::source::LiveRules;
 use crate::telemetry::Observer;
-
-/// Calls that leaky buckets may hold at once. Past it, a call that would be held is denied.
-const MAX_HELD: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub struct LimiterSettings {
@@ -43,7 +38,7 @@ impl Limiter {
             counters,
             pools: Arc::default(),
             store_timeout: settings.store_timeout,
-            hold_permits: Arc::new(Semaphore::new(MAX_HELD)),
+            holds: Arc::default(),
         })
     }
 
@@ -56,7 +51,7 @@ impl Limiter {
             pools: self.pools.clone(),
             planning: self.planning,
             store_timeout: self.store_timeout,
-            hold_permits: self.hold_permits.clone(),
+            holds: self.holds.clone(),
         })
     }
 

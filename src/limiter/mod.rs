@@ -2,6 +2,7 @@
 
 mod authorize;
 mod fleet;
+mod holds;
 mod inspect;
 mod leases;
 mod lifecycle;
@@ -13,10 +14,10 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::fleet::Top;
+use self::holds::Holds;
 pub use self::inspect::Resetting;
 pub use self::lifecycle::LimiterSettings;
 pub use self::orders::{Changed, Order, parse_entries};
@@ -38,8 +39,7 @@ pub struct Limiter {
     pools: Arc<Pools>,
     planning: PlanSettings,
     store_timeout: Duration,
-    /// For the calls that leaky buckets hold.
-    hold_permits: Arc<Semaphore>,
+    holds: Arc<Holds>,
 }
 
 impl Limiter {
@@ -59,14 +59,8 @@ impl Limiter {
         let received = Instant::from_std(request.received);
         let budget = request.budget().unwrap_or(Duration::MAX);
         // Envoy stops waiting at its deadline, so no leaky bucket may hold a call past that.
-        let permit = plan
-            .may_hold()
-            .then(|| self.hold_permits.try_acquire().ok());
-        plan.limit_hold(if let Some(Some(_)) = permit {
-            budget
-        } else {
-            Duration::ZERO
-        });
+        let permit = plan.may_hold().then(|| self.holds.try_take()).flatten();
+        plan.limit_hold(permit.as_ref().map_or(Duration::ZERO, |_| budget));
 
         let wait = request.store_timeout.unwrap_or(budget).min(budget);
         let deadline = received + wait.min(self.store_timeout);

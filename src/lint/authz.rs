@@ -1,8 +1,12 @@
 //! The ext_authz filter, whose descriptors Weir builds itself.
 
+use super::message::Message;
 use super::survey::{Filter, Listener};
 use super::{Linter, routes, service};
 use crate::finding::Id;
+use crate::rules::Domain;
+
+const NO_AUTHZ: &str = "no domain has an `authz` block, so Weir would refuse every request";
 
 impl<'a> Linter<'a> {
     /// Returns whether the listener has one that calls Weir.
@@ -30,9 +34,8 @@ impl<'a> Linter<'a> {
             if filters.any(Filter::is_rate_limit) {
                 return false;
             }
-            let message = "no domain has an `authz` block, so Weir would refuse every request";
             self.findings
-                .push(Id::UnknownDomain.error(filter.config.location(), message));
+                .push(Id::UnknownDomain.error(filter.config.location(), NO_AUTHZ));
             return true;
         }
         self.findings.extend(service::check_cluster(
@@ -58,24 +61,50 @@ impl<'a> Linter<'a> {
         let named = configs
             .iter()
             .find_map(|config| config.path(&["check_settings", "context_extensions", "domain"]));
+        let Some(domain) = self.follow_authz(named, filter, route) else {
+            return;
+        };
+        if domain
+            .authz
+            .as_ref()
+            .is_some_and(|authz| authz.takes_leases)
+        {
+            let message = format!(
+                "ext_authz cannot return the leases of {:?}, so Weir would refuse every request",
+                domain.name
+            );
+            self.findings
+                .push(Id::LeaseNotReturned.error(filter.config.location(), message));
+        }
+    }
+
+    /// For a route of a filter whose descriptors Weir builds, and the domain that it names, if any.
+    pub(super) fn follow_authz(
+        &mut self,
+        named: Option<Message>,
+        filter: &Filter,
+        route: &routes::Route,
+    ) -> Option<&'a Domain> {
         let name = match (named, &self.rules.authz_domains[..]) {
             (Some(name), _) => name.as_text().unwrap_or_default(),
             (None, [only]) => only,
+            (None, []) => {
+                self.findings
+                    .push(Id::UnknownDomain.error(filter.config.location(), NO_AUTHZ));
+                return None;
+            }
             (None, _) => {
-                let message = "several domains have `authz`, so each route needs the context extension `domain`";
-                self.findings.extend(
-                    route
-                        .route
-                        .map(|route| Id::UnknownDomain.error(route.location(), message)),
-                );
-                return;
+                let message = "several domains have `authz`, so each route must name its `domain`, for ext_authz as a context extension";
+                self.findings
+                    .push(Id::UnknownDomain.error(route.route?.location(), message));
+                return None;
             }
         };
-        match self
+        let domain = self
             .rules
             .domain(name.as_bytes())
-            .filter(|domain| domain.authz.is_some())
-        {
+            .filter(|domain| domain.authz.is_some());
+        match domain {
             Some(domain) => self.reach.follow_authz(domain),
             None => {
                 let message = format!("the rules have no domain {name:?} with an `authz` block");
@@ -84,5 +113,6 @@ impl<'a> Linter<'a> {
                 );
             }
         }
+        domain
     }
 }

@@ -1,38 +1,11 @@
 //! Inputs that a client can leave out, or choose.
 
-use regex::Regex;
-
 use super::message::Message;
-use super::survey::Filter;
+use super::origin::{Origin, demands_token};
 use super::template::{Action, Input, has_format};
 use super::{Sent, Site};
 use crate::finding::{Finding, Id};
 use crate::rules::{EntryShape, Rule};
-
-/// Filters that may set or demand any header, by logic that cannot be read here.
-const OPAQUE: [&str; 9] = [
-    ".ExtAuthz",
-    ".Lua",
-    ".Wasm",
-    ".ExternalProcessor",
-    ".HeaderMutation",
-    ".ApiKeyAuth",
-    ".BasicAuth",
-    ".OAuth2",
-    ".RBAC",
-];
-
-/// Where the filter gets a header from.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Origin {
-    Client,
-    /// Perhaps an earlier filter.
-    Unknown,
-    /// Envoy, if the client has a credential.
-    Verified,
-    /// Envoy, for every request that gets this far.
-    Required,
-}
 
 pub fn check(site: &Site) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -57,58 +30,6 @@ pub fn check(site: &Site) -> Vec<Finding> {
 }
 
 impl Site<'_> {
-    fn earlier_filters(&self) -> impl Iterator<Item = &Filter<'_>> {
-        // Patches say nothing sure of their order.
-        let is_earlier = |filter: &&Filter| {
-            self.listener.manager.is_none() || filter.config != self.filter.config
-        };
-        self.listener.filters.iter().take_while(is_earlier)
-    }
-
-    fn origin(&self, header: &str) -> Origin {
-        let is_named = |name: &Message| {
-            name.as_text()
-                .is_some_and(|name| name.eq_ignore_ascii_case(header))
-        };
-        let names_it = |holder: Message, field| {
-            holder
-                .find(field)
-                .iter()
-                .flat_map(|names| names.items())
-                .any(|name| is_named(&name))
-        };
-        let mut origin = Origin::Client;
-        for filter in self.earlier_filters() {
-            let config = filter.config;
-            if filter.kind.ends_with(".JwtAuthentication") {
-                let claims = config.find("claim_to_headers");
-                if claims.iter().any(|claims| names_it(*claims, "header_name"))
-                    || names_it(config, "forward_payload_header")
-                {
-                    return if demands_token(config) {
-                        Origin::Required
-                    } else {
-                        Origin::Verified
-                    };
-                }
-            } else if OPAQUE.iter().any(|kind| filter.kind.ends_with(kind)) {
-                origin = Origin::Unknown;
-            }
-        }
-        let Some(manager) = self.listener.manager else {
-            return origin;
-        };
-        let mutations = manager.get("early_header_mutation_extensions");
-        let is_dropped = mutations.is_some_and(|mutations| {
-            names_it(mutations, "remove") || removes_on_match(mutations, header)
-        }) || self.route.table.is_some_and(|table| {
-            table
-                .list("internal_only_headers")
-                .any(|name| is_named(&name))
-        });
-        if is_dropped { Origin::Verified } else { origin }
-    }
-
     /// A request without it is refused, or takes another route.
     fn demands(&self, header: &str) -> bool {
         let rejects = |sent: &&Sent| sent.rules.iter().any(|rule| rule.effect.reject.is_some());
@@ -130,27 +51,6 @@ impl Site<'_> {
     }
 }
 
-fn removes_on_match(mutations: Message, header: &str) -> bool {
-    mutations.find("key_matcher").into_iter().any(|matcher| {
-        let pattern = matcher
-            .get("safe_regex")
-            .and_then(|regex| regex.text("regex"));
-        let regex = pattern.and_then(|pattern| Regex::new(&format!("^(?:{pattern})$")).ok());
-        regex.is_some_and(|regex| regex.is_match(header))
-            || matcher.text("exact") == Some(header)
-            || matcher
-                .text("prefix")
-                .is_some_and(|prefix| header.starts_with(prefix))
-    })
-}
-
-fn demands_token(config: Message) -> bool {
-    let is_lenient = ["allow_missing", "allow_missing_or_failed"]
-        .iter()
-        .any(|name| !config.find(name).is_empty());
-    !is_lenient && (config.has("rules") || config.has("requirement_map"))
-}
-
 fn counts_every_address(sent: &Sent) -> bool {
     let actions = || sent.template.actions.iter();
     let can_drop = |action: &Action| match &action.input {
@@ -163,7 +63,7 @@ fn counts_every_address(sent: &Sent) -> bool {
 
 fn skippable(site: &Site, sent: &Sent, action: &Action) -> Option<Finding> {
     let of_header = |name: &str| {
-        let origin = site.origin(name);
+        let origin = site.position().origin(name);
         let is_needed = !name.starts_with(':') && origin != Origin::Required && !site.demands(name);
         is_needed.then(|| (format!("{name:?}"), origin != Origin::Unknown))
     };
@@ -207,7 +107,7 @@ fn has_sure_metadata(site: &Site, action: &Action) -> bool {
         .settings
         .path(&["metadata_key", "key"])
         .and_then(Message::as_text);
-    site.earlier_filters().any(|filter| {
+    site.position().earlier_filters().any(|filter| {
         filter.kind.ends_with(".Lua")
             || namespace == Some("envoy.filters.http.jwt_authn")
                 && filter.kind.ends_with(".JwtAuthentication")
@@ -228,16 +128,12 @@ fn is_limited_without(sent: &Sent, absent: &Action) -> bool {
 
 fn forged_address(site: &Site, action: &Action) -> Option<Finding> {
     let message = match &action.input {
-        Input::Header(name) if is_address_header(name) && site.origin(name) == Origin::Client => {
+        Input::Header(name)
+            if is_address_header(name) && site.position().origin(name) == Origin::Client =>
+        {
             format!("a client can put any address in {name:?}: use the `remote_address` action")
         }
-        Input::Address => {
-            let manager = site.listener.manager?;
-            let is_safe = manager.is_set("use_remote_address")
-                || manager.number("xff_num_trusted_hops") > Some(0.0)
-                || manager.has("original_ip_detection_extensions");
-            (!is_safe).then_some("a client can choose this address through X-Forwarded-For: set `use_remote_address: true`")?.into()
-        }
+        Input::Address => site.position().forged_address()?.into(),
         _ => return None,
     };
     Some(Id::ForgedAddress.error(action.settings.location(), message))
@@ -255,11 +151,8 @@ fn forged_identity(site: &Site, action: &Action) -> Option<Finding> {
     if name.starts_with(':') || name.starts_with("x-envoy-") || is_address_header(name) {
         return None;
     }
-    if site.origin(name) == Origin::Client {
-        let message = format!(
-            "a client can send any {name:?}: drop it early, and set it in an authentication filter"
-        );
-        return Some(Id::ForgedIdentity.note(location, message));
+    if site.position().origin(name) == Origin::Client {
+        return Some(Id::ForgedIdentity.note(location, Origin::why_forged(name)));
     }
     let options = site.listener.manager?.get("common_http_protocol_options");
     let action = options.map(|options| {
@@ -285,6 +178,7 @@ fn forged_cost(site: &Site, sent: &Sent) -> Option<Finding> {
     let message = format!(
         "a client chooses its cost in {header:?}, and with no number there, Envoy drops the descriptor"
     );
-    (site.origin(header) == Origin::Client && !header.eq_ignore_ascii_case("content-length"))
-        .then(|| Id::ForgedCost.error(format.location(), message))
+    (site.position().origin(header) == Origin::Client
+        && !header.eq_ignore_ascii_case("content-length"))
+    .then(|| Id::ForgedCost.error(format.location(), message))
 }

@@ -4,6 +4,8 @@ mod authz;
 mod inputs;
 mod leases;
 mod message;
+mod module;
+mod origin;
 mod reach;
 mod routes;
 mod service;
@@ -14,6 +16,7 @@ mod template;
 use std::collections::HashSet;
 
 use self::message::Message;
+use self::origin::Position;
 use self::reach::Reach;
 use self::routes::{Call, Route};
 use self::survey::{Filter, Listener, Survey};
@@ -75,8 +78,7 @@ pub fn check(
     }
     if let Some((name, _)) = files.first().filter(|_| !calls_weir) {
         let location = Problem::in_file(name, "").location;
-        let message =
-            "there is no rate limit filter and no ext_authz filter with a v3 `typed_config`";
+        let message = "there is no rate limit filter, no ext_authz filter with a v3 `typed_config`, and no module of Weir's";
         return Ok(vec![Id::NoFilter.error(location, message)]);
     }
     for listener in &survey.listeners {
@@ -128,7 +130,7 @@ fn parse(files: &[(String, Vec<u8>)]) -> Result<Vec<Tree>, Problems> {
 impl<'a> Linter<'a> {
     /// Returns whether it calls Weir.
     fn check_listener(&mut self, listener: &'a Listener<'a>) -> bool {
-        let authorizes = self.check_authz(listener);
+        let authorizes = self.check_authz(listener) | self.check_module(listener);
         let filters: Vec<_> = listener
             .filters
             .iter()
@@ -238,6 +240,14 @@ impl<'a> Linter<'a> {
 }
 
 impl Site<'_> {
+    fn position(&self) -> Position<'_> {
+        Position {
+            listener: self.listener,
+            filter: self.filter,
+            route: self.route,
+        }
+    }
+
     /// Those that can match a limit.
     fn limited(&self) -> impl Iterator<Item = &Sent<'_>> {
         let has_limit = |sent: &&Sent| sent.rules.iter().any(|rule| !rule.effect.limits.is_empty());

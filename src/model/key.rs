@@ -12,6 +12,11 @@ use super::Limit;
 pub struct CounterKey(pub [u8; 16]);
 
 impl CounterKey {
+    /// Enough to tell keys apart where nobody gains by a clash.
+    pub fn short(self) -> u64 {
+        u128::from_le_bytes(self.0) as u64
+    }
+
     pub fn to_text(self) -> [u8; 22] {
         let mut text = [0; 22];
         BASE64_URL_SAFE_NO_PAD

@@ -72,13 +72,10 @@ impl Lease {
         }
         let mut end = StreamEnd::default();
         for Entry { key, value } in others {
-            let number = str::from_utf8(value)
-                .ok()
-                .and_then(|text| text.trim().parse::<f64>().ok());
-            let number = number.filter(|number| number.is_finite() && *number >= 0.0);
+            let number = StreamEnd::read_number(value);
             match &key[..] {
-                b"cost" => end.cost = number.map(|cost| cost.ceil() as u64),
-                b"status" => end.status = number.map(|status| status as u16),
+                b"cost" => end.cost = number,
+                b"status" => end.status = number.and_then(|status| status.try_into().ok()),
                 _ => return None,
             }
         }

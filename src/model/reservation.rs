@@ -36,6 +36,17 @@ pub struct StreamEnd {
     pub status: Option<u16>,
 }
 
+impl StreamEnd {
+    /// A cost or a status, as Envoy or an app writes it.
+    pub fn read_number(text: &[u8]) -> Option<u64> {
+        Self::whole_number(str::from_utf8(text).ok()?.trim().parse().ok()?)
+    }
+
+    pub fn whole_number(number: f64) -> Option<u64> {
+        (number.is_finite() && number >= 0.0).then(|| number.ceil() as u64)
+    }
+}
+
 /// An HTTP status or, below 10, a class of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StatusPattern(pub(super) u16);

@@ -5,7 +5,6 @@ mod demand;
 mod level;
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use self::demand::Claim;
@@ -13,10 +12,11 @@ use self::demand::{Demand, Refusal, Sighting};
 use crate::engine::{Part, Plan};
 use crate::model::{Action, Check, Count, CounterKey, Few, Millis, Role};
 use crate::rules::Pool;
+use crate::sharded::Sharded;
 
 /// By the key of each pool's counter.
 #[derive(Default)]
-pub struct Pools(Mutex<HashMap<CounterKey, Demand>>);
+pub struct Pools(Sharded<HashMap<CounterKey, Demand>, 64>);
 
 /// One member's checks in a call, by their places in the plan.
 pub struct Membership {
@@ -40,18 +40,20 @@ pub struct PoolStatus {
     pub held: usize,
 }
 
-fn member_id(key: CounterKey) -> u64 {
-    u128::from_le_bytes(key.0) as u64
-}
-
 impl Pools {
     fn with<R>(&self, pool: &Pool, look: impl FnOnce(&mut Demand) -> R) -> R {
         look(
             self.0
-                .lock()
+                .lock(pool.key.short())
                 .entry(pool.key)
                 .or_insert_with(|| Demand::new(pool.limit)),
         )
+    }
+
+    fn if_known(&self, pool: CounterKey, change: impl FnOnce(&mut Demand)) {
+        if let Some(demand) = self.0.lock(pool.short()).get_mut(&pool) {
+            change(demand);
+        }
     }
 
     /// Holds each member in the plan to its present share.
@@ -71,7 +73,7 @@ impl Pools {
             };
             let (share, whole, now) = (part.check, plan.parts[index + 1].check, now());
             let check = &mut plan.checks[share];
-            let member = member_id(check.key);
+            let member = check.key.short();
             let (amount, headroom) = self.with(pool, |demand| {
                 demand.level(pool.limit, now);
                 (demand.share(member, weight), demand.headroom(member, now))
@@ -121,10 +123,10 @@ impl Pools {
         let mut undoings = Few::new();
         for membership in memberships {
             let refusal = membership.refusal(counts);
-            if let Some(sighting) = membership.sighting(checks, counts)
-                && let Some(demand) = self.0.lock().get_mut(&checks[membership.whole].key)
-            {
-                demand.note(&sighting, now);
+            if let Some(sighting) = membership.sighting(checks, counts) {
+                self.if_known(checks[membership.whole].key, |demand| {
+                    demand.note(&sighting, now)
+                });
             }
             for index in [membership.share, membership.whole]
                 .into_iter()
@@ -146,7 +148,7 @@ impl Pools {
         self.with(pool, |demand| {
             demand.level(pool.limit, now);
             demand
-                .share(member_id(member), weight)
+                .share(member.short(), weight)
                 .max(pool.limit.amount.min(1))
         })
     }
@@ -166,12 +168,16 @@ impl Pools {
     /// For each pool that is in demand: its key, and what the other replicas should know.
     /// Those that are idle are forgotten.
     pub fn reports(&self, now: Millis) -> Vec<(CounterKey, Vec<Claim>)> {
-        let mut pools = self.0.lock();
-        pools.retain(|_, demand| !demand.is_idle(now));
-        pools
-            .iter()
-            .filter_map(|(key, demand)| Some((*key, demand.report(now)?)))
-            .collect()
+        let mut reports = Vec::new();
+        for mut pools in self.0.lock_each() {
+            pools.retain(|_, demand| !demand.is_idle(now));
+            reports.extend(
+                pools
+                    .iter()
+                    .filter_map(|(key, demand)| Some((*key, demand.report(now)?))),
+            );
+        }
+        reports
     }
 
     /// Slots end and hits leave with no call to show it.
@@ -179,13 +185,15 @@ impl Pools {
         let peek = |(key, demand): (&CounterKey, &Demand)| {
             Some(Check::upkeep(*key, demand.due_reading(now)?, Action::PEEK))
         };
-        self.0.lock().iter().filter_map(peek).collect()
+        let mut checks = Vec::new();
+        for pools in self.0.lock_each() {
+            checks.extend(pools.iter().filter_map(peek));
+        }
+        checks
     }
 
     pub fn take_reading(&self, pool: CounterKey, remaining: u64, now: Millis) {
-        if let Some(demand) = self.0.lock().get_mut(&pool) {
-            demand.take_reading(remaining, now);
-        }
+        self.if_known(pool, |demand| demand.take_reading(remaining, now));
     }
 
     pub fn hear(
@@ -195,9 +203,7 @@ impl Pools {
         replicas: u32,
         now: Millis,
     ) {
-        if let Some(demand) = self.0.lock().get_mut(&pool) {
-            demand.hear(reports, replicas, now);
-        }
+        self.if_known(pool, |demand| demand.hear(reports, replicas, now));
     }
 }
 
@@ -233,7 +239,7 @@ impl Membership {
             _ => 0,
         };
         Some(Sighting {
-            member: member_id(share.key),
+            member: share.key.short(),
             weight: self.weight,
             cost,
             used: share.limit.amount.saturating_sub(own.remaining),

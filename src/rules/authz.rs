@@ -1,4 +1,4 @@
-//! The `authz:` block: who is calling, and which descriptors to build, for ext_authz.
+//! The `authz:` block: who is calling, and which descriptors to build, for ext_authz and the module.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::format;
-use super::{Domain, EntryShape, Location, Problem, Rule, nearest, parse_network};
+use super::{Defaults, Domain, EntryShape, Location, Problem, Rule, nearest, parse_network};
 use crate::yaml::{Field, Report};
 
 /// An anonymous caller's plan, and the start of its account.
@@ -18,6 +18,8 @@ pub struct Authz {
     pub settings: Arc<AuthzSettings>,
     /// By the SHA-256 of the key.
     pub keys: HashMap<[u8; 32], Arc<Identity>>,
+    /// Its descriptors can reach a limit that holds something until the stream ends.
+    pub takes_leases: bool,
 }
 
 #[derive(Debug)]
@@ -29,6 +31,7 @@ pub struct AuthzSettings {
     pub allow_anonymous: bool,
     pub trusted_proxies: Vec<IpNet>,
     pub descriptors: Vec<Vec<Attribute>>,
+    may_take_leases: bool,
 }
 
 #[derive(Debug)]
@@ -122,21 +125,28 @@ impl AuthzSettings {
             .map(move |attributes| attributes.iter().map(shape).collect())
     }
 
+    pub(super) fn rules_with_leases<'d>(
+        &self,
+        domain: &'d Domain,
+    ) -> impl Iterator<Item = &'d Rule> {
+        let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
+        reached.filter(|rule| rule.needs_lease())
+    }
+
     /// What cannot work, given the domain's rules.
     pub(super) fn check(&self, domain: &Domain) -> Vec<Problem> {
-        let reached = self.shapes().flat_map(|shape| domain.reach(&shape));
         let message = format!(
-            "`concurrency`, `reserve`, `refund_on` and `reset_on` cannot work with `authz` (at {}), which has no call to release a slot or settle a charge",
+            "`concurrency`, `reserve`, `refund_on` and `reset_on` cannot work with `authz` (at {}), which has no call to release a slot or settle a charge. If these rules are for the Envoy module, add --for-module",
             self.location
         );
         let problem = |rule: &Rule| Problem {
             location: rule.location.clone(),
             message: message.clone(),
         };
-        let mut problems: Vec<_> = reached
-            .filter(|rule| rule.needs_lease())
-            .map(problem)
-            .collect();
+        let mut problems = Vec::new();
+        if !self.may_take_leases {
+            problems.extend(self.rules_with_leases(domain).map(problem));
+        }
         let mut for_anonymous = self
             .anonymous_shapes()
             .flat_map(|shape| domain.reach(&shape));
@@ -154,7 +164,7 @@ impl AuthzSettings {
 }
 
 impl AuthzPart {
-    pub fn check(written: &format::Authz, report: &Report) -> Self {
+    pub fn check(written: &format::Authz, report: &Report, defaults: Defaults) -> Self {
         let api_keys = written.api_keys.value.as_ref();
         let keys = api_keys.iter().flat_map(|api_keys| api_keys.keys.items());
         let has_only_keys = api_keys.is_some_and(|api_keys| !api_keys.header.is_given())
@@ -169,7 +179,7 @@ impl AuthzPart {
             settings: if has_only_keys {
                 None
             } else {
-                check_settings(written, report).map(Arc::new)
+                check_settings(written, report, defaults).map(Arc::new)
             },
         }
     }
@@ -226,6 +236,7 @@ impl AuthzPart {
         Some(Authz {
             settings: settings.clone(),
             keys,
+            takes_leases: false,
         })
     }
 }
@@ -258,7 +269,11 @@ fn check_key(
     Some((report.location(line), hash, Arc::new(identity)))
 }
 
-fn check_settings(written: &format::Authz, report: &Report) -> Option<AuthzSettings> {
+fn check_settings(
+    written: &format::Authz,
+    report: &Report,
+    defaults: Defaults,
+) -> Option<AuthzSettings> {
     let jwt = written.jwt.value.as_ref().and_then(|jwt| {
         Some(JwtClaims {
             payload_in_metadata: jwt.payload_in_metadata.value.unwrap_or("jwt").into(),
@@ -290,6 +305,7 @@ fn check_settings(written: &format::Authz, report: &Report) -> Option<AuthzSetti
         jwt,
         allow_anonymous: written.anonymous.value == Some(format::Anonymous::Allow),
         trusted_proxies,
+        may_take_leases: defaults.for_module,
     })
 }
 

@@ -178,7 +178,7 @@ impl Compiler {
         let mut domain = Domain {
             overrides: None,
             named: OnceLock::new(),
-            authz,
+            authz: None,
             name: name.clone(),
             on_store_failure: first.map_or(documents[0].1.default_policy, |(policy, _)| policy),
             unmatched: self.stand_in(name, "(unmatched)"),
@@ -187,12 +187,11 @@ impl Compiler {
             forms: std::mem::take(&mut self.forms),
             pools: std::mem::take(&mut self.pools).into_values().collect(),
         };
-        self.problems.extend(
-            domain
-                .authz
-                .iter()
-                .flat_map(|authz| authz.settings.check(&domain)),
-        );
+        if let Some(mut authz) = authz {
+            self.problems.extend(authz.settings.check(&domain));
+            authz.takes_leases = authz.settings.rules_with_leases(&domain).next().is_some();
+            domain.authz = Some(authz);
+        }
         let mut limits = self.rules[first_rule..]
             .iter()
             .flat_map(|rule| &rule.effect.limits);

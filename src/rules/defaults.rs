@@ -8,6 +8,8 @@ pub struct Defaults {
     /// Without this, a limit needs `requests_per_unit`. With it, none means 0, as in
     /// envoyproxy/ratelimit, whose generators leave a 0 out.
     pub may_omit_amount: bool,
+    /// `authz` may reach limits that need a lease, since the Envoy module sees each stream end.
+    pub for_module: bool,
 }
 
 impl Default for Defaults {
@@ -16,6 +18,7 @@ impl Default for Defaults {
             algorithm: Algorithm::SlidingWindow,
             on_store_failure: FailurePolicy::Local,
             may_omit_amount: false,
+            for_module: false,
         }
     }
 }

@@ -56,7 +56,7 @@ impl Document {
             .is_given()
             .then(|| branches(descriptors, checker));
         let authz = written.authz.value.as_ref();
-        let authz = authz.map(|authz| Box::new(AuthzPart::check(authz, report)));
+        let authz = authz.map(|authz| Box::new(AuthzPart::check(authz, report, defaults)));
         let forms = written.normalize.value.iter().flat_map(|forms| &forms.0);
         let forms = forms.filter_map(|(key, form)| Some((form.line, (*key).into(), form.value?)));
         let overrides = written.overrides.items();

@@ -1,4 +1,4 @@
-//! What the end client is told, through either of Envoy's APIs. Headers hold only numbers and
+//! What the end client is told, through any front end. Headers hold only numbers and
 //! fixed text, but for a limit's name, which the rules have made safe.
 
 use std::borrow::Cow;
@@ -7,12 +7,14 @@ use std::io::Write;
 use bytes::Bytes;
 use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
-use smallvec::SmallVec;
 
 use crate::model::{
     Algorithm, Clock, Decision, Lease, Outcome, Refusal, Usage, Verdict, whole_seconds,
 };
 use crate::proto::json::to_struct;
+
+pub(super) const UNAVAILABLE: &str =
+    r#"{"error":"Service temporarily unavailable. Please try again."}"#;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum HeaderStyle {
@@ -47,7 +49,9 @@ impl AnswerStyle {
     }
 }
 
-pub(super) struct Header {
+pub type Headers = Vec<Header>;
+
+pub struct Header {
     pub name: Cow<'static, str>,
     pub value: String,
 }
@@ -79,8 +83,8 @@ fn headline<'d>(decision: &'d Decision, style: &AnswerStyle) -> Option<&'d Usage
     tightest.map(|(usage, _)| usage)
 }
 
-pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> SmallVec<[Header; 6]> {
-    let mut headers = SmallVec::new();
+pub(super) fn headers(decision: &Decision, style: &AnswerStyle) -> Headers {
+    let mut headers = Headers::with_capacity(6);
     match (headline(decision, style), style.headers) {
         (Some(usage), _) if let Some(names) = &style.header_names => {
             let values = [
@@ -152,7 +156,7 @@ fn body(refusal: &Refusal) -> Bytes {
         Verdict::TooLarge => {
             r#"{"error":"The cost of this request exceeds the limit, so it can never be admitted."}"#.into()
         }
-        Verdict::Unavailable => r#"{"error":"Service temporarily unavailable. Please try again."}"#.into(),
+        Verdict::Unavailable => UNAVAILABLE.into(),
         Verdict::Unauthenticated => r#"{"error":"Authentication required"}"#.into(),
     }
 }

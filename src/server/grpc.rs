@@ -23,10 +23,10 @@ use super::authority::AuthorityMask;
 use super::budget::Budget;
 use super::standard::StandardServices;
 use super::unary::{self, Metadata, Outgoing, Responder, Unread};
-use super::{ext_authz, rls};
+use super::{HttpAnswer, ext_authz, rls};
 use crate::engine::Undecided;
 use crate::limiter::Limiter;
-use crate::model::{Origin, Request};
+use crate::model::{Decision, Origin, Request};
 use crate::net::{Seat, ServerTls, Stream};
 use crate::throttle::Throttle;
 
@@ -255,22 +255,22 @@ impl Grpc {
                     origin.request_id =
                         Origin::read(|name| http.header(name.as_bytes())).request_id;
                 }
-                Ok(self.limiter.authorize(&http, request))
+                Ok(self.limiter.identify(&http, request))
             });
-        let (decision, authz) = match read {
-            Ok(authorized) => authorized.await,
+        let answer = match read {
+            Ok(Some(call)) => {
+                let decision = self.limiter.authorize(&call).await;
+                HttpAnswer::new(&decision, Some(call.authz), &self.style)
+            }
+            Ok(None) => HttpAnswer::new(&Decision::default(), None, &self.style),
             Err(Unread::Refused(reason)) => {
-                let refusal = self.limiter.refuse(reason, 0);
-                return refuse(
-                    seat,
-                    respond,
-                    &ext_authz::response(&refusal, None, &self.style),
-                );
+                let answer = HttpAnswer::new(&self.limiter.refuse(reason, 0), None, &self.style);
+                return refuse(seat, respond, &ext_authz::response(answer));
             }
             Err(Unread::Failed(status)) => return unary::fail(respond, status),
             Err(Unread::Reset) => return,
         };
-        let _ = unary::reply(respond, &ext_authz::response(&decision, authz, &self.style));
+        let _ = unary::reply(respond, &ext_authz::response(answer));
     }
 
     /// A health check that has arrived whole is answered whatever is left of the budget.

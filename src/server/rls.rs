@@ -121,7 +121,7 @@ pub fn response(
             .collect(),
         // No content-type: a filter that is not enforced would append it to the app's own.
         response_headers_to_add: answer::headers(decision, style)
-            .drain(..)
+            .into_iter()
             .map(header)
             .collect(),
         raw_body: decision

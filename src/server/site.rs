@@ -43,6 +43,7 @@ pub async fn serve_http(listener: Listener, router: Router, draining: Cancellati
             }
         });
     }
+    drop(listener);
     connections.close();
     connections.wait().await;
 }

@@ -1,19 +1,20 @@
 //! Who was denied in the last hour, and by which limit, in fixed memory. A newcomer who finds its
 //! bucket full takes the place of whoever there was denied least.
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::caller::Caller;
 use super::{Label, Sought};
 use crate::model::{Millis, Unit};
 use crate::overrides::Condition;
+use crate::sharded::Sharded;
 
 const BUCKETS: usize = 512;
 const WAYS: usize = 8;
 pub const MINUTES: u64 = 60;
 
-pub struct Denials(Box<[Mutex<Vec<Row>>]>);
+#[derive(Default)]
+pub struct Denials(Sharded<Vec<Row>, BUCKETS>);
 
 struct Row {
     hash: u64,
@@ -48,12 +49,6 @@ pub struct Denied {
     pub cause: Cause,
 }
 
-impl Default for Denials {
-    fn default() -> Self {
-        Self((0..BUCKETS).map(|_| Mutex::default()).collect())
-    }
-}
-
 fn minute_of(time: Millis) -> u64 {
     time / Unit::Minute.millis()
 }
@@ -84,7 +79,7 @@ impl Denials {
         now: Millis,
         describe: impl FnOnce() -> (Caller, Cause),
     ) {
-        let mut rows = self.0[hash as usize % BUCKETS].lock();
+        let mut rows = self.0.lock(hash);
         if let Some(row) = rows.iter_mut().find(|row| row.hash == hash) {
             return row.add(now);
         }
@@ -108,8 +103,8 @@ impl Denials {
     /// Those of the last minutes whose descriptors have these entries, in no order.
     pub fn of(&self, entries: &[Sought], minutes: u64, now: Millis) -> Vec<Denied> {
         let mut denials = Vec::new();
-        for bucket in &self.0 {
-            for row in bucket.lock().iter() {
+        for bucket in self.0.lock_each() {
+            for row in bucket.iter() {
                 let count = row.count(minutes, now);
                 if count > 0
                     && entries
@@ -130,9 +125,8 @@ impl Denials {
     }
 
     pub fn find_entry(&self, sought: &Sought) -> Option<Condition> {
-        self.0.iter().find_map(|bucket| {
+        self.0.lock_each().find_map(|bucket| {
             bucket
-                .lock()
                 .iter()
                 .find_map(|row| row.caller.find(sought).cloned())
         })

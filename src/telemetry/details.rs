@@ -2,19 +2,25 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use foldhash::quality::RandomState;
 
 use super::Counts;
 use crate::model::{Descriptor, Status};
 use crate::rules::{Match, Selector, printable};
+use crate::sharded::Sharded;
 
 /// Past this many, a rule's further values share the series `(other)`.
 const MAX_SERIES: usize = 2000;
 
 #[derive(Default)]
-pub struct Details(Mutex<HashMap<u64, Series>>);
+pub struct Details {
+    series: Sharded<HashMap<u64, Series>, 64>,
+    count: AtomicUsize,
+    hasher: RandomState,
+}
 
 struct Series {
     detail: Arc<Detail>,
@@ -53,57 +59,61 @@ impl Details {
                     _ => (&node.key, None),
                 })
         };
-        let mut table = self.0.lock();
-        let mut hasher = table.hasher().build_hasher();
+        let mut hasher = self.hasher.build_hasher();
         (&found.rule.domain, &found.rule.label).hash(&mut hasher);
         let overflow = hasher.finish();
         for entry in entries() {
             entry.hash(&mut hasher);
         }
-        let own = hasher.finish();
-        let has_room = table.len() < MAX_SERIES || table.contains_key(&own);
+        let detail = |entries| Detail {
+            domain: found.rule.domain.clone(),
+            rule: found.rule.label.clone(),
+            entries,
+            counts: Counts::default(),
+        };
+        let shown = |(key, value): (&Arc<str>, Option<&[u8]>)| {
+            (printable(key.as_bytes()), value.map(printable))
+        };
+        let own = || detail(entries().map(shown).collect());
+        let other = || detail(vec![("(other)".into(), None)]);
         // Even the overflow series are bounded.
-        if !has_room && table.len() >= 2 * MAX_SERIES && !table.contains_key(&overflow) {
-            return;
+        let detail = self
+            .find(hasher.finish(), MAX_SERIES, own)
+            .or_else(|| self.find(overflow, 2 * MAX_SERIES, other));
+        if let Some(detail) = detail {
+            detail.counts.record(status, descriptor.hits, near);
         }
-        let series = table
-            .entry(if has_room { own } else { overflow })
-            .or_insert_with(|| {
-                let shown =
-                    entries().map(|(key, value)| (printable(key.as_bytes()), value.map(printable)));
-                let entries = if has_room {
-                    shown.collect()
-                } else {
-                    vec![("(other)".into(), None)]
-                };
-                let (domain, rule) = (found.rule.domain.clone(), found.rule.label.clone());
-                Series {
-                    detail: Arc::new(Detail {
-                        domain,
-                        rule,
-                        entries,
-                        counts: Counts::default(),
-                    }),
-                    is_idle: false,
-                }
-            });
+    }
+
+    /// A series that is not there is started, unless there are `most` already.
+    fn find(&self, hash: u64, most: usize, start: impl FnOnce() -> Detail) -> Option<Arc<Detail>> {
+        let mut shard = self.series.lock(hash);
+        if !shard.contains_key(&hash) {
+            let one_more = |count| (count < most).then_some(count + 1);
+            self.count.fetch_update(Relaxed, Relaxed, one_more).ok()?;
+        }
+        let series = shard.entry(hash).or_insert_with(|| Series {
+            detail: start().into(),
+            is_idle: false,
+        });
         series.is_idle = false;
-        series.detail.counts.record(status, descriptor.hits, near);
+        Some(series.detail.clone())
     }
 
     /// Drops the series that have not been used since the last time.
     pub(super) fn drop_idle(&self) {
-        self.0
-            .lock()
-            .retain(|_, series| !std::mem::replace(&mut series.is_idle, true));
+        for mut shard in self.series.lock_each() {
+            let idle = shard.extract_if(|_, series| std::mem::replace(&mut series.is_idle, true));
+            self.count.fetch_sub(idle.count(), Relaxed);
+        }
     }
 
     pub fn all(&self) -> Vec<Arc<Detail>> {
-        self.0
-            .lock()
-            .values()
-            .map(|series| series.detail.clone())
-            .collect()
+        let mut all = Vec::new();
+        for shard in self.series.lock_each() {
+            all.extend(shard.values().map(|series| series.detail.clone()));
+        }
+        all
     }
 }
 

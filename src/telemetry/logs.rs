@@ -26,11 +26,15 @@ impl Logs {
     pub fn print_error(&self, error: &anyhow::Error) {
         self.0.push(format!("{error:#}\n").into());
     }
+
+    pub fn flush(&self) {
+        self.0.flush(FLUSH_TIMEOUT);
+    }
 }
 
 impl Drop for Logs {
     fn drop(&mut self) {
-        self.0.flush(FLUSH_TIMEOUT);
+        self.flush();
     }
 }
 

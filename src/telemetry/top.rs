@@ -1,17 +1,18 @@
 //! The keys seen most often, in fixed memory and constant time. Each bucket is a Misra-Gries
 //! summary: a stranger who finds it full takes one from everyone, so only frequent keys last.
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Sought;
 use super::caller::Caller;
 use crate::overrides::Condition;
+use crate::sharded::Sharded;
 
 const BUCKETS: usize = 256;
 const WAYS: usize = 4;
 
-pub struct TopKeys(Box<[Mutex<[Slot; WAYS]>]>);
+#[derive(Default)]
+pub struct TopKeys(Sharded<[Slot; WAYS], BUCKETS>);
 
 #[derive(Default)]
 struct Slot {
@@ -37,15 +38,9 @@ pub struct Ranked {
     pub label: Label,
 }
 
-impl Default for TopKeys {
-    fn default() -> Self {
-        Self((0..BUCKETS).map(|_| Mutex::default()).collect())
-    }
-}
-
 impl TopKeys {
     pub(super) fn record(&self, hash: u64, label: impl FnOnce() -> Caller) {
-        let mut slots = self.0[hash as usize % BUCKETS].lock();
+        let mut slots = self.0.lock(hash);
         if let Some(slot) = slots.iter_mut().find(|slot| slot.hash == hash) {
             (slot.weight, slot.current) = (slot.weight + 1, slot.current + 1);
             slot.label.get_or_insert_with(|| label().into());
@@ -73,13 +68,13 @@ impl TopKeys {
     pub fn find_entry(&self, sought: &Sought) -> Option<Condition> {
         let find = |slot: &Slot| slot.label.as_ref()?.find(sought).cloned();
         self.0
-            .iter()
-            .find_map(|bucket| bucket.lock().iter().find_map(find))
+            .lock_each()
+            .find_map(|bucket| bucket.iter().find_map(find))
     }
 
     pub fn start_period(&self) {
-        for bucket in &self.0 {
-            for slot in bucket.lock().iter_mut() {
+        for mut bucket in self.0.lock_each() {
+            for slot in bucket.iter_mut() {
                 slot.previous = std::mem::take(&mut slot.current);
                 slot.weight = slot.weight.min(slot.previous);
             }
@@ -95,8 +90,8 @@ impl TopKeys {
         };
         let mut ranking: Vec<_> = self
             .0
-            .iter()
-            .flat_map(|bucket| bucket.lock().each_ref().map(rank))
+            .lock_each()
+            .flat_map(|bucket| bucket.each_ref().map(rank))
             .flatten()
             .collect();
         ranking.retain(|ranked| ranked.count > 0);

@@ -13,7 +13,7 @@ use crate::support::weir::*;
 pub const KEY_1: &[(&str, &str)] = &[("x-api-key", "key-1")];
 const KEY_2: &[(&str, &str)] = &[("x-api-key", "key-2")];
 
-fn key_line(key: &str, fields: &str) -> String {
+pub fn key_line(key: &str, fields: &str) -> String {
     format!(
         "      - {{sha256: {}, {fields}}}\n",
         hex::encode(Sha256::digest(key))

@@ -58,7 +58,6 @@ impl Variant {
             Self::ExtAuthz => trial.traffic.api = Api::Authz,
             Self::Pool => trial.limit.sharing = Some(Sharing::Pool),
             Self::Overrides | Self::Overridden => {
-                trial.limit.algorithm = Algorithm::Named;
                 let value_length = traffic.value_length + usize::from(self == Self::Overrides);
                 trial.overridden = Some(Traffic {
                     value_length,
@@ -75,19 +74,23 @@ pub fn run(options: &Options) -> Result<()> {
     variants.retain(|&variant| variant != Variant::SlidingWindow);
     variants.insert(0, Variant::SlidingWindow);
 
-    let mut baseline = None;
+    let trials: Vec<_> = variants
+        .iter()
+        .map(|variant| variant.trial(&options.traffic))
+        .collect();
+    let trials: Vec<_> = trials
+        .iter()
+        .map(|trial| (trial, options.weir.program()))
+        .collect();
+    let all = Trial::run_in_turns(&trials, &options.method)?;
     let mut rows = Vec::new();
-    for variant in variants {
-        eprintln!("{}", name(&variant));
-        let trial = variant.trial(&options.traffic);
-        let figures = trial.run(options.weir.program(), &options.method)?;
-        let rate = figures.median.run.rate;
-        let share = 100.0 * rate / *baseline.get_or_insert(rate);
+    for (variant, figures) in variants.iter().zip(&all) {
+        let share = 100.0 * figures.median.run.rate / all[0].median.run.rate;
         let mut row = vec![
-            ("Limit", name(&variant)),
+            ("Limit", name(variant)),
             ("Of sliding window", format!("{share:.0} %")),
         ];
-        row.extend(trial_cells(&figures));
+        row.extend(trial_cells(figures));
         rows.push(row);
     }
     print_table(1, &rows);

@@ -1,125 +1,194 @@
-//! `envoy`: what asking Weir adds to a request through a real Envoy.
+//! `envoy`: what Weir costs a real Envoy, as a module and through the rate limit filter.
 
-use std::path::PathBuf;
+use std::num::NonZeroU32;
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, value_parser};
 
-use super::{WeirBinary, chosen, name};
-use crate::generator::{Api, Generator, Pace, Traffic};
+use super::{EnvoyBinaries, WeirBinary, chosen, name};
+use crate::generator::{Api, Endpoint, Generator, Pace, Traffic, at_least};
 use crate::measure::{Median, Method, Pids};
 use crate::report::format::count;
-use crate::report::{columns, median_cells, print_table};
-use crate::servers::{Envoy, Limit, Redis, Service};
-
-const PACE: Pace = Pace::per_second(2_000);
-/// Each carries one request at a time, so there must be enough that none has to wait.
-const CONNECTIONS: usize = 32;
+use crate::report::{Row, columns, median_cells, print_table};
+use crate::servers::{Envoy, Limit, Limiter, Service, Store, StoreKind};
 
 #[derive(Args)]
 pub struct Options {
-    /// The Envoy binary
-    #[arg(long, value_name = "PATH", default_value = "envoy")]
-    envoy: PathBuf,
-    /// Run only with these limiters
+    /// Run only these, and Envoy with no limiter
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    only: Vec<Limiter>,
+    only: Vec<Variant>,
+    /// Each carries one request at a time
+    #[arg(long, default_value_t = 32, value_parser = at_least(1))]
+    connections: usize,
+    /// Of each request
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=5))]
+    descriptors: u8,
+    /// Requests a second, for latency [default: as many as are answered]
+    #[arg(long)]
+    rate: Option<NonZeroU32>,
+    #[command(flatten)]
+    binaries: EnvoyBinaries,
     #[command(flatten)]
     weir: WeirBinary,
     #[command(flatten)]
     method: Method,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Limiter {
-    /// No rate limit filter
-    None,
-    /// Weir on Redis, with one limit
-    Weir,
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Variant {
+    ModuleMemory,
+    ModuleEventual,
+    ModuleRedis,
+    /// On 100 spent keys
+    ModuleFlood,
+    FilterMemory,
+    FilterRedis,
+    FilterFlood,
+}
+
+/// The servers of one row, and its load.
+struct Rival {
+    name: String,
+    generator: Generator,
+    /// Envoy is the service, and a sidecar counts with Redis.
+    pids: Pids,
+    weir: Option<Service>,
+    _envoy: Option<Envoy>,
+    _store: Option<Store>,
+}
+
+impl Options {
+    fn traffic(&self) -> Traffic {
+        Traffic {
+            api: Api::Page,
+            connections: self.connections,
+            descriptors: self.descriptors.into(),
+            ..Traffic::default()
+        }
+    }
+
+    fn without_limiter(&self) -> Result<Rival> {
+        let envoy = Envoy::start(&self.binaries.envoy, Limiter::None)?;
+        Ok(Rival {
+            name: "none".into(),
+            generator: Generator::new(&envoy.endpoint, &self.traffic())?,
+            pids: Pids {
+                service: Some(envoy.process.pid()),
+                redis: Vec::new(),
+            },
+            weir: None,
+            _envoy: Some(envoy),
+            _store: None,
+        })
+    }
+
+    fn with(&self, variant: Variant) -> Result<Rival> {
+        use Variant::*;
+        let (mut traffic, mut limit) = (self.traffic(), Limit::NEVER_REACHED);
+        limit.eventual = variant == ModuleEventual;
+        if let ModuleFlood | FilterFlood = variant {
+            (traffic.keys, limit.amount) = (100, 10);
+        }
+        let store = Store::start(match variant {
+            ModuleMemory | FilterMemory => StoreKind::Memory,
+            _ => StoreKind::Redis,
+        })?;
+        let is_filter = matches!(variant, FilterMemory | FilterRedis | FilterFlood);
+        let program = if is_filter {
+            self.weir.program()
+        } else {
+            self.binaries.module()
+        };
+        let weir = Service::start(program, limit, &traffic, store.url.as_deref())?;
+        let mut pids = Pids {
+            service: Some(weir.process.pid()),
+            redis: store.pids(),
+        };
+        let envoy = is_filter
+            .then(|| self.filter_for(&weir.endpoint))
+            .transpose()?;
+        if let Some(envoy) = &envoy {
+            pids.redis.extend(pids.service.replace(envoy.process.pid()));
+        }
+        let endpoint = envoy
+            .as_ref()
+            .map_or(&weir.endpoint, |envoy| &envoy.endpoint);
+        Ok(Rival {
+            name: name(&variant),
+            generator: Generator::new(endpoint, &traffic)?,
+            pids,
+            weir: Some(weir),
+            _envoy: envoy,
+            _store: Some(store),
+        })
+    }
+
+    fn filter_for(&self, weir: &Endpoint) -> Result<Envoy> {
+        let (service, descriptors) = (weir.address.parse()?, self.descriptors.into());
+        Envoy::start(
+            &self.binaries.envoy,
+            Limiter::Filter {
+                service,
+                descriptors,
+            },
+        )
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut medians = Vec::new();
-    let mut rows = Vec::new();
-    for limiter in chosen(&options.only) {
-        eprintln!("{}", name(limiter));
-        let (median, counted, fallbacks) = match limiter {
-            Limiter::None => (through_envoy(options, None)?, 0, 0),
-            Limiter::Weir => with_weir(options)?,
-        };
-        let mut row = vec![("Limiter", name(limiter))];
-        row.extend(columns(
-            median_cells(&median),
-            &["p50", "p99", "Errors, all runs"],
-        ));
-        row.extend([
-            ("Requests, all runs", count(median.calls)),
-            ("Counted, with warm-up", count(counted)),
-            ("Fallbacks", count(fallbacks)),
-        ]);
-        rows.push(row);
-        medians.push((limiter, median));
+    let pace = options.rate.map_or(Pace::ClosedLoop, Pace::PerSecond);
+    let mut rivals = vec![options.without_limiter()?];
+    for &variant in chosen(&options.only) {
+        rivals.push(options.with(variant)?);
     }
-    print_table(1, &rows);
-
-    if let [(Limiter::None, without), (Limiter::Weir, with)]
-    | [(Limiter::Weir, with), (Limiter::None, without)] = &medians[..]
+    let mut loads = Vec::new();
+    for Rival {
+        generator, pids, ..
+    } in &mut rivals
     {
-        let added = |quantile| {
-            let [with, without] =
-                [with, without].map(|it| it.run.tally.latency(quantile).as_secs_f64());
-            format!("{:+.3} ms", (with - without) * 1e3)
-        };
-        print_table(
-            0,
-            &[vec![
-                ("Added at p50", added(0.5)),
-                ("Added at p99", added(0.99)),
-            ]],
-        );
+        options.method.warm_up(generator, pace)?;
+        loads.push((generator, &*pids));
     }
+    let medians = options.method.interleaved(&mut loads, pace)?;
+    let rows = rivals
+        .iter()
+        .zip(&medians)
+        .map(|(rival, median)| row(rival, median, &medians[0]));
+    print_table(1, &rows.collect::<Result<Vec<_>>>()?);
     Ok(())
 }
 
-/// Also returns how many calls Weir decided with Redis, and without.
-fn with_weir(options: &Options) -> Result<(Median, u64, u64)> {
-    let redis = Redis::start()?;
-    let weir = Service::start(
-        options.weir.program(),
-        Limit::NEVER_REACHED,
-        &Traffic::default(),
-        Some(&redis.url()),
-    )?;
-    let median = through_envoy(options, Some(&weir))?;
-
-    weir.ensure_calls_were_counted()?;
-    let metrics = weir.metrics()?;
-    let (decided, answered) = (
-        metrics.exact + metrics.fallbacks,
-        median.calls - median.errors,
-    );
-    ensure!(
-        decided >= answered,
-        "Envoy answered {answered} requests, but Weir decided only {decided}"
-    );
-    Ok((median, metrics.exact, metrics.fallbacks))
-}
-
-fn through_envoy(options: &Options, weir: Option<&Service>) -> Result<Median> {
-    let envoy = Envoy::start(
-        &options.envoy,
-        weir.map(|weir| weir.endpoint.address.parse()).transpose()?,
-    )?;
-    let traffic = Traffic {
-        api: Api::Page,
-        connections: CONNECTIONS,
-        ..Traffic::default()
-    };
-    let pids = Pids {
-        service: Some(envoy.process.pid()),
-        ..Pids::default()
-    };
-    options
-        .method
-        .warm_median(&mut Generator::new(&envoy.endpoint, &traffic)?, PACE, &pids)
+fn row(rival: &Rival, median: &Median, unlimited: &Median) -> Result<Row> {
+    let mut fallbacks = 0;
+    if let Some(weir) = &rival.weir {
+        weir.ensure_calls_were_counted()?;
+        let metrics = weir.metrics()?;
+        let (decided, answered) = (
+            metrics.exact + metrics.fallbacks,
+            median.calls - median.errors,
+        );
+        ensure!(
+            decided >= answered,
+            "Envoy answered {answered} requests, but Weir decided only {decided}"
+        );
+        fallbacks = metrics.fallbacks;
+    }
+    let [envoy, others, _] = median.run.cpu.map(Option::unwrap_or_default);
+    let added = envoy + others - unlimited.run.cpu[0].unwrap_or_default();
+    let mut row = vec![
+        ("Limiter", rival.name.clone()),
+        (
+            "Of unlimited",
+            format!("{:.0} %", 100.0 * median.run.rate / unlimited.run.rate),
+        ),
+        ("Envoy's CPU", format!("{envoy:.1} µs")),
+        ("Sidecar's and Redis's", format!("{others:.1} µs")),
+        ("Added in all", format!("{added:.1} µs")),
+    ];
+    row.extend(columns(
+        median_cells(median),
+        &["Decisions/s", "p50", "p99", "Denied", "Errors, all runs"],
+    ));
+    row.push(("Fallbacks", count(fallbacks)));
+    Ok(row)
 }

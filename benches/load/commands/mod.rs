@@ -35,6 +35,29 @@ impl WeirBinary {
     }
 }
 
+#[derive(Args)]
+struct EnvoyBinaries {
+    /// The Envoy binary
+    #[arg(long, value_name = "PATH", default_value = "envoy")]
+    envoy: PathBuf,
+    /// The module, from `cargo build --release -p weir-envoy`
+    #[arg(
+        long,
+        value_name = "PATH",
+        default_value = "target/release/libweir_envoy.so"
+    )]
+    library: PathBuf,
+}
+
+impl EnvoyBinaries {
+    fn module(&self) -> Program<'_> {
+        Program::Module {
+            envoy: &self.envoy,
+            library: &self.library,
+        }
+    }
+}
+
 /// What `--only` names, or else everything.
 fn chosen<T: ValueEnum>(only: &[T]) -> &[T] {
     match only {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use super::{WeirBinary, chosen, name};
-use crate::generator::{Answer, Generator, Pace, Traffic};
+use super::{EnvoyBinaries, WeirBinary, chosen, name};
+use crate::generator::{Answer, Api, Generator, Pace, Traffic};
 use crate::measure::Tally;
 use crate::report::format::{count, megabytes, out_of};
 use crate::report::print_table;
@@ -38,6 +38,11 @@ pub struct Options {
     /// Sent as `grpc-timeout`; a call that takes longer is an error
     #[arg(long, default_value = "20ms", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Soak the module inside Envoy, and update its listener too
+    #[arg(long)]
+    module: bool,
+    #[command(flatten)]
+    binaries: EnvoyBinaries,
     #[command(flatten)]
     weir: WeirBinary,
 }
@@ -73,12 +78,17 @@ pub fn run(options: &Options) -> Result<()> {
     );
     let mut redis = Redis::start()?;
     let proxy = Proxy::start(redis.address, Duration::ZERO)?;
-    let traffic = Traffic {
+    let mut traffic = Traffic {
         skew: SKEW,
         timeout: options.timeout,
         ..Traffic::default()
     };
-    let weir = Service::start(options.weir.program(), LIMIT, &traffic, Some(&proxy.url()))?;
+    let mut program = options.weir.program();
+    if options.module {
+        // Each carries one request at a time, so there must be enough that none has to wait.
+        (program, traffic.api, traffic.connections) = (options.binaries.module(), Api::Page, 256);
+    }
+    let weir = Service::start(program, LIMIT, &traffic, Some(&proxy.url()))?;
 
     let end = Instant::now() + options.duration;
     let (answers, revisions, stretches) = thread::scope(|scope| {
@@ -103,6 +113,9 @@ fn keep_revising(weir: &Service, end: Instant) -> Result<u32> {
     while Instant::now() + RELOAD_INTERVAL < end {
         revisions += 1;
         weir.revise_rules(revisions.into())?;
+        if let Some(listener) = &weir.listener {
+            listener.update(revisions.into())?;
+        }
         sleep(RELOAD_INTERVAL);
     }
     Ok(revisions)

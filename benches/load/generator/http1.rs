@@ -80,6 +80,8 @@ impl Connection for Http1 {
             Ok(length) => self.response.extend_from_slice(&scratch[..length]),
         }
         if is_whole(&self.response)? {
+            // A listener that is draining says so.
+            self.is_closing |= memchr::memmem::find(&self.response, b"connection: close").is_some();
             self.end(self.api.outcome(&self.response), ended);
         }
         Ok(())

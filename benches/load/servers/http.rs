@@ -1,8 +1,7 @@
-//! Just enough HTTP to ask a server how it is, and to stand behind a proxy.
+//! Just enough HTTP to ask a server how it is.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::thread;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -32,26 +31,4 @@ fn ask(address: SocketAddr, method: &str, path: &str, json: &str) -> Result<Stri
         "{method} {path}: {head}\n{body}"
     );
     Ok(body.into())
-}
-
-/// An app that answers 200 to every request without a body. It listens until the benchmark exits.
-pub fn start_app() -> io::Result<SocketAddr> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let address = listener.local_addr()?;
-    thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            thread::spawn(move || answer(&client));
-        }
-    });
-    Ok(address)
-}
-
-fn answer(mut client: &TcpStream) -> io::Result<()> {
-    client.set_nodelay(true)?;
-    for line in BufReader::new(client).lines() {
-        if line?.is_empty() {
-            client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nOK")?;
-        }
-    }
-    Ok(())
 }

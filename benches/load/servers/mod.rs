@@ -11,7 +11,7 @@ mod service;
 mod store;
 
 pub use self::redis::{Redis, Sentinel};
-pub use envoy::Envoy;
+pub use envoy::{Envoy, Limiter};
 pub use proxy::Proxy;
 pub use rules::{Algorithm, HEAVY_LENGTH, Limit, Sharing};
 pub use service::{Program, Service};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::generator::{Api, DOMAIN, Matching, Traffic, descriptor};
@@ -13,8 +14,6 @@ pub enum Algorithm {
     SlidingWindow,
     /// A sliding window, with `reserve`.
     Reserving,
-    /// A sliding window, with a name.
-    Named,
     TokenBucket,
     LeakyBucket,
     FixedWindow,
@@ -61,8 +60,8 @@ impl Limit {
         let seconds = self.window.as_secs();
         let rate = format!("window: {seconds}s, requests_per_unit: {}", self.amount);
         let fields = match self.algorithm {
-            Algorithm::SlidingWindow => rate,
-            Algorithm::Named => format!("{rate}, name: {NAME}"),
+            Algorithm::SlidingWindow if self.sharing.is_some() => rate,
+            Algorithm::SlidingWindow => format!("{rate}, name: {NAME}"),
             Algorithm::Reserving => format!("{rate}, reserve: 10"),
             Algorithm::TokenBucket => format!("algorithm: token_bucket, {rate}"),
             Algorithm::LeakyBucket => format!("algorithm: leaky_bucket, {rate}, max_delay: 500ms"),
@@ -113,6 +112,7 @@ pub fn weir(limit: Limit, traffic: &Traffic) -> String {
     };
     match (traffic.api, traffic.matching) {
         (Api::Authz, _) => authz(&limit, traffic),
+        (Api::Page, _) => for_pages(&limit, &global, traffic.descriptors),
         (_, Matching::Key) => tree(&limit, &global),
         (_, Matching::Value) => for_each(1, |user| format!("value: {user}")),
         (_, Matching::Glob) => for_each(Matching::USERS_PER_PATTERN, |user| {
@@ -178,6 +178,31 @@ descriptors:
     )
 }
 
+/// The keys of the descriptors that Envoy's filter sends, or the module builds.
+pub const FOR_PAGES: [&[&str]; 5] = [
+    &["account"],
+    &["account", "path"],
+    &["remote_address"],
+    &["path"],
+    &["account", "method"],
+];
+
+fn for_pages(limit: &str, global: &str, descriptors: usize) -> String {
+    format!(
+        "\
+domain: {DOMAIN}
+authz: {{descriptors: {:?}}}
+descriptors:
+  - {{key: remote_address, rate_limit: {global}}}
+  - {{key: path, rate_limit: {global}}}
+  - key: account
+    rate_limit: {limit}
+    descriptors: [{{key: path, rate_limit: {limit}}}, {{key: method, rate_limit: {limit}}}]
+",
+        &FOR_PAGES[..descriptors]
+    )
+}
+
 fn authz(limit: &str, traffic: &Traffic) -> String {
     format!(
         "\
@@ -202,6 +227,18 @@ fn api_keys(traffic: &Traffic) -> String {
         format!("      - {{sha256: \"{hash}\", id: k{key}, account: a{key}, plan: pro}}\n")
     };
     (0..traffic.keys).map(line).collect()
+}
+
+pub fn ratelimit(limit: Limit) -> Result<String> {
+    ensure!(
+        limit.window.as_secs() == 60,
+        "only a limit per minute is written for envoyproxy/ratelimit"
+    );
+    let per_minute = |amount| format!("{{unit: minute, requests_per_unit: {amount}}}");
+    Ok(tree(
+        &per_minute(limit.amount),
+        &per_minute(Limit::NEVER_REACHED.amount),
+    ))
 }
 
 /// Limitador has no tree of descriptors: a limit names the values that it counts by.

@@ -7,13 +7,14 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::envoy::{Limiter, Listener};
 use super::http::{get, post};
 use super::metrics::Metrics;
 use super::process::{PROCESS_TIMEOUT, Process, free_addresses};
 use super::rules::{self, Limit};
-use crate::generator::{DOMAIN, Endpoint, Traffic, Transport};
+use crate::generator::{Api, DOMAIN, Endpoint, Traffic, Transport};
 
 /// Scraping takes CPU from the service, so it must not be constant.
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(25);
@@ -23,15 +24,19 @@ pub enum Program<'a> {
     Weir(&'a Path),
     /// With the settings of the Kubernetes sidecar.
     Sidecar(&'a Path),
+    /// Weir inside Envoy, for `Api::Page`.
+    Module {
+        envoy: &'a Path,
+        library: &'a Path,
+    },
     Limitador(&'a Path),
+    /// envoyproxy/ratelimit, which needs Redis.
+    Ratelimit(&'a Path),
 }
 
 impl Program<'_> {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Weir(_) | Self::Sidecar(_) => "Weir",
-            Self::Limitador(_) => "Limitador",
-        }
+    pub fn is_weir(self) -> bool {
+        !matches!(self, Self::Limitador(_) | Self::Ratelimit(_))
     }
 }
 
@@ -41,6 +46,8 @@ pub struct Service {
     pub endpoint: Endpoint,
     pub rules_file: PathBuf,
     pub time_to_ready: Duration,
+    /// Only for the module.
+    pub listener: Option<Listener>,
     rules: String,
     http: SocketAddr,
     admin: SocketAddr,
@@ -62,7 +69,8 @@ impl Service {
         fs::create_dir(&rules_folder)?;
         let rules_file = rules_folder.join("rules.yaml");
 
-        let (command, rules, grpc_endpoint, ready_path) = match program {
+        let mut listener = None;
+        let (command, rules, endpoint, ready_path) = match program {
             Program::Weir(binary) | Program::Sidecar(binary) => {
                 let mut command = Command::new(binary);
                 command.args(["serve", "--rules"]).arg(&rules_file);
@@ -73,6 +81,17 @@ impl Service {
                 command.arg(format!("--http={http}"));
                 command.arg(format!("--admin={admin}"));
                 command.args(redis.map(|url| format!("--redis={url}")));
+                (command, rules::weir(limit, traffic), endpoint, "/ready")
+            }
+            Program::Module { envoy, library } => {
+                let (mut command, own) =
+                    Listener::proxy(envoy, Limiter::Module(library), folder.path())?;
+                command.env("WEIR_RULES", &rules_file);
+                command
+                    .env("WEIR_HTTP", http.to_string())
+                    .env("WEIR_ADMIN", admin.to_string());
+                command.envs(redis.map(|url| ("WEIR_REDIS", url)));
+                let endpoint = Endpoint::plain(listener.insert(own).address);
                 (command, rules::weir(limit, traffic), endpoint, "/ready")
             }
             Program::Limitador(binary) => {
@@ -90,26 +109,41 @@ impl Service {
                     "/status",
                 )
             }
+            Program::Ratelimit(binary) => {
+                let redis = redis.context("envoyproxy/ratelimit needs Redis")?;
+                let command = ratelimit(binary, folder.path(), redis, [grpc, http, admin]);
+                (
+                    command,
+                    rules::ratelimit(limit)?,
+                    Endpoint::plain(grpc),
+                    "/healthcheck",
+                )
+            }
         };
         fs::write(&rules_file, &rules)?;
-        let is_weir = !matches!(program, Program::Limitador(_));
-        let endpoint = if traffic.api.is_grpc() {
-            grpc_endpoint
-        } else {
-            Endpoint::plain(http)
+        let is_weir = program.is_weir();
+        let endpoint = match traffic.api {
+            Api::Json => Endpoint::plain(http),
+            _ => endpoint,
         };
 
         let start = Instant::now();
         let mut process = Process::spawn(command, folder)?;
-        // Limitador's HTTP port may open before its gRPC port.
+        // Its HTTP port may open before a peer's gRPC port, or Envoy's listener.
+        let other_port = listener
+            .as_ref()
+            .map(|it| it.address)
+            .or((!is_weir).then_some(grpc));
         process.wait_until("become ready", || {
-            get(http, ready_path).is_ok() && (is_weir || TcpStream::connect(grpc).is_ok())
+            get(http, ready_path).is_ok()
+                && other_port.is_none_or(|port| TcpStream::connect(port).is_ok())
         })?;
         let service = Self {
             process,
             endpoint,
             rules_file,
             time_to_ready: start.elapsed(),
+            listener,
             rules,
             http,
             admin,
@@ -197,6 +231,31 @@ impl Service {
         }
         Ok(())
     }
+}
+
+/// With the settings under which it is fastest. Its rules are in `rules/` of the folder.
+fn ratelimit(
+    binary: &Path,
+    folder: &Path,
+    redis: &str,
+    [grpc, http, debug]: [SocketAddr; 3],
+) -> Command {
+    let mut command = Command::new(binary);
+    for (prefix, address) in [("GRPC_", grpc), ("", http), ("DEBUG_", debug)] {
+        command.env(format!("{prefix}HOST"), address.ip().to_string());
+        command.env(format!("{prefix}PORT"), address.port().to_string());
+    }
+    command.env("RUNTIME_ROOT", folder).envs([
+        ("RUNTIME_APPDIRECTORY", "rules"),
+        ("RUNTIME_WATCH_ROOT", "false"),
+        ("USE_STATSD", "false"),
+        ("REDIS_SOCKET_TYPE", "tcp"),
+        ("REDIS_URL", redis.trim_start_matches("redis://")),
+        ("REDIS_PIPELINE_WINDOW", "150us"),
+        ("REDIS_POOL_SIZE", "2"),
+        ("LOCAL_CACHE_SIZE_IN_BYTES", "10000000"),
+    ]);
+    command
 }
 
 /// Tells Weir how to serve gRPC, with any files that it needs in `folder`.

@@ -2,13 +2,15 @@
 
 pub(super) mod options;
 mod parts;
+mod service;
+mod sites;
 mod sources;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -16,20 +18,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::field::display;
 
 pub use self::options::ServeOptions;
+pub use self::service::{Prepared, Service};
+pub use self::sites::{Site, bind};
+use self::sources::Sources;
 use super::compat::StatsPages;
 use crate::background;
-use crate::counters::Counters;
 use crate::limiter::Limiter;
-use crate::net::{Address, Listener};
-use crate::server::{
-    Budget, Grpc, Guard, Http, JsonApi, Readiness, StandardServices, Workers, admin_router,
-    serve_http,
-};
-use crate::source::LiveRules;
+use crate::net::Listener;
+use crate::server::{Budget, Grpc, Http, Readiness, StandardServices, Workers, serve_http};
 use crate::telemetry::{Prometheus, logs};
-
-/// For the last words to Redis, the audit log and the trace collector.
-const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(options: ServeOptions) -> Result<ExitCode> {
     let logs = logs::install(options.telemetry.log_level, options.telemetry.log_format);
@@ -53,10 +50,11 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     let prometheus = Prometheus::install(options.telemetry.region.clone())?;
     let budget = options.budget()?;
     let mut stop = std::pin::pin!(told_to_stop(options.process.drain_delay)?);
-    let limiter = tokio::select! {
-        limiter = assemble(&options) => limiter?,
+    let service = tokio::select! {
+        service = start(&options, &prometheus) => service?,
         _ = &mut stop => return Ok(()),
     };
+    let limiter = service.limiter.clone();
     let readiness = Readiness::default();
     let draining = CancellationToken::new();
     let stats_pages = StatsPages {
@@ -68,29 +66,23 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     let http = Http {
         limiter: limiter.clone(),
         readiness: readiness.clone(),
-        prometheus: prometheus.clone(),
+        prometheus,
     };
     let sites = bind_sites(&options, http, &stats_pages, &budget)?;
     let workers = start_workers(&options, &limiter, &readiness, &draining, budget)?;
-    let upkeep = background::spawn("upkeep of counters", limiter.clone().run_upkeep());
-    background::spawn(
-        "upkeep of top keys",
-        limiter.observer.clone().keep_forgetting(),
-    );
-    background::spawn("upkeep of metrics", prometheus.upkeep());
     if let Some(statsd) = options.compat.statsd.take() {
         background::spawn("statsd", statsd.keep_sending(move || stats_pages.stats()));
     }
 
     readiness.set(true).await;
     let address_of = |name| {
-        let site = sites.iter().find(|site| site.name == name)?;
-        Some(display(site.listener.address()))
+        let (_, listener) = sites.iter().find(|(site, _)| site.name == name)?;
+        Some(display(listener.address()))
     };
     tracing::info!(grpc = %grpc.address(), http = address_of("http"), admin = address_of("admin"), "serving");
     let mut serving = Vec::new();
-    for site in sites {
-        let port = serve_http(site.listener, site.router, draining.clone());
+    for (site, listener) in sites {
+        let port = serve_http(listener, site.router, draining.clone());
         serving.push(background::spawn(site.name, port));
     }
     let until_unready = async {
@@ -113,12 +105,7 @@ async fn serve(mut options: ServeOptions) -> Result<()> {
     {
         tracing::warn!("some connections were still open at --drain-timeout");
     }
-    upkeep.abort();
-    let flushed = async { tokio::join!(limiter.leave(), limiter.observer.flush()) };
-    let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, flushed).await;
-    if let keys @ 1.. = limiter.counters().backlog().keys {
-        tracing::warn!(keys, "stopping with hits that Redis has not heard of");
-    }
+    service.stop().await;
     Ok(())
 }
 
@@ -136,32 +123,17 @@ fn told_to_stop(drain_delay: Duration) -> Result<impl Future<Output = Duration>>
     })
 }
 
-/// Loads the rules and looks for Redis.
-async fn assemble(options: &ServeOptions) -> Result<Arc<Limiter>> {
-    let observer = Arc::new(options.observer()?);
-    let backends = options.redis()?;
-    let rules = LiveRules::new(observer.clone(), options.rule_defaults());
-    sources::follow_rules(options, &rules).await?;
-    if backends.is_empty() {
-        tracing::warn!(
-            "counting in memory: counts are per process, and start again with it. Replicas need --redis"
-        );
-    }
-    let counters = Counters::start(options.counters()?, backends).await;
-    counters.agree_on_secret().await;
-    counters.load_overrides().await;
-    Ok(Limiter::new(rules, observer, counters, options.limiter()))
-}
-
-fn bind(address: &Address, max_connections: usize) -> Result<Listener> {
-    Listener::bind(address, max_connections).with_context(|| format!("cannot listen on {address}"))
-}
-
-/// An HTTP port.
-struct Site {
-    name: &'static str,
-    listener: Listener,
-    router: axum::Router,
+async fn start(options: &ServeOptions, prometheus: &Prometheus) -> Result<Service> {
+    let mut hangup = signal(SignalKind::hangup())?;
+    let prepared = Prepared::new(options)?;
+    let sources = prepared.sources.clone();
+    background::spawn("SIGHUP", async move {
+        while hangup.recv().await.is_some() {
+            sources.reload_files();
+        }
+    });
+    prepared.sources.wait_for_rules(options).await?;
+    Ok(prepared.start(options, prometheus).await)
 }
 
 fn bind_sites(
@@ -169,49 +141,14 @@ fn bind_sites(
     http: Http,
     stats_pages: &StatsPages,
     budget: &Arc<Budget>,
-) -> Result<Vec<Site>> {
-    let (ports, compat, limiter) = (&options.ports, &options.compat, http.limiter.clone());
-    let json = JsonApi {
-        is_on: ports.http_json || ports.http.is_local(),
-        limiter: limiter.clone(),
-        style: options.answer_style(),
-        budget: budget.clone(),
+) -> Result<Vec<(Site, Listener)>> {
+    let open = |site: Site| {
+        bind(&site.address, budget.http_connections()).map(|listener| (site, listener))
     };
-    let mut sites = vec![("http", ports.http.clone(), http.router(json))];
-    let default_admin = (!compat.as_ratelimit).then(|| Address::Tcp(([127, 0, 0, 1], 6070).into()));
-    if let Some(address) = ports.admin.clone().or(default_admin) {
-        let guard = Guard::new(
-            &address,
-            ports.admin_token.as_deref(),
-            ports.admin_read_token.as_deref(),
-        )?;
-        sites.push((
-            "admin",
-            address,
-            admin_router(limiter, guard, budget.clone()),
-        ));
-    }
-    let open = |(name, address, router)| {
-        let listener = bind(&address, budget.http_connections())?;
-        anyhow::Ok(Site {
-            name,
-            listener,
-            router,
-        })
-    };
-    let mut sites = sites.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-
+    let sites = options.sites(http, budget)?.into_iter();
+    let mut sites = sites.map(open).collect::<Result<Vec<_>>>()?;
     // envoyproxy/ratelimit serves on without these.
-    let pages = || stats_pages.clone();
-    let debug = compat
-        .debug
-        .clone()
-        .map(|address| ("debug", address, pages().debug_router()));
-    let metrics = compat
-        .metrics
-        .clone()
-        .map(|(address, path)| ("metrics", address, pages().metrics_router(&path)));
-    for site in debug.into_iter().chain(metrics) {
+    for site in options.compat_sites(stats_pages) {
         match open(site) {
             Ok(site) => sites.push(site),
             Err(error) => tracing::error!("{error:#}"),

@@ -76,7 +76,7 @@ impl ServeOptions {
     }
 
     /// It raises the soft limit of open files to the hard one.
-    pub(super) fn budget(&self) -> Result<Arc<Budget>> {
+    pub fn budget(&self) -> Result<Arc<Budget>> {
         let descriptors = rlimit::increase_nofile_limit(u64::MAX)
             .context("cannot read the limit of open files")?;
         let bytes = usize::from(self.ports.buffer_budget) << 20;
@@ -102,7 +102,7 @@ impl ServeOptions {
         })
     }
 
-    pub(super) fn answer_style(&self) -> AnswerStyle {
+    pub fn answer_style(&self) -> AnswerStyle {
         let (headers, compat) = (
             self.rules.headers.unwrap_or(HeaderStyle::XRatelimit),
             &self.compat,
@@ -194,7 +194,7 @@ impl ServeOptions {
     }
 
     /// With Redis, fewer workers make larger batches, which cost both sides less.
-    pub(super) fn workers(&self) -> usize {
+    pub fn workers(&self) -> usize {
         let cores_each = if self.store.redis.is_some() { 2 } else { 1 };
         let by_cores = || {
             std::thread::available_parallelism()

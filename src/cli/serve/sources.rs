@@ -6,63 +6,102 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::uri::Authority;
 use percent_encoding::percent_decode_str;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::ServeOptions;
 use crate::background;
 use crate::source::{
     Etcd, FileWatch, Files, LiveRules, Remote, RulePath, Selection, SourceHandle, Xds,
 };
+use crate::telemetry::Observer;
 
 /// How long the start waits for a server's first rules.
 const FIRST_RULES_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub async fn follow_rules(options: &ServeOptions, live: &Arc<LiveRules>) -> Result<()> {
-    let mut hangup = signal(SignalKind::hangup())?;
-    let compat = &options.compat;
-    let given = options.rules.rules.iter();
-    let (urls, paths): (Vec<_>, Vec<_>) = given.partition(|source| source.contains("://"));
-    let mut paths: Vec<_> = paths
-        .into_iter()
-        .map(|path| RulePath::new(path, Selection::Yaml))
-        .collect();
-    paths.extend(compat.rule_folder.clone());
-    if urls.is_empty() && paths.is_empty() {
-        paths.push(RulePath::new("config", Selection::Yaml));
-    }
-    let watch = (!paths.is_empty())
-        .then(|| follow_files(options, paths, live))
-        .transpose()?;
-    background::spawn("SIGHUP", async move {
-        while hangup.recv().await.is_some() {
-            if let Some(watch) = &watch {
-                watch.reload();
-            }
-        }
-    });
+/// It follows files for as long as it is kept, and servers for as long as the runtime runs.
+pub struct Sources {
+    pub rules: Arc<LiveRules>,
+    files: Option<FileWatch>,
+    servers: Vec<SourceHandle>,
+}
 
-    let handles = urls
-        .iter()
-        .map(|url| follow_server(options, url, live.add_source()))
-        .collect::<Result<Vec<_>>>()?;
-    let started = Instant::now();
-    while !options.rules.start_without_rules && !handles.iter().all(SourceHandle::has_delivered) {
-        ensure!(
-            compat.as_ratelimit || started.elapsed() < FIRST_RULES_TIMEOUT,
-            "no rules came from the server in {FIRST_RULES_TIMEOUT:?}: see --start-without-rules"
-        );
-        tokio::time::sleep(Duration::from_millis(10)).await;
+impl Sources {
+    /// Files are read at once, and must be good.
+    pub fn follow(options: &ServeOptions, observer: Arc<Observer>) -> Result<Self> {
+        let rules = LiveRules::new(observer, options.rule_defaults());
+        let (urls, paths) = options.rule_sources();
+        let files = (!paths.is_empty())
+            .then(|| follow_files(options, paths, &rules))
+            .transpose()?;
+        let servers = urls
+            .iter()
+            .map(|url| follow_server(options, url, rules.add_source()))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            rules,
+            files,
+            servers,
+        })
     }
-    // A bad edit that running replicas shrug off must not lift the limits at their next start.
-    if !options.rules.start_without_rules && live.active().rules.domains().is_empty() {
-        live.error().map_or(Ok(()), Err)?;
-        ensure!(
-            compat.takes_no_rules,
-            "the server has no rules. {}",
-            hint(options, "Check the URL, or see --start-without-rules.")
-        );
+
+    pub async fn wait_for_rules(&self, options: &ServeOptions) -> Result<()> {
+        if options.rules.start_without_rules {
+            return Ok(());
+        }
+        let started = Instant::now();
+        while !self.servers.iter().all(SourceHandle::has_delivered) {
+            ensure!(
+                options.compat.as_ratelimit || started.elapsed() < FIRST_RULES_TIMEOUT,
+                "no rules came from the server in {FIRST_RULES_TIMEOUT:?}: see --start-without-rules"
+            );
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        // A bad edit that running replicas shrug off must not lift the limits at their next start.
+        if self.rules.active().rules.domains().is_empty() {
+            self.rules.error().map_or(Ok(()), Err)?;
+            ensure!(
+                options.compat.takes_no_rules,
+                "the server has no rules. {}",
+                hint(options, "Check the URL, or see --start-without-rules.")
+            );
+        }
+        Ok(())
     }
-    Ok(())
+
+    pub fn reload_files(&self) {
+        if let Some(files) = &self.files {
+            files.reload();
+        }
+    }
+}
+
+impl ServeOptions {
+    /// The URLs, and the paths.
+    fn rule_sources(&self) -> (Vec<&String>, Vec<RulePath>) {
+        let given = self.rules.rules.iter();
+        let (urls, paths): (Vec<_>, Vec<_>) = given.partition(|source| source.contains("://"));
+        let mut paths: Vec<_> = paths
+            .into_iter()
+            .map(|path| RulePath::new(path, Selection::Yaml))
+            .collect();
+        paths.extend(self.compat.rule_folder.clone());
+        if urls.is_empty() && paths.is_empty() {
+            paths.push(RulePath::new("config", Selection::Yaml));
+        }
+        (urls, paths)
+    }
+
+    /// What the start would refuse, as far as that shows with no socket opened and no file written.
+    pub fn validate(&self) -> Result<()> {
+        self.redis()?;
+        self.counters()?;
+        self.admin_guard()?;
+        let (_, paths) = self.rule_sources();
+        if !paths.is_empty() {
+            let rules = LiveRules::new(Arc::default(), self.rule_defaults());
+            follow_files(self, paths, &rules)?;
+        }
+        Ok(())
+    }
 }
 
 /// What to do about having no rules.

@@ -71,7 +71,7 @@ impl Progress<'_> {
             replicas: replica.replicas_of(part.location, self.domain),
             replica_id: replica.settings.replica_id,
             returns: match part.check.limit.algorithm {
-                Algorithm::Concurrency => *replica.lease_returns.lock(),
+                Algorithm::Concurrency => replica.lease_returns.get(),
                 _ => Default::default(),
             },
         }

@@ -69,7 +69,7 @@ pub struct Envoy {
     pub port: u16,
     pub app: App,
     pub admin_port: u16,
-    _process: Process,
+    pub process: Process,
     _folder: TempDir,
 }
 
@@ -77,6 +77,17 @@ pub struct Envoy {
 pub fn edit(config: &str, from: &str, to: &str) -> String {
     assert!(config.contains(from), "the config has no {from:?}");
     config.replace(from, to)
+}
+
+/// A shipped config, on loopback at `port` and in front of `app`.
+pub fn with_ports(config: &str, port: u16, app: &App) -> String {
+    let config = config.replace(r#""::", ipv4_compat: true"#, "0.0.0.0");
+    let config = edit(
+        &config,
+        "0.0.0.0, port_value: 10000}",
+        &format!("127.0.0.1, port_value: {port}}}"),
+    );
+    config.replace("port_value: 3000}", &format!("port_value: {}}}", app.port))
 }
 
 impl Envoy {
@@ -90,35 +101,24 @@ impl Envoy {
     }
 
     pub async fn launch(program: &str, routes: axum::Router, config: &str, weir_port: u16) -> Self {
-        let (port, admin_port, app, folder) = (
-            free_port(),
-            free_port(),
-            App::start(routes),
-            TempDir::new().unwrap(),
-        );
-        let config = config.replace(r#""::", ipv4_compat: true"#, "0.0.0.0");
-        let config = edit(
-            &config,
-            "0.0.0.0, port_value: 10000}",
-            &format!("127.0.0.1, port_value: {port}}}"),
-        );
-        let config = config.replace("port_value: 8081}", &format!("port_value: {weir_port}}}"));
-        let config = config.replace("port_value: 3000}", &format!("port_value: {}}}", app.port));
-        std::fs::write(folder.path().join("envoy.yaml"), config).unwrap();
+        let (port, app) = (free_port(), App::start(routes));
+        let config = with_ports(config, port, &app)
+            .replace("port_value: 8081}", &format!("port_value: {weir_port}}}"));
+        let mut command = Command::new(program);
+        command.args(["--concurrency", "1", "--disable-hot-restart"]);
+        Self::run(command, &config, port, app).await
+    }
+
+    /// `config` has a listener on `port`.
+    pub async fn run(mut command: Command, config: &str, port: u16, app: App) -> Self {
+        let (admin_port, folder) = (free_port(), TempDir::new().unwrap());
+        let file = folder.path().join("envoy.yaml");
+        std::fs::write(&file, config).unwrap();
         let admin = format!(
             "admin: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {admin_port}}}}}}}"
         );
-        let mut command = Command::new(program);
-        command.current_dir(&folder).args([
-            "-c",
-            "envoy.yaml",
-            "--concurrency",
-            "1",
-            "--disable-hot-restart",
-            "--config-yaml",
-            &admin,
-        ]);
-        let mut process = Process::start(&mut command);
+        let mut process =
+            Process::start(command.arg("-c").arg(file).args(["--config-yaml", &admin]));
         process.wait_for_output("starting workers").await;
         eventually("Envoy listens", async || {
             std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
@@ -128,7 +128,7 @@ impl Envoy {
             port,
             app,
             admin_port,
-            _process: process,
+            process,
             _folder: folder,
         }
     }

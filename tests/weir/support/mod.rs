@@ -8,6 +8,7 @@ pub mod collector;
 pub mod envoy;
 pub mod etcd;
 pub mod jwt;
+pub mod module;
 pub mod process;
 pub mod provider;
 pub mod proxy;

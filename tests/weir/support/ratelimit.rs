@@ -50,7 +50,7 @@ pub async fn launch(folder: TempDir, mut command: Command, variables: &str) -> W
         &format!("{hosts} GRPC_PORT={grpc} PORT={http} DEBUG_PORT={debug} {variables}"),
     );
     let mut weir = Weir::launch(folder, command, [grpc, http, free_port()]).await;
-    weir.admin_port = debug;
+    weir.operator.admin_port = debug;
     weir
 }
 

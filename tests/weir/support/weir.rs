@@ -1,6 +1,7 @@
 //! The real binary, and a client built from Envoy's own protos.
 
 use std::fs;
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
@@ -26,12 +27,25 @@ pub const OVER_LIMIT: i32 = 2;
 
 pub struct Weir {
     pub process: Process,
-    pub folder: TempDir,
     pub grpc_port: u16,
+    pub channel: Channel,
+    pub operator: Operator,
+    command: Command,
+}
+
+/// What an operator has of a running Weir, be it a sidecar or a module.
+pub struct Operator {
+    pub folder: TempDir,
     pub http_port: u16,
     pub admin_port: u16,
-    pub channel: Channel,
-    command: Command,
+}
+
+impl Deref for Weir {
+    type Target = Operator;
+
+    fn deref(&self) -> &Operator {
+        &self.operator
+    }
 }
 
 pub fn command() -> Command {
@@ -214,10 +228,12 @@ impl Weir {
         process.wait_for_output("serving").await;
         Self {
             process,
-            folder,
             grpc_port,
-            http_port,
-            admin_port,
+            operator: Operator {
+                folder,
+                http_port,
+                admin_port,
+            },
             channel: channel(loopback(grpc_port), None),
             command,
         }
@@ -226,10 +242,6 @@ impl Weir {
     pub async fn start_again(&mut self) {
         self.process = Process::start(&mut self.command);
         self.process.wait_for_output("serving").await;
-    }
-
-    pub fn path(&self, path: &str) -> PathBuf {
-        self.folder.path().join(path)
     }
 
     pub fn client(&self) -> RateLimitServiceClient<Channel> {
@@ -250,6 +262,12 @@ impl Weir {
             .current_limit
             .as_ref()
             .map(|limit| limit.requests_per_unit)
+    }
+}
+
+impl Operator {
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {
