@@ -11,6 +11,8 @@ mod throttle;
 
 mod sharded;
 
+mod cork;
+
 mod model;
 
 mod algorithm;

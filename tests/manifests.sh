@@ -82,6 +82,24 @@ same "Weir's socket" \
   "$(pick Deployment '.spec.template.spec.initContainers[0].env[] | select(.name == "WEIR_GRPC").value' <"$work/sidecar.yaml")" \
   "unix:$(yq '.. | select(has("pipe")).pipe.path' "$work/envoy.yaml")"
 
+echo "The module's pod"
+kustomize build deploy/module >"$work/module.yaml"
+pick ConfigMap '.data."envoy.yaml" | select(.)' <"$work/module.yaml" >"$work/envoy.yaml"
+WEIR_RULES=deploy/module/rules.yaml loads_in_oldest "$work/envoy.yaml"
+"$WEIR" check --strict - --envoy - <"$work/module.yaml"
+same "the containers" "$(pick Deployment '.spec.template.spec.initContainers[].name' <"$work/module.yaml")" envoy
+same "the mounts" \
+  "$(pick Deployment '.spec.template.spec.initContainers[0].volumeMounts[].name' <"$work/module.yaml" | sort)" \
+  "$(pick Deployment '.spec.template.spec.volumes[].name' <"$work/module.yaml" | sort)"
+
+echo "Envoy Gateway's policy, as the text that it gives to the module"
+kustomize build deploy/envoy-gateway >"$work/envoy-gateway.yaml"
+"$WEIR" check --strict - <"$work/envoy-gateway.yaml"
+POLICY=$(pick EnvoyExtensionPolicy '.spec.dynamicModule[0].config | to_json' <"$work/envoy-gateway.yaml") yq '
+  (.. | select(has("filter_config")).filter_config) = {"@type": "type.googleapis.com/google.protobuf.StringValue", "value": strenv(POLICY)}
+' deploy/module/envoy.yaml >"$work/envoy.yaml"
+WEIR_RULES=deploy/envoy-gateway/rules.yaml envoy-1.38 --mode validate --log-level error --config-path "$work/envoy.yaml"
+
 echo "The chart"
 chart >"$work/least.yaml"
 chart --values deploy/helm/ci/every-option.yaml >"$work/most.yaml"
@@ -114,13 +132,13 @@ diff <(pick Deployment . <"$work/sidecar.yaml") <(kustomize build "$work/edited"
   fail "an edit to the rules replaces the sidecar's pods"
 diff <(pick Deployment . <"$work/least.yaml") <(chart --set-file rules="$work/edited/rules.yaml" | pick Deployment .) ||
   fail "an edit to the rules replaces the chart's pods"
-if grep -E 'subPath(Expr)?"?:' "$work"/{sidecar,least,most}.yaml; then
+if grep -E 'subPath(Expr)?"?:' "$work"/{sidecar,module,envoy-gateway,least,most}.yaml; then
   fail "a file mounted by subPath is never updated"
 fi
 
 echo "Weir knows every variable that the manifests set"
 help=$("$WEIR" serve --help)
-variables=$(grep -ohE 'WEIR_[A-Z_]+' "$work"/{sidecar,most}.yaml)
+variables=$(grep -ohE 'WEIR_[A-Z_]+' "$work"/{sidecar,module,envoy-gateway,most}.yaml)
 for variable in $variables; do
   grep -qw "$variable" <<<"$help" || fail "Weir has no setting $variable"
 done

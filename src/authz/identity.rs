@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use bytes::Bytes;
 use envoy_types::pb::google::protobuf::Struct;
 use envoy_types::pb::google::protobuf::value::Kind;
@@ -12,7 +10,7 @@ const AUTHORIZATION: Bytes = Bytes::from_static(b"authorization");
 
 #[derive(Debug, PartialEq)]
 pub enum Caller {
-    Known(Arc<Identity>),
+    Known(Identity),
     Anonymous,
     /// A CORS preflight, where anonymous callers are refused.
     Preflight,
@@ -68,12 +66,9 @@ pub(super) fn identify(request: &HttpRequest, authz: &Authz) -> (Caller, Vec<Byt
     )
 }
 
-fn identity_in_headers(request: &HttpRequest) -> Arc<Identity> {
-    Arc::new(Identity {
-        key_id: None,
-        account: Bytes::copy_from_slice(request.account),
-        plan: (!request.plan.is_empty()).then(|| Bytes::copy_from_slice(request.plan)),
-    })
+fn identity_in_headers(request: &HttpRequest) -> Identity {
+    let plan = Some(request.plan).filter(|plan| !plan.is_empty());
+    Identity::new(request.account, plan, None)
 }
 
 fn verified_claims<'a>(request: &HttpRequest<'a>, names: &JwtClaims) -> Option<&'a Struct> {
@@ -91,13 +86,13 @@ fn inner<'a>(outer: &'a Struct, name: &str) -> Option<&'a Struct> {
     }
 }
 
-fn identity_in(claims: &Struct, names: &JwtClaims) -> Option<Arc<Identity>> {
+fn identity_in(claims: &Struct, names: &JwtClaims) -> Option<Identity> {
     let plan = names.plan.as_ref().and_then(|name| claim(claims, name));
-    Some(Arc::new(Identity {
-        key_id: None,
-        account: claim(claims, &names.account)?,
-        plan,
-    }))
+    Some(Identity::new(
+        &claim(claims, &names.account)?,
+        plan.as_deref(),
+        None,
+    ))
 }
 
 /// `org.id` is the claim of that name or, failing that, `id` within `org`.

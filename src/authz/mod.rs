@@ -215,10 +215,14 @@ impl<'a> HttpRequest<'a> {
             (Source::Context, _) => {
                 first(&self.context, &attribute.key).map(Bytes::copy_from_slice)
             }
-            (Source::KeyId, Caller::Known(identity)) => identity.key_id.clone(),
-            (Source::Account, Caller::Known(identity)) => Some(identity.account.clone()),
+            (Source::KeyId, Caller::Known(identity)) => {
+                identity.key_id().map(Bytes::copy_from_slice)
+            }
+            (Source::Account, Caller::Known(identity)) => {
+                Some(Bytes::copy_from_slice(identity.account()))
+            }
             (Source::Plan, Caller::Known(identity)) => {
-                Some(identity.plan.clone().unwrap_or_default())
+                Some(Bytes::copy_from_slice(identity.plan().unwrap_or_default()))
             }
             // So that leaving out the key is no way round a limit for each account.
             (Source::Account, Caller::Anonymous) => Some(

@@ -123,9 +123,9 @@ fn explain_request(
     let caller = match &authz.caller {
         Caller::Known(identity) => {
             let facts = [
-                ("account", Some(&identity.account)),
-                ("plan", identity.plan.as_ref()),
-                ("key", identity.key_id.as_ref()),
+                ("account", Some(identity.account())),
+                ("plan", identity.plan()),
+                ("key", identity.key_id()),
             ];
             facts
                 .iter()

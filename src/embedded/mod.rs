@@ -18,6 +18,7 @@ pub use self::settings::Settings;
 pub use self::worker::{HeldLease, Outcome, Task};
 pub use crate::authz::HttpRequest;
 pub use crate::background::spawn_thread;
+pub use crate::cork::Cork;
 pub use crate::model::StreamEnd;
 pub use crate::server::{Header, Headers, HttpAction, HttpAnswer, HttpRefusal};
 

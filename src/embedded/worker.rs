@@ -16,10 +16,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::authz::HttpRequest;
-use crate::background;
 use crate::limiter::Limiter;
 use crate::model::{Decision, Lease, Origin, Request, StreamEnd};
 use crate::server::{AnswerStyle, HttpAnswer};
+use crate::{background, cork};
 
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -123,8 +123,9 @@ impl Worker {
     }
 
     fn leave_behind(&self, work: impl Future<Output: Send> + Send + 'static) {
-        self.left_behind
-            .spawn_on(async { drop(work.await) }, &self.runtime);
+        let work = self.left_behind.track_future(async { drop(work.await) });
+        let runtime = self.runtime.clone();
+        cork::wake(move || drop(runtime.spawn(work)));
     }
 }
 

@@ -7,7 +7,9 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::format;
-use super::{Defaults, Domain, EntryShape, Location, Problem, Rule, nearest, parse_network};
+use super::{
+    Defaults, Domain, EntryShape, Identity, Location, Problem, Rule, nearest, parse_network,
+};
 use crate::yaml::{Field, Report};
 
 /// An anonymous caller's plan, and the start of its account.
@@ -17,7 +19,7 @@ pub const ANONYMOUS_NAME: &str = "anonymous";
 pub struct Authz {
     pub settings: Arc<AuthzSettings>,
     /// By the SHA-256 of the key.
-    pub keys: HashMap<[u8; 32], Arc<Identity>>,
+    pub keys: HashMap<[u8; 32], Identity>,
     /// Its descriptors can reach a limit that holds something until the stream ends.
     pub takes_leases: bool,
 }
@@ -39,13 +41,6 @@ pub struct JwtClaims {
     pub payload_in_metadata: String,
     pub account: String,
     pub plan: Option<String>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Identity {
-    pub key_id: Option<Bytes>,
-    pub account: Bytes,
-    pub plan: Option<Bytes>,
 }
 
 /// One entry of a descriptor.
@@ -82,7 +77,7 @@ const ATTRIBUTES: [(&str, Source); 7] = [
 #[derive(Debug)]
 pub(super) struct AuthzPart {
     settings: Option<Arc<AuthzSettings>>,
-    keys: Vec<(Location, [u8; 32], Arc<Identity>)>,
+    keys: Vec<(Location, [u8; 32], Identity)>,
 }
 
 fn uses(attributes: &[Attribute], source: Source) -> bool {
@@ -226,8 +221,8 @@ impl AuthzPart {
             let mut owners = HashMap::default();
             for (location, _, identity) in parts.clone().flat_map(|part| &part.keys) {
                 if owners
-                    .insert(&identity.key_id, &identity.account)
-                    .is_some_and(|other| *other != identity.account)
+                    .insert(identity.key_id(), identity.account())
+                    .is_some_and(|other| other != identity.account())
                 {
                     complain(location, "another account has a key with this `id`, and they would share a counter: use [account, key_id]".into());
                 }
@@ -245,7 +240,7 @@ fn check_key(
     key: &format::ApiKey,
     line: u32,
     report: &Report,
-) -> Option<(Location, [u8; 32], Arc<Identity>)> {
+) -> Option<(Location, [u8; 32], Identity)> {
     let digits = report.need(&key.sha256, "key", "sha256");
     let account = report.need(&key.account, "key", "account");
     let mut hash = [0; 32];
@@ -258,15 +253,9 @@ fn check_key(
         .id
         .value
         .map_or_else(|| hex::encode(&hash[..6]), String::from);
-    let (account, plan) = (*account?, key.plan.value);
-    // In one allocation, since among many keys each is a cache miss.
-    let mut texts = Bytes::from([&id, account, plan.unwrap_or_default()].concat());
-    let identity = Identity {
-        key_id: Some(texts.split_to(id.len())),
-        account: texts.split_to(account.len()),
-        plan: plan.map(|_| texts),
-    };
-    Some((report.location(line), hash, Arc::new(identity)))
+    let plan = key.plan.value.map(str::as_bytes);
+    let identity = Identity::new(account?.as_bytes(), plan, Some(id.as_bytes()));
+    Some((report.location(line), hash, identity))
 }
 
 fn check_settings(

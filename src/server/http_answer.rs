@@ -94,7 +94,7 @@ fn refuse(refusal: &Refusal, headers: &mut Headers, style: &AnswerStyle) -> Http
 
 fn forward(authz: AuthzRequest) -> HttpAction {
     let (account, plan) = match &authz.caller {
-        Caller::Known(identity) => (Some(&identity.account), identity.plan.as_ref()),
+        Caller::Known(identity) => (Some(identity.account()), identity.plan()),
         _ => (None, None),
     };
     let (mut set, mut remove) = (Headers::new(), authz.hidden_headers);

@@ -20,6 +20,9 @@ pub struct Options {
     /// Each carries one request at a time
     #[arg(long, default_value_t = 32, value_parser = at_least(1))]
     connections: usize,
+    /// How many different users call
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    keys: u32,
     /// Of each request
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=5))]
     descriptors: u8,
@@ -61,6 +64,7 @@ impl Options {
     fn traffic(&self) -> Traffic {
         Traffic {
             api: Api::Page,
+            keys: self.keys,
             connections: self.connections,
             descriptors: self.descriptors.into(),
             ..Traffic::default()

@@ -40,11 +40,11 @@ struct EnvoyBinaries {
     /// The Envoy binary
     #[arg(long, value_name = "PATH", default_value = "envoy")]
     envoy: PathBuf,
-    /// The module, from `cargo build --release -p weir-envoy`
+    /// The module, from `cargo build --profile dist -p weir-envoy`
     #[arg(
         long,
         value_name = "PATH",
-        default_value = "target/release/libweir_envoy.so"
+        default_value = "target/dist/libweir_envoy.so"
     )]
     library: PathBuf,
 }

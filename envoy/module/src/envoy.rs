@@ -241,8 +241,8 @@ impl Stream<'_> {
 
 impl Scheduler {
     pub fn commit(&self, event: u64) {
-        // SAFETY: it has not been deleted. Its worker still runs, since `Resume` deletes it when the
-        // stream ends, which is before any worker does.
+        // SAFETY: it has not been deleted. Its worker still runs, since none is kept past the end of
+        // its stream, and streams end before workers do.
         unsafe { http_filter_scheduler_commit(self.0, event) }
     }
 }

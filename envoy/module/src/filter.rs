@@ -3,18 +3,19 @@
 use std::task::{Poll, Waker};
 
 use weir::embedded::{
-    Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, Outcome, StreamEnd, Task,
+    Cork, Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, Outcome, StreamEnd, Task,
 };
 
 use crate::config::{FilterConfig, RouteConfig};
 use crate::envoy::{self, Stream};
 use crate::metadata;
 use crate::reply::Reply;
-use crate::wake::Resume;
+use crate::wake::{self, Resume};
 
 pub struct Filter<'config> {
     config: &'config FilterConfig,
     state: State,
+    cork: Option<Cork>,
 }
 
 enum State {
@@ -37,12 +38,28 @@ pub enum Step {
 
 impl<'config> Filter<'config> {
     pub fn new(config: &'config FilterConfig) -> Self {
-        let state = State::New;
-        Self { config, state }
+        Self {
+            config,
+            state: State::New,
+            cork: None,
+        }
     }
 
     /// For the request's headers, and for each wake-up after them.
     pub fn advance(&mut self, stream: &mut Stream, route: Option<&RouteConfig>) -> Step {
+        let cork = Cork::new();
+        let step = self.poll(stream, route);
+        if let Some(cork) = cork {
+            self.cork = wake::keep_until_end_of_turn(cork, stream);
+        }
+        step
+    }
+
+    pub fn end_turn(&mut self) {
+        self.cork = None;
+    }
+
+    fn poll(&mut self, stream: &mut Stream, route: Option<&RouteConfig>) -> Step {
         let (mut task, mut resume) = match std::mem::replace(&mut self.state, State::Over) {
             State::New => (self.ask(stream, route), None),
             State::Waiting(resume, task) => (task, Some(resume)),

@@ -13,6 +13,7 @@ use crate::config::{FilterConfig, RouteConfig};
 use crate::envoy::{self, Buffer, Stream};
 use crate::filter::{Filter, Step};
 use crate::reply::Reply;
+use crate::wake::END_OF_TURN;
 
 const CONTINUE: u32 = 0;
 /// With `StopIteration`, a request's body would take it on to the app.
@@ -73,7 +74,12 @@ hooks! {
         }
     }
 
-    fn http_filter_scheduled(stream: Stream, filter: *mut Filter, _: u64) {
+    fn http_filter_scheduled(stream: Stream, filter: *mut Filter, event: u64) {
+        if event == END_OF_TURN {
+            // SAFETY: no other hook of this stream is running, and this calls nothing in Envoy.
+            guard(|| unsafe { &mut *filter }.end_turn());
+            return;
+        }
         // SAFETY: it is this stream's filter.
         if let Some(stream) = unsafe { advance(stream, filter) } {
             // SAFETY: no reference to the filter is left.

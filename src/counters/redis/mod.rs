@@ -15,6 +15,7 @@ mod latency;
 mod log;
 mod queue;
 mod reply;
+mod script;
 mod server;
 mod survey;
 mod topology;

@@ -3,7 +3,7 @@
 use bytes::Buf;
 use redis::Value;
 
-use super::wire::WIDE;
+use super::wire::{WIDE, stamp_width};
 use crate::algorithm::{Credit, Hit, level_as_hit};
 use crate::model::{Algorithm, Charge, Check, Limit, Millis, Reading, Standing};
 
@@ -132,13 +132,6 @@ fn snapshot(mut head: &[u8], value: &[u8], limit: &Limit, now: Millis) -> Option
         credit,
         blocked_until,
     })
-}
-
-/// As few bytes as span the window.
-fn stamp_width(limit: &Limit) -> usize {
-    (2..WIDE)
-        .find(|width| 1 << (8 * width) >= limit.window.millis())
-        .unwrap_or(WIDE)
 }
 
 /// A stamp is the low bytes of a time that is not after `latest`.

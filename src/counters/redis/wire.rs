@@ -1,29 +1,13 @@
-//! The script, its keys, and the bytes that are sent to it. `lua/batch.lua` is the other end.
-
-use std::sync::LazyLock;
+//! The script's keys, and the bytes that are sent to it. `lua/batch.lua` is the other end.
 
 use bytes::BufMut;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
-use redis::{Cmd, Script};
+use redis::Cmd;
 
 use super::batch::{Job, Shows};
-use super::{Redis, RedisSettings};
+use super::{Redis, RedisSettings, script};
 use crate::model::{Action, Charging, CounterKey, Limit, MAX_COST, Role};
-
-const SCRIPT: &str = concat!(
-    include_str!("lua/clock.lua"),
-    include_str!("lua/prelude.lua"),
-    include_str!("lua/sliding_window.lua"),
-    include_str!("lua/fixed_window.lua"),
-    include_str!("lua/bucket.lua"),
-    include_str!("lua/concurrency.lua"),
-    include_str!("lua/stored.lua"),
-    include_str!("lua/credit.lua"),
-    include_str!("lua/counter.lua"),
-    include_str!("lua/batch.lua"),
-);
-static SCRIPT_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SCRIPT).get_hash().to_owned());
 
 /// Counters are spread over this many hash tags. More would spread a cluster's load more evenly,
 /// but a script takes one tag, so they would cut a batch into more scripts.
@@ -165,8 +149,8 @@ pub fn command(redis: &Redis, form: Form, jobs: &[Job]) -> Cmd {
         64 + keys.len() * (settings.prefix.len() + 30) + input.len(),
     );
     match form {
-        Form::Hash => command.arg("EVALSHA").arg(&*SCRIPT_HASH),
-        Form::Full => command.arg("EVAL").arg(SCRIPT),
+        Form::Hash => command.arg("EVALSHA").arg(&*script::HASH),
+        Form::Full => command.arg("EVAL").arg(&*script::TEXT),
     };
     command.arg(keys.len());
     let mut name = Vec::new();
@@ -180,8 +164,19 @@ pub fn command(redis: &Redis, form: Form, jobs: &[Job]) -> Cmd {
     command
 }
 
+/// Of the time in an entry of a log: as few bytes as span the window.
+pub fn stamp_width(limit: &Limit) -> usize {
+    (2..WIDE)
+        .find(|width| 1 << (8 * width) >= limit.window.millis())
+        .unwrap_or(WIDE)
+}
+
 fn put_limit(input: &mut Vec<u8>, limit: &Limit, redis: &Redis) {
-    input.put_slice(&[limit.algorithm.code(), limit.is_calendar_quota().into()]);
+    input.put_slice(&[
+        limit.algorithm.code(),
+        limit.is_calendar_quota().into(),
+        stamp_width(limit) as u8,
+    ]);
     input.put_f64_le(limit.amount as f64);
     input.put_f64_le(limit.capacity() as f64);
     input.put_uint_le(limit.window.millis(), WIDE);

@@ -1,36 +1,41 @@
 -- Decides a batch of calls in order. wire.rs writes ARGV[1] and reads the reply.
 -- Redis has no rollback, so nothing is written until everything is decided.
 
-local LIMIT = '<BBddI6I6I4I6' -- algorithm, whether bounds follow, amount, capacity, window, max_delay, after, block
+-- algorithm, whether bounds follow, the bytes of a stamp, amount, capacity, window, max_delay, after, block
+local LIMIT = '<BBBddI6I6I4I6'
 local ORDER = '<HBBBBdI6' -- limit, action, role, ending, when to show the counter, cost, detail: what many checks share
 local SHOWN = '<HdI6I6HI6I4I4I4' -- check, level, time, credit, calls, blocked until, fresh, the log's first and last byte
 local CHECK, CHECK_SIZE = 'HHd', 12 -- key, order, operand
-local MAKERS = {false, make_fixed_window, make_bucket, make_bucket, make_concurrency}
-local TOKEN_BUCKET, LEAKY_BUCKET, CONCURRENCY = 3, 4, 5
+local SLIDING_WINDOW, FIXED_WINDOW, TOKEN_BUCKET, LEAKY_BUCKET, CONCURRENCY = 1, 2, 3, 4, 5
 local ENFORCED, QUOTA = 0, 1
 local ENDS_CALL, ENDS_DENIED_CALL = 1, 2
 local CREATED, IN_USE, ALWAYS = 16, 64, 2
 
 local input = ARGV[1]
 local limit_count, order_count, offset = unpack('<HH', input)
-local algorithms, limits, orders = {sliding_window}, {}, {}
+local limits, orders, algorithms = {}, {}, nil
 for index = 1, limit_count do
-  local code, has_bounds, amount, capacity, window, max_delay, after, block, bounds
-  code, has_bounds, amount, capacity, window, max_delay, after, block, offset = unpack(LIMIT, input, offset)
+  local code, has_bounds, width, amount, capacity, window, max_delay, after, block, bounds
+  code, has_bounds, width, amount, capacity, window, max_delay, after, block, offset = unpack(LIMIT, input, offset)
   if has_bounds == 1 then
     bounds = {unpack('<I6I6I6I6', input, offset)}
     offset = bounds[5]
   end
-  algorithms[code] = algorithms[code] or MAKERS[code]()
-  local entry, entry_size, cycle = entry_layout(window)
+  local algorithm = sliding_window
+  if code ~= SLIDING_WINDOW then
+    local make = code == FIXED_WINDOW and make_fixed_window or code == CONCURRENCY and make_concurrency or make_bucket
+    algorithms = algorithms or {}
+    algorithm = algorithms[make] or make()
+    algorithms[make] = algorithm
+  end
+  local entry = '<I' .. string.char(48 + width) .. 'I4'
+  -- Sixteen fields, which is as many as fit without doubling the table.
   limits[index] = {
-    algorithm = algorithms[code], leaky = code == LEAKY_BUCKET, bounds = bounds, amount = amount, capacity = capacity,
+    code = code, algorithm = algorithm, bounds = bounds, amount = amount, capacity = capacity,
     window = window, max_delay = max_delay, after = after, block = block,
-    grain = ceil(window / 64), expiry_step = min(ceil(window / 4), 60000),
-    entry = entry, entry_size = entry_size, cycle = cycle, patch = entry .. TRAILER,
-    -- A counter is in use past a 64th of its limit. A bucket drains, so it goes by its running total.
-    bucket = code == TOKEN_BUCKET or code == LEAKY_BUCKET, little = capacity / 64, ample = capacity * 63 / 64,
-    log_step = code == CONCURRENCY and LEASE_SIZE or entry_size,
+    grain = (window + -window % 64) / 64, expiry_step = window < 240000 and (window + -window % 4) / 4 or 60000,
+    entry = entry, entry_size = width + 4, cycle = 256 ^ width, patch = entry .. TRAILER,
+    log_step = code == CONCURRENCY and LEASE_SIZE or width + 4,
   }
 end
 for index = 1, order_count do
@@ -45,50 +50,50 @@ local check_count = (#input + 1 - offset) / CHECK_SIZE
 local numbers = {unpack('<' .. string.rep(CHECK, check_count), input, offset)}
 
 local stored = redis.call('MGET', _G.unpack(KEYS))
-local counters, limit_of, absent, damaged = {}, {}, {}, 0
-
-local function load(key, limit)
-  local raw = stored[key]
-  local counter = raw and decode(raw, limit)
-  if not counter then
-    counter = new_tally(0, 0, '', 1, 0)
-    if raw then
-      damaged, changed[counter] = damaged + 1, true
-    else
-      absent[#absent + 1] = KEYS[key]
-    end
-  end
-  limit.algorithm.advance(counter, limit)
-  counters[key], limit_of[key] = counter, limit
-  return counter
-end
+local counters, limit_of, damaged = {}, {}, 0
 
 -- For each key that is worth remembering, its last check.
 local shown_after = {}
-local standings, waits, first = {}, {}, 1
+-- For each check of the present call: its order, standing and wait.
+local assessed, first = {}, 1
 local admitted, has_quota, quota_left = true, false, false
 for check = 1, 3 * check_count, 3 do
   local key, order = numbers[check], orders[numbers[check + 1]]
-  local standing, wait = assess(counters[key] or load(key, order.limit), order)
-  standings[check - first], waits[check - first] = standing, wait
-  if order.role == ENFORCED then
+  local counter, limit = counters[key], order.limit
+  if not counter then
+    local raw = stored[key]
+    counter = raw and decode(raw, limit)
+    if not counter then
+      counter = new_tally(0, 0, '', 1, 0)
+      if raw then damaged, changed[counter] = damaged + 1, true end
+    end
+    limit.algorithm.advance(counter, limit)
+    counters[key], limit_of[key] = counter, limit
+  end
+  local standing, wait = assess(counter, order)
+  local role, ending = order.role, order.ending
+  if role == ENFORCED then
     admitted = admitted and standing == FITS
-  elseif order.role == QUOTA then
+  elseif role == QUOTA then
     has_quota, quota_left = true, quota_left or standing == FITS
   end
-  if order.ending >= ENDS_CALL then
-    admitted = admitted and order.ending ~= ENDS_DENIED_CALL and (quota_left or not has_quota)
+  local place = check - first
+  assessed[place + 1], assessed[place + 2], assessed[place + 3] = order, standing, wait
+  if ending >= ENDS_CALL then
+    admitted = admitted and ending ~= ENDS_DENIED_CALL and (quota_left or not has_quota)
     for at = first, check, 3 do
-      key, order = numbers[at], orders[numbers[at + 1]]
-      local counter, limit = counters[key], order.limit
+      key, place = numbers[at], at - first
+      counter, order = counters[key], assessed[place + 1]
+      limit = order.limit
       local flags, remaining, reset, final_wait =
-        settle(counter, order, numbers[at + 2], standings[at - first], waits[at - first], admitted)
-      if not stored[key] and order.action <= RECORD and changed[counter] then
-        stored[key], flags = true, flags + CREATED
+        settle(counter, order, numbers[at + 2], assessed[place + 2], assessed[place + 3], admitted)
+      if stored[key] == false and order.action <= RECORD and changed[counter] then
+        stored[key], flags = nil, flags + CREATED
       end
-      local in_use = remaining < limit.ample
-      if limit.bucket then in_use = counter.fresh > limit.little end
-      if in_use or counter.marks or order.shows == ALWAYS then
+      -- A counter is in use past a 64th of its limit. A bucket drains, so it goes by its running total.
+      local code, capacity = limit.code, limit.capacity
+      local used = (code == TOKEN_BUCKET or code == LEAKY_BUCKET) and counter.fresh or capacity - remaining
+      if used > capacity / 64 or counter.marks or order.shows == ALWAYS then
         flags = flags + IN_USE
         if order.shows > 0 or remaining == 0 or counter.marks then shown_after[key] = at end
       end
@@ -99,13 +104,13 @@ for check = 1, 3 * check_count, 3 do
   end
 end
 
--- MGET takes a key of another type for an absent one. SET will overwrite it.
-if #absent > 0 then damaged = damaged + redis.call('EXISTS', _G.unpack(absent)) end
-
-local reply = {pack('<' .. string.rep('d', 2 + 3 * check_count), now, damaged, _G.unpack(numbers, 1, 3 * check_count))}
-for key = 1, #counters do
-  if changed[counters[key]] then save(KEYS[key], counters[key], limit_of[key]) end
+local names = KEYS
+for key = 1, #names do
+  local counter = counters[key]
+  -- MGET takes a key of another type for an absent one.
+  if changed[counter] and save(names[key], counter, limit_of[key], not stored[key]) then damaged = damaged + 1 end
 end
+local reply = {pack('<dd' .. string.rep('ddd', check_count), now, damaged, _G.unpack(numbers, 1, 3 * check_count))}
 for key, check in pairs(shown_after) do
   local counter = counters[key]
   local marks = counter.marks

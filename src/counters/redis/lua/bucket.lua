@@ -4,6 +4,7 @@
 
 local function make_bucket()
   local bucket = {}
+  local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
   local MAX_DELAY = 60000
 
   local function ceiling(limit, queue)
@@ -12,7 +13,7 @@ local function make_bucket()
 
   function bucket.advance(tally, limit)
     local level = tally.level - max(now - tally.time, 0) * limit.amount
-    local most = ceiling(limit, limit.leaky and MAX_DELAY or 0)
+    local most = ceiling(limit, limit.code == LEAKY_BUCKET and MAX_DELAY or 0)
     if tally.time > now or level > most then changed[tally] = true end
     tally.level, tally.time = min(max(level, 0), most), now
     if tally.from <= tally.to then
@@ -25,7 +26,7 @@ local function make_bucket()
   end
 
   function bucket.wait(tally, limit, cost)
-    local excess = tally.level - (limit.leaky and 0 or (limit.capacity - cost) * limit.window)
+    local excess = tally.level - (limit.code == LEAKY_BUCKET and 0 or (limit.capacity - cost) * limit.window)
     return excess > 0 and ceil(excess / limit.amount) or 0
   end
 
@@ -42,7 +43,7 @@ local function make_bucket()
   end
 
   function bucket.remaining(tally, limit)
-    local room = limit.leaky and limit.max_delay * limit.amount + limit.window or limit.capacity * limit.window
+    local room = limit.code == LEAKY_BUCKET and limit.max_delay * limit.amount + limit.window or limit.capacity * limit.window
     return min(floor((room - tally.level) / limit.window), limit.capacity)
   end
 

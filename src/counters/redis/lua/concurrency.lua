@@ -4,6 +4,7 @@ local LEASE, LEASE_SIZE = '<I6I6', 12
 
 local function make_concurrency()
   local concurrency = {}
+  local min, max = math.min, math.max
 
   function concurrency.advance(tally, limit)
     if tally.time > now then
@@ -12,7 +13,7 @@ local function make_concurrency()
         local at, id = unpack(LEASE, tally.raw, offset)
         log[#log + 1] = pack(LEASE, min(at, now), id)
       end
-      set_log(tally, concat(log))
+      set_log(tally, table.concat(log))
       tally.time, changed[tally] = now, true
     end
     while tally.from <= tally.to do

@@ -3,7 +3,8 @@
 
 local function make_fixed_window()
   local fixed_window = {}
-  local MAX_COST, HALF = 4e15, 2 ^ 32
+  local floor, min, max = math.floor, math.min, math.max
+  local MAX_COST, HALF = 4e15, 4294967296
 
   -- Lua has no calendar, so a quota comes with the bounds of three periods, around Redis's time.
   local function find_period(limit)

@@ -1,13 +1,14 @@
--- wire.rs joins this file and others into the script that counts. Each algorithm is the twin of its namesake
+-- script.rs joins this file and others into the script that counts. Each algorithm is the twin of its namesake
 -- in src/algorithm/, which gives the reasons. Only what is particular to Redis is explained here.
 --
--- A script makes its functions anew for each run, so the less usual algorithms are made on demand.
+-- A script makes its functions anew for each run, which is most of the cost of a small batch. So the less
+-- usual algorithms are made on demand, and so is all of rare/, which `rare()` returns.
 --
 -- A tally is a table: `level` and `time`, and a log that is the bytes `from`..`to` of `raw`.
 -- Redis's clock can step back, so each `advance` treats a time in the future as now.
 
-local pack, unpack, sub, concat = struct.pack, struct.unpack, string.sub, table.concat
-local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+local pack, unpack, sub = struct.pack, struct.unpack, string.sub
+local rare
 
 -- The tallies to write back.
 local changed = {}
@@ -22,3 +23,4 @@ end
 local function set_log(tally, log)
   tally.raw, tally.from, tally.to, tally.expiry_step, tally.oldest = log, 1, #log, false, false
 end
+

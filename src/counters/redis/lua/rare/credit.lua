@@ -1,12 +1,7 @@
 -- A counter's marks keep its credit as `calls`, and as `credit`: their cost or, if that is 0, the
 -- time at which they run out. `credit` is 0 where the counter keeps no account.
 
-local WATCH_TIME, EARLIEST_TIME, DEAREST = 900000, 2 ^ 40, 2 ^ 32
-
-local function marks_of(counter)
-  counter.marks = counter.marks or new_marks(0, 0, 0, 0, 0, '')
-  return counter.marks
-end
+local WATCH_TIME, EARLIEST_TIME, DEAREST = 900000, 1099511627776, 4294967296 -- 15 minutes, 2 ^ 40, 2 ^ 32
 
 local function advance_credit(marks)
   if marks.credit >= EARLIEST_TIME and (marks.credit <= now or marks.calls == 0) then
@@ -53,3 +48,14 @@ local function offer(marks, cost, may_be_report, passed)
   if is_report or passed then admit(marks, cost, 1, may_be_report) end
   return is_report
 end
+function exports.advance_credit(counter)
+  local marks = counter.marks
+  advance_credit(marks)
+  if marks.credit < EARLIEST_TIME and counter.level == 0 then marks.credit, marks.calls = 0, 0 end
+end
+
+-- Whether a call that is not marked is taken for a report.
+function exports.is_report(counter, order, may_be_report, passed)
+  return offer(account(counter, order.limit, order.cost, order.detail), order.cost, may_be_report, passed)
+end
+
