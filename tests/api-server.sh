@@ -25,11 +25,6 @@ stop() {
 }
 trap stop EXIT
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
 # With a time limit, in case this script is killed.
 start() {
   timeout --kill-after 10 300 "$@" &>"$work/$1.log" &

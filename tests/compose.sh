@@ -4,6 +4,8 @@
 # Needs Docker with Compose, curl and jq. `--without-grafana` leaves Grafana out, and says so.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# shellcheck source=tests/servers.sh
+source tests/servers.sh
 
 case $* in
   '') monitors=(prometheus grafana) ;;
@@ -27,11 +29,6 @@ clean_up() {
   rm -rf "$copy"
 }
 trap clean_up EXIT
-
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
 
 # expect TEXT COMMAND...
 expect() {

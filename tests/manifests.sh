@@ -19,11 +19,6 @@ export ENVOY_DYNAMIC_MODULES_SEARCH_PATH=${WEIR%/*}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
 # same WHAT GOT EXPECTED
 same() {
   [[ $2 == "$3" ]] || fail "$1: expected '$3', got '$2'"

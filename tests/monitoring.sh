@@ -15,11 +15,6 @@ monitoring=deploy/monitoring
 tmp=$(mktemp -d)
 trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait; rm -rf "$tmp"' EXIT
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
 # wait_for TEXT LOG
 wait_for() {
   local deadline=$((SECONDS + 60))

@@ -44,6 +44,26 @@ impl Method {
         generator.run(pace, self.warm_up, |_| {})
     }
 
+    /// In turns, as the runs are, so that none's counters run out while another warms up.
+    pub fn warm_up_in_turns(
+        &self,
+        rivals: &mut [(&mut Generator, &Pids)],
+        pace: Pace,
+    ) -> Result<()> {
+        let (end, turn) = (
+            Instant::now() + self.warm_up,
+            self.duration.min(self.warm_up),
+        );
+        loop {
+            for (generator, _) in rivals.iter_mut() {
+                generator.run(pace, turn, |_| {})?;
+            }
+            if Instant::now() >= end {
+                return Ok(());
+            }
+        }
+    }
+
     pub fn warm_median(
         &self,
         generator: &mut Generator,

@@ -46,16 +46,13 @@ impl Trial {
     pub fn run_in_turns(trials: &[(&Self, Program)], method: &Method) -> Result<Vec<Figures>> {
         let started = trials.iter().map(|(trial, program)| trial.start(*program));
         let mut started = started.collect::<Result<Vec<_>>>()?;
-        let (pace, mut before) = (trials[0].0.pace, Vec::new());
-        for each in &mut started {
-            method.warm_up(&mut each.generator, pace)?;
-            before.push(each.totals()?);
-        }
-        let mut loads: Vec<_> = started
-            .iter_mut()
-            .map(|each| (&mut each.generator, &each.pids))
-            .collect();
-        let medians = method.interleaved(&mut loads, pace)?;
+        let pace = trials[0].0.pace;
+        method.warm_up_in_turns(&mut loads(&mut started), pace)?;
+        let before = started
+            .iter()
+            .map(Started::totals)
+            .collect::<Result<Vec<_>>>()?;
+        let medians = method.interleaved(&mut loads(&mut started), pace)?;
         let results = started.iter().zip(before).zip(medians);
         results
             .map(|((each, before), median)| each.figures(before, median))
@@ -130,6 +127,13 @@ impl Started {
             median,
         })
     }
+}
+
+fn loads(started: &mut [Started]) -> Vec<(&mut Generator, &Pids)> {
+    started
+        .iter_mut()
+        .map(|each| (&mut each.generator, &each.pids))
+        .collect()
 }
 
 fn growth(before: Option<u64>, after: Option<u64>) -> Option<u64> {

@@ -15,8 +15,6 @@ spec:
             - {name: WEIR_REDIS, value: "redis://redis:6379"}
             - {name: WEIR_REDIS_PASSWORD_FILE, value: /etc/weir-redis/password}
             - {name: WEIR_LOG_FORMAT, value: json}
-            # The default goes by the node's cores, and one thread talks to Redis for both of Envoy's workers.
-            - {name: WEIR_WORKERS, value: "1"}
             # 51 MB for keys, which count against Envoy's memory limit.
             - {name: WEIR_MAX_COUNTERS, value: "200000"}
           ports:

@@ -3,6 +3,7 @@
 mod address;
 mod host;
 mod identity;
+mod upstream;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,10 +15,6 @@ pub use identity::Caller;
 
 use crate::model::{Descriptor, Entry, Hits};
 use crate::rules::{ANONYMOUS_NAME, Attribute, Authz, Domain, Form, Rules, Source, resolved_path};
-
-/// What the upstream is told of the caller.
-pub const ACCOUNT_HEADER: &str = "x-weir-account";
-pub const PLAN_HEADER: &str = "x-weir-plan";
 
 /// What Envoy tells of a request.
 #[derive(Clone, Debug, Default)]
@@ -38,8 +35,8 @@ pub struct HttpRequest<'a> {
     pub plan: &'a [u8],
     /// The route's, for each of the descriptors.
     pub cost: Option<u64>,
-    /// The front end can give a lease back.
-    pub sees_stream_end: bool,
+    /// The front end has every header, where Envoy may keep some from ext_authz, and sees the stream end.
+    pub is_in_module: bool,
 }
 
 /// A name and a value.
@@ -59,6 +56,8 @@ pub struct AuthzRequest {
     pub descriptors: Vec<Descriptor>,
     /// Those that the upstream must not see: an API key, and what could pass for Weir's own.
     pub hidden_headers: Vec<Bytes>,
+    /// What it is told of the caller.
+    pub added_headers: Vec<(&'static str, String)>,
 }
 
 impl<'a> HttpRequest<'a> {
@@ -69,7 +68,7 @@ impl<'a> HttpRequest<'a> {
     /// The error says why no domain's `authz` applies.
     pub fn to_authz_request(&self, rules: &Rules) -> Result<AuthzRequest, String> {
         let (domain, authz) = self.domain(rules)?;
-        if authz.takes_leases && !self.sees_stream_end {
+        if authz.takes_leases && !self.is_in_module {
             return Err(format!(
                 "the domain {:?} has limits that only the module can release",
                 domain.name
@@ -77,6 +76,7 @@ impl<'a> HttpRequest<'a> {
         }
         let (caller, mut hidden_headers) = identity::identify(self, authz);
         hidden_headers.extend(self.lookalikes_of_identity());
+        let added_headers = self.identity_headers(&caller, &mut hidden_headers);
         let mut descriptors = self.descriptors(domain, authz, &caller);
         // Only a servlet container takes `/a/..;/b` for `/b`. To other apps it is still under `/a`.
         if memchr::memchr(b';', self.path).is_some() && domain.forms.of(b"path") == Form::Path {
@@ -113,6 +113,7 @@ impl<'a> HttpRequest<'a> {
             descriptors,
             caller,
             hidden_headers,
+            added_headers,
         })
     }
 
@@ -137,24 +138,6 @@ impl<'a> HttpRequest<'a> {
             .iter()
             .filter_map(descriptor)
             .collect()
-    }
-
-    /// CGI-style servers take `x_weir_plan` and `x.weir.plan` for `x-weir-plan`.
-    fn lookalikes_of_identity(&self) -> impl Iterator<Item = Bytes> {
-        let is_like = |name: &[u8], own: &str| {
-            let dashed = name.iter().map(|byte| {
-                if matches!(byte, b'_' | b'.') {
-                    b'-'
-                } else {
-                    *byte
-                }
-            });
-            name.len() == own.len() && name != own.as_bytes() && dashed.eq(own.bytes())
-        };
-        let names = self.headers.iter().map(|(name, _)| *name);
-        names
-            .filter(move |name| is_like(name, ACCOUNT_HEADER) || is_like(name, PLAN_HEADER))
-            .map(Bytes::copy_from_slice)
     }
 
     /// A browser sends no credential with one.

@@ -6,8 +6,8 @@ use serde::Serialize;
 use super::offline::RulesOption;
 use super::output::{self, Format};
 use crate::authz::{Caller, HttpRequest, Pair};
-use crate::model::{Descriptor, Entry};
-use crate::rules::{Explanation, Rules, printable};
+use crate::model::{Descriptor, Entry, printable};
+use crate::rules::{Explanation, Rules};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -113,7 +113,7 @@ fn explain_request(
             .into_iter()
             .chain(context)
             .collect(),
-        sees_stream_end: true,
+        is_in_module: true,
         ..HttpRequest::default()
     };
     request.host = request.header(b"host").unwrap_or_default();

@@ -102,7 +102,7 @@ pub fn run() -> ExitCode {
     let cli = Cli::parse_from(&launch.args);
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
         Command::Serve(options) if launch.is_ratelimit => {
-            compat::as_ratelimit(*options, &launch.ignored).and_then(serve::run)
+            compat::as_ratelimit(*options, &launch).and_then(serve::run)
         }
         Command::Serve(options) => serve::run(*options),
         Command::Init(options) => setup::init(&options),

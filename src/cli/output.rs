@@ -8,8 +8,9 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::model::printable;
 use crate::overrides::OverrideSummary;
-use crate::rules::{Explanation, LimitSummary, printable};
+use crate::rules::{Explanation, LimitSummary};
 
 /// Unlike `println!`, it takes a reader that stops early, such as `head`, in its stride.
 pub fn print(text: impl Display) -> anyhow::Result<ExitCode> {

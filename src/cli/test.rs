@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::offline::{self, Offline};
 use super::output::{self, Format, counted};
+use crate::model::printable;
 use crate::offline::timeline::{self, Failure, Suite};
-use crate::rules::{Location, Problem, Rules, printable};
+use crate::rules::{Location, Problem, Rules};
 use crate::source::{RulePath, Selection};
 
 #[derive(clap::Args)]

@@ -9,6 +9,7 @@ use super::client::AdminOptions;
 use super::output::{self, counted, table};
 use crate::counters::BackendStatus;
 use crate::limiter::Top;
+use crate::model::Verdict;
 use crate::server::TopRequest;
 use crate::telemetry::{Denied, Label, Ranked};
 
@@ -77,7 +78,7 @@ fn denials(heading: &str, denials: &[Denied]) -> String {
             rule,
             descriptor,
         } = label.clone();
-        let verdict = (cause.verdict != "over_limit" && !cause.limit.starts_with('('))
+        let verdict = (cause.verdict != Verdict::OverLimit.name() && !cause.limit.starts_with('('))
             .then(|| format!(" ({})", cause.verdict));
         let whose = if cause.is_indirect {
             ", of another descriptor"

@@ -7,8 +7,8 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::heartbeat::ReplicaCounts;
 use super::redis::{Eviction, Redis};
+use super::roster::ReplicaCounts;
 use crate::model::{CounterKey, Limit, Millis, Unit};
 
 /// Which limits a Redis takes.

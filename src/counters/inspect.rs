@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::entry::{Debt, Entry};
-use super::heartbeat::RESET_POLL;
 use super::on_redis::RedisCounters;
 use super::redis::{CheckGroup, Reply, Shown};
+use super::resets::RESET_POLL;
 use crate::model::{Action, Check, Limit, Millis, Reading};
 
 const TIMEOUT: Duration = Duration::from_secs(5);

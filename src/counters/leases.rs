@@ -1,86 +1,110 @@
-//! What returned leases show: whether Envoy sends each back to the replica that granted it, and
-//! how long requests take.
+//! The counters' part in a lease: its id, whether to believe it, and when to settle it.
 
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use crate::model::Millis;
+use bytes::Bytes;
+use smallvec::smallvec;
+use tokio::time::{Instant, sleep};
 
-/// It takes this many of a replica's own leases in a row to outweigh one of another's.
-const STRANGER: i32 = 32;
+use super::on_redis::RedisCounters;
+use super::{Call, Counters, Store};
+use crate::model::{Algorithm, Check, Count, FailurePolicy, Few, Lease};
 
-#[derive(Clone, Copy, Default)]
-pub struct LeaseReturns {
-    /// Above 0 while they come back here.
-    score: i32,
-    pub durations: Option<Durations>,
-}
+/// Beyond its sync interval and the trip, a replica writes what it has admitted within this time.
+const WRITE_LAG: Duration = Duration::from_millis(150);
+/// Past it, a settlement that nobody waits for joins the unsent.
+const LATE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// With no lock. Of two durations that are noted at once, one may be lost, which an average can bear.
-#[derive(Default)]
-pub struct SharedLeaseReturns {
-    score: AtomicI32,
-    has_durations: AtomicBool,
-    shortest: AtomicU32,
-    usual: AtomicU32,
-}
+impl Counters {
+    pub fn new_lease_id(&self) -> u64 {
+        let serial = self.next_lease.fetch_add(1, Relaxed);
+        Lease::new_id(self.settings.replica_id, self.now(), serial)
+    }
 
-impl SharedLeaseReturns {
-    pub fn note(&self, is_own: bool, duration: Option<Millis>) {
-        let scored = |score: i32| {
-            if is_own {
-                (score + 1).min(1)
-            } else {
-                -STRANGER
-            }
-        };
-        self.score.update(Relaxed, Relaxed, scored);
-        if let Some(duration) = duration {
-            let durations = Durations::with(self.get().durations, duration);
-            self.shortest.store(durations.shortest.to_bits(), Relaxed);
-            self.usual.store(durations.usual.to_bits(), Relaxed);
-            self.has_durations.store(true, Relaxed);
+    /// Takes out of a lease whatever may be forged. A replica that has not reached Redis signs
+    /// with a secret of its own, so for another signature, a slot stays if this replica knows its
+    /// key for a concurrency limit with that window. Such a lease settles nothing.
+    pub(crate) fn vet(&self, lease: &mut Lease) {
+        if self.secret().has_signed(lease) {
+            return;
         }
-    }
-
-    pub fn get(&self) -> LeaseReturns {
-        let [shortest, usual] =
-            [&self.shortest, &self.usual].map(|bits| f32::from_bits(bits.load(Relaxed)));
-        LeaseReturns {
-            score: self.score.load(Relaxed),
-            durations: self
-                .has_durations
-                .load(Relaxed)
-                .then_some(Durations { shortest, usual }),
-        }
-    }
-}
-
-impl LeaseReturns {
-    pub fn come_back_here(&self) -> bool {
-        self.score > 0
-    }
-}
-
-/// Of recent requests, in milliseconds.
-#[derive(Clone, Copy)]
-pub struct Durations {
-    pub shortest: f32,
-    pub usual: f32,
-}
-
-impl Durations {
-    pub fn with(known: Option<Self>, duration: Millis) -> Self {
-        let duration = duration as f32;
-        let Some(Self { shortest, usual }) = known else {
-            return Self {
-                shortest: duration,
-                usual: duration,
+        lease.reservations.clear();
+        lease.slots.retain(|(key, window)| {
+            let Store::Redis(redis) = &self.store else {
+                return false;
             };
+            let known = redis.view(*key, |entry| {
+                (entry.limit().algorithm, entry.limit().window)
+            });
+            known == Some((Algorithm::Concurrency, *window))
+        });
+    }
+
+    /// A refund that overtook another replica's charge would find nothing to give back.
+    pub(crate) fn time_until_written(&self, lease: &Lease) -> Option<Duration> {
+        let Store::Redis(redis) = &self.store else {
+            return None;
         };
-        Self {
-            // It creeps up, or one odd request would count for ever.
-            shortest: duration.min(shortest + (duration - shortest) / 256.0),
-            usual: usual + (duration - usual) / 8.0,
+        let is_unconfirmed = lease
+            .reservations
+            .iter()
+            .any(|reservation| reservation.is_unconfirmed);
+        if !is_unconfirmed || Lease::is_from(lease.id, self.settings.replica_id) {
+            return None;
         }
+        let distance = redis.clients.iter().map(|client| client.distance()).max()?;
+        let age = Duration::from_millis(self.now().saturating_sub(lease.granted_at));
+        (self.settings.sync_interval + WRITE_LAG + distance).checked_sub(age)
+    }
+
+    /// For checks that decide nothing.
+    pub(crate) async fn apply(
+        &self,
+        domain: &[u8],
+        checks: &[Check],
+        deadline: Instant,
+    ) -> Few<Count> {
+        match &self.store {
+            Store::Memory(memory) => memory.decide(checks, false),
+            Store::Redis(redis) => redis.apply(domain, checks, deadline).await,
+        }
+    }
+
+    pub(crate) fn apply_later(&self, domain: Bytes, checks: Few<Check>, delay: Duration) {
+        match &self.store {
+            Store::Memory(memory) => drop(memory.decide(&checks, false)),
+            Store::Redis(redis) => {
+                let later = redis.clone();
+                redis.spawn(async move {
+                    sleep(delay).await;
+                    later
+                        .apply(&domain, &checks, Instant::now() + LATE_TIMEOUT)
+                        .await;
+                });
+            }
+        }
+    }
+}
+
+impl RedisCounters {
+    async fn apply(
+        self: &Arc<Self>,
+        domain: &[u8],
+        checks: &[Check],
+        deadline: Instant,
+    ) -> Few<Count> {
+        let policies: &Few<_> = &smallvec![FailurePolicy::Local; checks.len()];
+        self.decide(
+            Call {
+                is_denied: false,
+                domain,
+                checks,
+                policies,
+            },
+            deadline,
+        )
+        .await
     }
 }

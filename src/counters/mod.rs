@@ -3,18 +3,22 @@
 mod backend;
 mod call;
 mod commands;
+mod counter_table;
 mod entry;
 mod heartbeat;
 mod inspect;
+mod lease_returns;
 mod leases;
 mod memory;
+mod messages;
 mod on_redis;
 mod overflow;
-mod questions;
 pub mod redis;
-mod returns;
+mod resets;
+mod roster;
 mod secret;
 mod shard;
+mod sweep;
 mod table;
 mod write_back;
 
@@ -31,13 +35,13 @@ use tokio::time::Instant;
 pub use self::backend::{BackendKind, BackendStatus};
 use self::commands::CommandStore;
 pub use self::commands::{MAX_COMMANDS, MAX_DURATION};
-pub use self::heartbeat::Domains;
+use self::counter_table::CounterTable;
 pub use self::inspect::Inspected;
-use self::memory::CounterTable;
 pub use self::memory::MemoryCounters;
 use self::on_redis::RedisCounters;
 use self::overflow::Overflow;
 use self::redis::RedisSettings;
+pub use self::roster::Domains;
 pub use self::secret::SharedSecret;
 use self::table::{Budget, Evict};
 pub use self::write_back::Backlog;
@@ -145,7 +149,7 @@ impl Counters {
             settings,
             next_lease,
             commands,
-            questions: Semaphore::new(questions::MAX_QUESTIONS),
+            questions: Semaphore::new(messages::MAX_QUESTIONS),
         }
     }
 

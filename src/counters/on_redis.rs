@@ -10,7 +10,7 @@ use tokio_util::task::TaskTracker;
 
 use super::backend::{Backend, backend_for};
 use super::entry::{Due, Entry, Now};
-use super::leases::SharedLeaseReturns;
+use super::lease_returns::SharedLeaseReturns;
 use super::overflow::Overflow;
 use super::redis::{Redis, RedisClient, RedisSettings};
 use super::table::{Evict, Table, Value};
@@ -26,7 +26,7 @@ pub(super) struct RedisCounters {
     /// Writes and late replies that no caller waits for.
     pub tasks: TaskTracker,
     /// Keys to write as soon as the calls at hand have had their turn.
-    pub due_now: Mutex<Vec<Location>>,
+    pub due_now: Mutex<Vec<KeyAt>>,
 }
 
 /// What every thread shares.
@@ -40,20 +40,20 @@ pub(super) struct Replica {
 
 /// Where a counter lives.
 #[derive(Clone, Copy)]
-pub(super) struct Location {
+pub(super) struct KeyAt {
     pub backend: usize,
     pub key: CounterKey,
 }
 
 impl Replica {
-    pub fn locate(&self, key: CounterKey, limit: &Limit) -> Location {
-        Location {
+    pub fn locate(&self, key: CounterKey, limit: &Limit) -> KeyAt {
+        KeyAt {
             backend: backend_for(&self.backends, limit),
             key,
         }
     }
 
-    pub fn replicas_of(&self, at: Location, domain: &[u8]) -> u32 {
+    pub fn replicas_of(&self, at: KeyAt, domain: &[u8]) -> u32 {
         self.backends[at.backend].replicas.load().sharing(domain)
     }
 
@@ -105,7 +105,7 @@ impl RedisCounters {
         self.replica.backends.iter().map(Backend::status).collect()
     }
 
-    pub fn now(&self, at: Location) -> Now {
+    pub fn now(&self, at: KeyAt) -> Now {
         Now {
             local: self.replica.settings.clock.now(),
             server: self.clients[at.backend].server_state(at.key),
@@ -132,7 +132,7 @@ impl RedisCounters {
     /// Applies a transition to the key's entry, if it has one.
     pub fn update<R>(
         self: &Arc<Self>,
-        at: Location,
+        at: KeyAt,
         now: Now,
         transition: impl FnOnce(&mut Entry) -> R,
     ) -> Option<R> {
@@ -175,7 +175,7 @@ impl RedisCounters {
         Ok(result)
     }
 
-    fn arrange_write(self: &Arc<Self>, at: Location, due: Option<Due>) {
+    fn arrange_write(self: &Arc<Self>, at: KeyAt, due: Option<Due>) {
         let backend = &self.replica.backends[at.backend];
         match due {
             None | Some(Due::Never) => {}
@@ -193,7 +193,7 @@ impl RedisCounters {
 
     /// A counter has shrunk. Finds out whether it was reset, or its server has evicted keys. If
     /// Redis does not say, the evidence at hand decides.
-    pub async fn gather_evidence(self: &Arc<Self>, at: Location) {
+    pub async fn gather_evidence(self: &Arc<Self>, at: KeyAt) {
         let server = self.clients[at.backend].check_server(at.key, Instant::now());
         let _ = tokio::join!(server, self.hear_of_resets(at.backend));
     }

@@ -3,7 +3,7 @@
 
 use std::hash::BuildHasher;
 
-use super::memory::CounterTable;
+use super::counter_table::CounterTable;
 use super::table::{Budget, Evict};
 use crate::model::{Action, Algorithm, Charging, Check, Clock, CounterKey, Millis, Reading, Role};
 use crate::throttle::Throttle;

@@ -13,7 +13,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use self::random::{pick, step};
-use super::memory::CounterTable;
+use super::counter_table::CounterTable;
 use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapshot};
 use super::table::{Budget, Evict};
 use crate::algorithm::Counter;

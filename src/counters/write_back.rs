@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::entry::{Entry, Now, Write};
-use super::on_redis::{Location, RedisCounters};
-use super::redis::{CheckGroup, Sent, ServerMap};
+use super::entry::{Entry, Write};
+use super::on_redis::{KeyAt, RedisCounters};
+use super::redis::{CheckGroup, Sent};
 use crate::model::{CounterKey, Lease, Millis};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -17,16 +16,6 @@ const TICK: Duration = Duration::from_millis(100);
 const WAVE: usize = 256;
 /// A distant one gets up to this many times as much, or its round trip would set the pace.
 const MAX_WAVES_AT_ONCE: usize = 16;
-const STEPS_PER_SECOND: u32 = 20;
-/// The sweep goes round in this many steps, unless the table is small.
-const STEPS_PER_SWEEP: usize = 80;
-const LEAST_KEYS_PER_STEP: usize = 1024;
-/// Looks for evicted counters in one step of the sweep. A server that is evicting has trouble enough.
-const EVICTION_LOOKS: usize = 128;
-/// Looks a second at idle keys, to learn of other replicas' hits, refunds and deletions. They
-/// share one script, so that a thousand replicas cost Redis little.
-const IDLE_LOOKS: usize = 16;
-
 /// What Redis is yet to be told of.
 #[derive(Default)]
 pub struct Backlog {
@@ -35,22 +24,16 @@ pub struct Backlog {
     pub lag: Millis,
 }
 
-/// How many more keys the sweep may ask Redis about.
-struct Looks {
-    evicted: usize,
-    idle: usize,
-}
-
 /// A write that is in its server's queue.
 struct Writing {
-    location: Location,
+    location: KeyAt,
     write: Write,
     sent: Sent,
 }
 
 impl RedisCounters {
     /// Queues the key's write now, so that it runs before whatever this thread sends next.
-    pub fn write_ahead(self: &Arc<Self>, at: Location) {
+    pub fn write_ahead(self: &Arc<Self>, at: KeyAt) {
         if let Some(writing) = self.start_write(at) {
             self.spawn(self.clone().finish_write(writing));
         }
@@ -147,7 +130,7 @@ impl RedisCounters {
         while work < size
             && let Some(key) = keys.next()
         {
-            let at = Location { backend, key };
+            let at = KeyAt { backend, key };
             if servers.get(key).is_none() {
                 self.update(at, self.now(at), Entry::postpone);
             } else if let Some(writing) = self.start_write(at) {
@@ -158,7 +141,7 @@ impl RedisCounters {
         wave
     }
 
-    fn start_write(self: &Arc<Self>, at: Location) -> Option<Writing> {
+    fn start_write(self: &Arc<Self>, at: KeyAt) -> Option<Writing> {
         let (replica, now) = (&self.replica, self.now(at));
         // Any other may have been released where this replica could not see.
         let is_surely_held = |lease| {
@@ -198,85 +181,5 @@ impl RedisCounters {
         if let Some(lost @ 1..) = lost {
             metrics::counter!("weir_backlog_dropped_total").increment(lost as u64);
         }
-    }
-
-    /// Drops expired keys, and finds those that a server must be told of. It goes round at once
-    /// when a server comes back or is replaced.
-    async fn keep_sweeping(&self) {
-        let table = &self.replica.table;
-        let mut shards = (0..table.shard_count()).cycle();
-        let mut servers = self.server_maps();
-        let mut steps = (0..STEPS_PER_SECOND).cycle();
-        loop {
-            tokio::time::sleep(Duration::from_secs(1) / STEPS_PER_SECOND).await;
-            let before = std::mem::replace(&mut servers, self.server_maps());
-            let has_news = servers
-                .iter()
-                .zip(&before)
-                .any(|(now, before)| now.has_new_servers(before));
-            let keys = if has_news {
-                usize::MAX
-            } else {
-                (table.len() / STEPS_PER_SWEEP).max(LEAST_KEYS_PER_STEP)
-            };
-            let idle = if steps.next() == Some(0) {
-                IDLE_LOOKS
-            } else {
-                0
-            };
-            let mut looks = Looks {
-                evicted: EVICTION_LOOKS,
-                idle,
-            };
-            let mut swept = 0;
-            for shard in shards.by_ref().take(table.shard_count()) {
-                let visited = self.sweep_shard(shard, &servers, &mut looks);
-                swept += visited;
-                if swept >= keys {
-                    break;
-                }
-                if visited > 64 {
-                    yield_now().await;
-                }
-            }
-        }
-    }
-
-    /// Returns how many keys it visited.
-    fn sweep_shard(&self, shard: usize, servers: &[ServerMap], looks: &mut Looks) -> usize {
-        let replica = &self.replica;
-        let local = replica.settings.clock.now();
-        // Long enough for every key to have its turn.
-        let idle = (replica.table.len() / IDLE_LOOKS + 1) as Millis * 1000;
-        let mut visited = 0;
-        replica
-            .table
-            .lock_shard(shard)
-            .sweep_all(local, |key, entry| {
-                visited += 1;
-                let at = replica.locate(key, entry.limit());
-                let Some(server) = servers[at.backend].get(key) else {
-                    return;
-                };
-                let now = Now { local, server };
-                if looks.evicted > 0 && entry.may_be_evicted(now) {
-                    looks.evicted -= 1;
-                    entry.look_again(now);
-                } else if looks.idle > 0 && entry.is_idle_for(idle, now) {
-                    looks.idle -= 1;
-                    entry.look_again(now);
-                }
-                if entry.take_overdue(now) {
-                    replica.backends[at.backend].due_soon.push(key);
-                }
-            });
-        visited
-    }
-
-    fn server_maps(&self) -> Vec<ServerMap> {
-        self.clients
-            .iter()
-            .map(|client| client.server_map())
-            .collect()
     }
 }

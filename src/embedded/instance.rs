@@ -1,11 +1,11 @@
 //! One Weir's life, on a thread of its own: start, serve, and start again if a part of it dies.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use arc_swap::ArcSwap;
+use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
@@ -13,11 +13,11 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::ports;
-use super::worker::{Outcome, Task, Worker};
+use super::worker::{Task, TaskOutput, Worker, Workers};
 use crate::authz::HttpRequest;
 use crate::background;
 use crate::cli::serve::{Prepared, ServeOptions, Service};
-use crate::server::{Http, HttpAnswer, HttpRefusal, Readiness};
+use crate::server::{Http, Readiness};
 use crate::telemetry::Prometheus;
 use crate::telemetry::logs::{self, Logs};
 use crate::throttle::Throttle;
@@ -40,7 +40,7 @@ pub struct Instance {
     options: ServeOptions,
     prometheus: Prometheus,
     /// None until it has started.
-    workers: ArcSwap<Vec<Arc<Worker>>>,
+    workers: Arc<Workers>,
     is_starting: watch::Sender<bool>,
 }
 
@@ -62,14 +62,14 @@ impl Instance {
             stop: CancellationToken::new(),
             options,
             prometheus: TELEMETRY.wait().1.clone(),
-            workers: ArcSwap::default(),
+            workers: Arc::default(),
             is_starting: watch::Sender::new(true),
         });
         let (report, prepared) = mpsc::channel();
         let supervisor = instance.clone();
         let thread = thread::Builder::new().name("weir".into());
         let thread = thread.spawn(move || supervisor.supervise(&report, panics))?;
-        prepared.recv().context("the start panicked")??;
+        prepared.recv()??;
         Ok((instance, thread))
     }
 
@@ -79,12 +79,11 @@ impl Instance {
         }
         let mut is_starting = self.is_starting.subscribe();
         if !*is_starting.borrow() && self.workers.load().is_empty() {
-            let answer = HttpAnswer::refusal(HttpRefusal::unavailable());
-            return Outcome::Answer(answer, None).into();
+            return Task::unavailable();
         }
         Task::detached(async move {
             let _ = is_starting.wait_for(|is_starting| !is_starting).await;
-            Outcome::AskAgain
+            TaskOutput::AskAgain
         })
     }
 
@@ -93,20 +92,27 @@ impl Instance {
         let mut report = Some(report);
         while !self.stop.is_cancelled() {
             panics.mark_unchanged();
-            let outcome = self.prepare().and_then(|(runtime, prepared)| {
+            let live = || {
+                let (runtime, prepared) = self.prepare()?;
                 report.take().map(|report| report.send(Ok(())));
                 let outcome = runtime.block_on(self.run(prepared, &mut panics));
                 // A name lookup that hangs must not hold up the exit.
                 runtime.shutdown_background();
                 outcome
-            });
-            let Err(error) = outcome else { continue };
-            if let Some(report) = report {
-                return drop(report.send(Err(error)));
+            };
+            let outcome = catch_unwind(AssertUnwindSafe(live))
+                .unwrap_or_else(|_| Err(anyhow!("it panicked")));
+            if let Err(error) = outcome {
+                if let Some(report) = report {
+                    return drop(report.send(Err(error)));
+                }
+                self.workers.store(Arc::default());
+                self.is_starting.send_replace(false);
+                log_failure(&error);
             }
-            self.is_starting.send_replace(false);
-            log_failure(&error);
-            thread::sleep(PAUSE_AFTER_FAILURE);
+            if !self.stop.is_cancelled() {
+                thread::sleep(PAUSE_AFTER_FAILURE);
+            }
         }
     }
 
@@ -130,6 +136,7 @@ impl Instance {
             Worker::start(
                 &service.limiter,
                 self.options.answer_style(),
+                Arc::downgrade(&self.workers),
                 stop_workers.clone(),
             )
         };

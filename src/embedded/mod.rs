@@ -15,12 +15,15 @@ use tokio_util::sync::DropGuard;
 
 use self::instance::Instance;
 pub use self::settings::Settings;
-pub use self::worker::{HeldLease, Outcome, Task};
+pub use self::worker::{HeldLease, Task, TaskOutput};
 pub use crate::authz::HttpRequest;
+/// For the module's tests of a task that dies.
+#[doc(hidden)]
 pub use crate::background::spawn_thread;
 pub use crate::cork::Cork;
 pub use crate::model::StreamEnd;
 pub use crate::server::{Header, Headers, HttpAction, HttpAnswer, HttpRefusal};
+use crate::throttle::Throttle;
 
 /// It stops when the last of its holders lets go.
 pub struct Weir {
@@ -68,6 +71,15 @@ impl Weir {
 
     pub fn decide(&self, request: &HttpRequest) -> Task {
         self.instance.decide(request)
+    }
+
+    /// With 503, for a fault that the host has found.
+    pub fn refuse(reason: &str) -> Task {
+        static REFUSALS: Throttle = Throttle::new();
+        if REFUSALS.is_due() {
+            tracing::error!("refusing requests with 503: {reason}");
+        }
+        Task::unavailable()
     }
 
     /// Before the process exits: waits a few seconds at most, while each tells Redis its last hits.

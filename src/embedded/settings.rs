@@ -1,5 +1,7 @@
 //! The flags of `weir serve`, as the fields of a config.
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Result, anyhow, bail};
 use clap::{Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
@@ -10,12 +12,17 @@ use crate::rules::nearest;
 /// The starts of the names of those that only a gRPC server has a use for.
 const FOR_THE_SIDECAR: [&str; 3] = ["grpc", "drain_", "max_connection_age"];
 
-/// By the names of the flags, with `_` or `-`. Each beats its `WEIR_*` variable.
+/// Beyond it, the connections to Redis cost more than the host's threads lose by sharing one.
+const MAX_WORKERS: usize = 16;
+
+/// By the names of the flags, with `_` for `-`. Each beats its `WEIR_*` variable.
 #[derive(PartialEq)]
 pub struct Settings {
     pub fields: Map<String, Value>,
     /// The host's own fields, for the hint on a misspelling.
     pub other_names: &'static [&'static str],
+    /// How many will ask for decisions.
+    pub host_threads: usize,
 }
 
 impl Settings {
@@ -23,10 +30,9 @@ impl Settings {
         let mut command = ServeOptions::augment_args(Command::new("weir").no_binary_name(true));
         let mut args = Vec::new();
         for (name, value) in &self.fields {
-            let id = name.replace('-', "_");
-            self.check_name(&command, &id)?;
-            command = command.mut_arg(&id, |flag| flag.env(None));
-            let flag = format!("--{}", id.replace('_', "-"));
+            self.check_name(&command, name)?;
+            command = command.mut_arg(name, |flag| flag.env(None));
+            let flag = format!("--{}", name.replace('_', "-"));
             for value in value
                 .as_array()
                 .map_or(std::slice::from_ref(value), Vec::as_slice)
@@ -42,6 +48,8 @@ impl Settings {
         let matches = command.try_get_matches_from(args).map_err(without_usage)?;
         let mut options = ServeOptions::from_arg_matches(&matches)?;
         options.rules.defaults.for_module = true;
+        let one_each = NonZeroUsize::new(self.host_threads.min(MAX_WORKERS));
+        options.process.workers = options.process.workers.or(one_each);
         Ok(options)
     }
 

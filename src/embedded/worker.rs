@@ -1,12 +1,14 @@
 //! A thread that talks to Redis for some of the host's threads. They run each decision themselves,
 //! and it finishes only what they leave behind.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use anyhow::Result;
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::runtime::{Builder, Handle};
@@ -18,19 +20,23 @@ use tokio_util::task::TaskTracker;
 use crate::authz::HttpRequest;
 use crate::limiter::Limiter;
 use crate::model::{Decision, Lease, Origin, Request, StreamEnd};
-use crate::server::{AnswerStyle, HttpAnswer};
+use crate::server::{AnswerStyle, HttpAnswer, HttpRefusal};
 use crate::{background, cork};
 
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub type Workers = ArcSwap<Vec<Arc<Worker>>>;
 
 pub struct Worker {
     limiter: Arc<Limiter>,
     style: AnswerStyle,
     runtime: Handle,
     left_behind: TaskTracker,
+    /// After a new start, this one is not among them.
+    current: Weak<Workers>,
 }
 
-pub enum Outcome {
+pub enum TaskOutput {
     Answer(HttpAnswer, Option<HeldLease>),
     /// Weir was still starting.
     AskAgain,
@@ -38,7 +44,7 @@ pub enum Outcome {
 
 /// A decision on its way. If it is dropped, it runs on elsewhere, and its lease goes back.
 pub struct Task {
-    future: Option<BoxFuture<'static, Outcome>>,
+    future: Option<BoxFuture<'static, TaskOutput>>,
     worker: Option<Arc<Worker>>,
 }
 
@@ -56,6 +62,7 @@ impl Worker {
     pub fn start(
         limiter: &Limiter,
         style: AnswerStyle,
+        current: Weak<Workers>,
         stop: CancellationToken,
     ) -> Result<(Arc<Self>, oneshot::Receiver<()>)> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
@@ -68,6 +75,7 @@ impl Worker {
             style,
             runtime: runtime.handle().clone(),
             left_behind: TaskTracker::new(),
+            current,
         });
         let (finish, finished) = oneshot::channel();
         let own = worker.clone();
@@ -101,7 +109,7 @@ impl Worker {
         }
         let Some(call) = self.limiter.identify(http, request) else {
             let answer = HttpAnswer::new(&Decision::default(), None, &self.style);
-            return Outcome::Answer(answer, None).into();
+            return TaskOutput::Answer(answer, None).into();
         };
         let worker = self.clone();
         let decide = async move {
@@ -114,12 +122,21 @@ impl Worker {
                 domain: call.request.domain,
                 worker,
             });
-            Outcome::Answer(answer, held)
+            TaskOutput::Answer(answer, held)
         };
         Task {
             future: Some(Box::pin(decide)),
             worker: Some(self.clone()),
         }
+    }
+
+    /// The one that has taken its place, if it has stopped.
+    fn successor(&self) -> Option<Arc<Self>> {
+        let current = self
+            .left_behind
+            .is_closed()
+            .then(|| self.current.upgrade())??;
+        Self::for_this_thread(&current.load()).cloned()
     }
 
     fn leave_behind(&self, work: impl Future<Output: Send> + Send + 'static) {
@@ -131,15 +148,19 @@ impl Worker {
 
 impl Task {
     /// For one that needs no runtime, and may be dropped unfinished.
-    pub(super) fn detached(future: impl Future<Output = Outcome> + Send + 'static) -> Self {
+    pub(super) fn detached(future: impl Future<Output = TaskOutput> + Send + 'static) -> Self {
         Self {
             future: Some(Box::pin(future)),
             worker: None,
         }
     }
 
+    pub(super) fn unavailable() -> Self {
+        TaskOutput::Answer(HttpAnswer::refusal(HttpRefusal::unavailable()), None).into()
+    }
+
     /// It never blocks. `waker` may be woken from any thread.
-    pub fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
+    pub fn poll(&mut self, waker: &Waker) -> Poll<TaskOutput> {
         // Out of its place, so that one which panics is not run again.
         let Some(mut future) = self.future.take() else {
             return Poll::Pending;
@@ -153,8 +174,8 @@ impl Task {
     }
 }
 
-impl From<Outcome> for Task {
-    fn from(outcome: Outcome) -> Self {
+impl From<TaskOutput> for Task {
+    fn from(outcome: TaskOutput) -> Self {
         Self::detached(std::future::ready(outcome))
     }
 }
@@ -169,6 +190,9 @@ impl Drop for Task {
 
 impl Drop for HeldLease {
     fn drop(&mut self) {
+        if let Some(successor) = self.worker.successor() {
+            self.worker = successor;
+        }
         let (limiter, end) = (self.worker.limiter.clone(), self.end);
         let (domain, lease) = (self.domain.clone(), std::mem::take(&mut *self.lease));
         let mut work = Box::pin(async move { limiter.end_stream(&domain, lease, end).await });

@@ -38,7 +38,7 @@ impl Undecided {
 
 /// One limit, and how it came out.
 #[derive(Clone, Copy)]
-struct Finding<'a> {
+struct Counted<'a> {
     index: u16,
     part: &'a Part<'a>,
     check: &'a Check,
@@ -51,50 +51,43 @@ pub fn judge(plan: &Plan, counts: &[Count]) -> (Decision, Duration) {
     let admitted = !plan.is_rejected()
         && !plan.is_blocked
         && admits(roles.zip(counts.iter().map(Count::fits)));
-    let findings = plan.parts.iter().zip(0..).map(|(part, index)| Finding {
+    let limits = plan.parts.iter().zip(0..).map(|(part, index)| Counted {
         index,
         part,
         check: &plan.checks[part.check],
         count: &counts[part.check],
     });
-    let findings: Few<_> = findings.collect();
+    let limits: Few<_> = limits.collect();
     let mut decision = Decision {
-        statuses: statuses(plan, &findings),
+        statuses: statuses(plan, &limits),
         ..Decision::default()
     };
-    let counting = || {
-        findings
-            .iter()
-            .filter(|finding| finding.part.role != Role::Shadow)
-    };
+    let counting = || limits.iter().filter(|each| each.part.role != Role::Shadow);
 
     let mut hold = 0;
     if admitted {
-        let passed = || {
-            counting().filter(|finding| finding.count.fits() && finding.check.demand().is_some())
-        };
+        let passed =
+            || counting().filter(|each| each.count.fits() && each.check.demand().is_some());
         decision.headline = passed()
-            .min_by_key(|finding| finding.tightness())
-            .and_then(Finding::usage);
+            .min_by_key(|each| each.tightness())
+            .and_then(Counted::usage);
         decision.refusal = refusal(
             plan,
-            findings
-                .iter()
-                .filter(|finding| finding.part.role == Role::Shadow),
+            limits.iter().filter(|each| each.part.role == Role::Shadow),
             true,
         )
         .0;
         hold = passed()
-            .filter_map(|finding| finding.count.reading())
+            .filter_map(|each| each.count.reading())
             .map(|reading| reading.wait)
             .max()
             .unwrap_or(0);
     } else {
         // Of quotas that are all over, the call needs only the first to come back.
         let quota = counting()
-            .filter(|finding| finding.part.role == Role::Quota)
-            .min_by_key(|finding| (finding.can_never_fit(), finding.severity()));
-        let enforced = counting().filter(|finding| finding.part.role == Role::Enforced);
+            .filter(|each| each.part.role == Role::Quota)
+            .min_by_key(|each| (each.can_never_fit(), each.severity()));
+        let enforced = counting().filter(|each| each.part.role == Role::Enforced);
         (decision.refusal, decision.headline) = refusal(plan, enforced.chain(quota), false);
     }
     for (item, status) in plan.items.iter().zip(&decision.statuses) {
@@ -130,7 +123,7 @@ pub fn refuse(rules: &Rules, reason: Undecided, descriptors: usize) -> Decision 
     }
 }
 
-fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
+fn statuses(plan: &Plan, all: &[Counted]) -> Few<Status> {
     let uncounted =
         plan.items.iter().map(
             |item| match item.reject.into_iter().chain(item.block).min() {
@@ -142,29 +135,24 @@ fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
             },
         );
     let mut statuses: Few<Status> = uncounted.map(Status::from).collect();
-    for limits in findings.chunk_by(|a, b| a.part.item == b.part.item) {
+    for limits in all.chunk_by(|a, b| a.part.item == b.part.item) {
         let status = &mut statuses[limits[0].part.item];
-        for finding in limits {
-            status.outcome = status.outcome.max(finding.outcome());
-            status.is_over |= !finding.count.fits() && !finding.part.is_written_as_shadow;
-            status.charged = status.charged.max(finding.charged());
-            status.new_counters += u8::from(
-                finding
-                    .count
-                    .reading()
-                    .is_some_and(|reading| reading.created),
-            );
+        for each in limits {
+            status.outcome = status.outcome.max(each.outcome());
+            status.is_over |= !each.count.fits() && !each.part.is_written_as_shadow;
+            status.charged = status.charged.max(each.charged());
+            status.new_counters +=
+                u8::from(each.count.reading().is_some_and(|reading| reading.created));
         }
         let shown = limits
             .iter()
-            .min_by_key(|finding| (finding.part.role == Role::Shadow, finding.tightness()));
-        status.usage = shown.and_then(Finding::usage);
+            .min_by_key(|each| (each.part.role == Role::Shadow, each.tightness()));
+        status.usage = shown.and_then(Counted::usage);
         if status.outcome >= Outcome::Shadow {
-            let unfit = limits.iter().filter(|finding| !finding.count.fits());
+            let unfit = limits.iter().filter(|each| !each.count.fits());
             let gravest =
-                unfit.max_by_key(|finding| (finding.part.role != Role::Shadow, finding.severity()));
-            status.objection =
-                gravest.and_then(|finding| Some((finding.index, finding.verdict()?)));
+                unfit.max_by_key(|each| (each.part.role != Role::Shadow, each.severity()));
+            status.objection = gravest.and_then(|each| Some((each.index, each.verdict()?)));
         }
     }
     if plan.is_blocked {
@@ -183,7 +171,7 @@ fn statuses(plan: &Plan, findings: &[Finding]) -> Few<Status> {
 /// wait of them all.
 fn refusal<'a>(
     plan: &Plan,
-    findings: impl Iterator<Item = &'a Finding<'a>>,
+    limits: impl Iterator<Item = &'a Counted<'a>>,
     shadow: bool,
 ) -> (Option<Refusal>, Option<Usage>) {
     let refusal = |verdict, rule, retry_after| {
@@ -206,8 +194,8 @@ fn refusal<'a>(
             None,
         );
     }
-    let findings: Few<_> = findings.collect();
-    let waits = findings.iter().map(|finding| finding.wait(plan));
+    let limits: Few<_> = limits.collect();
+    let waits = limits.iter().map(|each| each.wait(plan));
     if plan.items.iter().any(|item| holds(item.block)) {
         let overrides = plan
             .items
@@ -224,15 +212,15 @@ fn refusal<'a>(
             None,
         );
     }
-    let Some(gravest) = findings.iter().max_by_key(|finding| finding.severity()) else {
+    let Some(gravest) = limits.iter().max_by_key(|each| each.severity()) else {
         return (None, None);
     };
     let Some(verdict) = gravest.verdict() else {
         return (None, None);
     };
-    let slowest = findings
+    let slowest = limits
         .iter()
-        .max_by_key(|finding| (finding.retry_after(), !finding.count.fits()));
+        .max_by_key(|each| (each.retry_after(), !each.count.fits()));
     let rule = gravest
         .part
         .name
@@ -269,7 +257,7 @@ fn merge(into: &mut Map<String, Value>, from: &Map<String, Value>) {
     }
 }
 
-impl Finding<'_> {
+impl Counted<'_> {
     fn outcome(&self) -> Outcome {
         match (self.count, self.count.fits()) {
             (_, false) if self.part.role == Role::Shadow => Outcome::Shadow,

@@ -5,8 +5,13 @@ use crate::model::{
     Action, Algorithm, Check, Count, Few, Lease, Limit, MAX_COST, Millis, Reservation, StreamEnd,
 };
 
-/// For a call that was admitted. `None` if it holds nothing.
-pub fn grant(plan: &Plan, counts: &[Count], now: impl FnOnce() -> Millis) -> Option<Lease> {
+/// For a call that was admitted. `None` if it holds nothing. What `undoings` take back is not held.
+pub fn grant(
+    plan: &Plan,
+    counts: &[Count],
+    undoings: &[Check],
+    now: impl FnOnce() -> Millis,
+) -> Option<Lease> {
     let id = plan.lease_id?;
     let mut lease = Lease {
         id,
@@ -40,6 +45,7 @@ pub fn grant(plan: &Plan, counts: &[Count], now: impl FnOnce() -> Millis) -> Opt
             .reservations
             .iter()
             .any(|known| known.key == check.key)
+            || undoings.iter().any(|undoing| undoing.key == check.key)
         {
             continue;
         }

@@ -294,7 +294,7 @@ fn own_limit(descriptor: &Descriptor, algorithm: Algorithm) -> Option<RuleLimit>
         .map(|(amount, window)| Limit::new(algorithm, amount.into(), window).into())
 }
 
-/// The checks differ only where one comes from a descriptor's own limit. The stricter holds.
+/// Their limits may differ, by an override or a descriptor's own limit. The stricter holds.
 fn absorb(check: &mut Check, repeat: &Check) {
     if let (Action::Spend { cost, .. }, Some(more)) = (&mut check.action, repeat.demand())
         && check.limit.algorithm != Algorithm::Concurrency

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Limiter;
 use crate::authz::{AuthzRequest, Caller, HttpRequest};
-use crate::model::{Decision, Refusal, Request, Verdict};
+use crate::model::{Decision, Refusal, Request, Role, Verdict};
 use crate::source::Active;
 use crate::throttle::Throttle;
 
@@ -46,34 +46,37 @@ impl Limiter {
 
     /// As `decide`.
     pub(crate) async fn authorize(&self, call: &Identified) -> Decision {
-        let mut decision = self.decide_by(&call.active, &call.request).await;
-        if call.authz.caller == Caller::Refused && decision.denial().is_none() {
-            decision.refusal = Some(self.refuse_credential(call));
+        let fallback = (call.authz.caller == Caller::Refused).then(|| Refusal {
+            verdict: Verdict::Unauthenticated,
+            rule: RULE.into(),
+            rules_version: call.active.rules.version.clone(),
+            retry_after: None,
+            shadow: false,
+        });
+        let mut decision = self
+            .decide_by(&call.active, &call.request, fallback.as_ref())
+            .await;
+        if let Some(refusal) = fallback
+            && decision.denial().is_none()
+        {
+            self.record_bad_credential(call, &refusal);
+            decision.refusal = Some(refusal);
         }
         decision
     }
 
-    fn refuse_credential(&self, call: &Identified) -> Refusal {
-        let (verdict, rules_version) =
-            (Verdict::Unauthenticated, call.active.rules.version.clone());
+    fn record_bad_credential(&self, call: &Identified, refusal: &Refusal) {
         metrics::counter!("weir_unauthenticated_total").increment(1);
         if let Some(audit) = &self.observer.audit {
             let fields = json!({
                 "domain": call.authz.domain,
-                "rule": RULE,
-                "verdict": verdict.name(),
-                "mode": "enforced",
-                "rules_version": rules_version,
+                "rule": refusal.rule,
+                "verdict": refusal.verdict.name(),
+                "mode": Role::Enforced.name(),
+                "rules_version": refusal.rules_version,
                 "request_id": call.request.id(),
             });
             audit.write("decision", fields);
-        }
-        Refusal {
-            verdict,
-            rule: RULE.into(),
-            rules_version,
-            retry_after: None,
-            shadow: false,
         }
     }
 }

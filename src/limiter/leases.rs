@@ -5,11 +5,16 @@ use tokio::time::Instant;
 
 use super::Limiter;
 use crate::engine::{Plan, leases};
-use crate::model::{Count, Few, Lease, StreamEnd};
+use crate::model::{Check, Count, Few, Lease, StreamEnd};
 
 impl Limiter {
-    pub(super) fn grant(&self, plan: &Plan, counts: &[Count]) -> Option<Box<Lease>> {
-        let mut lease = leases::grant(plan, counts, || self.counters.now())?;
+    pub(super) fn grant(
+        &self,
+        plan: &Plan,
+        counts: &[Count],
+        undoings: &[Check],
+    ) -> Option<Box<Lease>> {
+        let mut lease = leases::grant(plan, counts, undoings, || self.counters.now())?;
         lease.sign(&self.counters.secret().load());
         Some(lease.into())
     }

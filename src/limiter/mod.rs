@@ -6,7 +6,8 @@ mod holds;
 mod inspect;
 mod leases;
 mod lifecycle;
-mod orders;
+mod order;
+mod overrides;
 mod pools;
 mod refused;
 
@@ -16,20 +17,22 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-pub use self::fleet::Top;
 use self::holds::Holds;
-pub use self::inspect::Resetting;
-pub use self::lifecycle::LimiterSettings;
-pub use self::orders::{Changed, Order, parse_entries};
-pub use self::refused::Refused;
 use crate::counters::{Call, Counters};
-use crate::engine::{self, Plan, PlanSettings, Undecided};
-use crate::model::{Count, Decision, Request};
+use crate::engine::{self, PlanSettings, Undecided};
+use crate::model::{Decision, Refusal, Request};
 use crate::pools::Pools;
 use crate::rules::Commands;
 use crate::source::{Active, LiveRules};
 use crate::telemetry::totals::CALL_DURATIONS;
 use crate::telemetry::{Decided, Observer};
+
+pub use self::fleet::Top;
+pub use self::inspect::Resetting;
+pub use self::lifecycle::LimiterSettings;
+pub use self::order::{Order, parse_entries};
+pub use self::overrides::Changed;
+pub use self::refused::Refused;
 
 /// Decides calls. Each thread has its own, and they all count together.
 pub struct Limiter {
@@ -45,10 +48,16 @@ pub struct Limiter {
 impl Limiter {
     /// Always answers, and within the request's budget. The future must be run to its end.
     pub async fn decide(&self, request: &Request) -> Decision {
-        self.decide_by(&self.rules.active(), request).await
+        self.decide_by(&self.rules.active(), request, None).await
     }
 
-    async fn decide_by(&self, active: &Active, request: &Request) -> Decision {
+    /// `fallback` is what the caller will refuse the call with, if no limit does.
+    async fn decide_by(
+        &self,
+        active: &Active,
+        request: &Request,
+        fallback: Option<&Refusal>,
+    ) -> Decision {
         let new_lease = || self.counters.new_lease_id();
         let planned = self.with_commands(|commands| {
             engine::plan(&active.rules, commands, request, self.planning, new_lease)
@@ -75,14 +84,28 @@ impl Limiter {
             is_denied: plan.is_blocked,
         };
         let counts = self.counters.decide(call, deadline).await;
-        if !memberships.is_empty() {
-            self.observe_pools(request, &memberships, &plan, &counts);
-        }
+        let undoings = self
+            .pools
+            .observe(&memberships, &plan.checks, &counts, || self.counters.now());
         let (mut decision, hold) = engine::judge(&plan, &counts);
         if decision.denial().is_none() {
-            decision.lease = self.grant(&plan, &counts);
+            decision.lease = self.grant(&plan, &counts, &undoings);
         }
-        self.record(active, request, &plan, &counts, &decision);
+        if !undoings.is_empty() {
+            self.counters
+                .apply_later(request.domain.clone(), undoings, Duration::ZERO);
+        }
+        let decided = Decided {
+            request,
+            plan: &plan,
+            counts: &counts,
+            decision: &decision,
+            fallback,
+            secret: &self.counters.secret().current,
+            clock: self.counters.clock(),
+        };
+        self.observer.record(&active.meters, &decided);
+        CALL_DURATIONS.record(request.received.elapsed());
 
         if !hold.is_zero() {
             Box::pin(sleep_until(
@@ -99,26 +122,6 @@ impl Limiter {
             table: Some(self.counters.overrides()),
             now: &|| *now,
         })
-    }
-
-    fn record(
-        &self,
-        active: &Active,
-        request: &Request,
-        plan: &Plan,
-        counts: &[Count],
-        decision: &Decision,
-    ) {
-        let decided = Decided {
-            request,
-            plan,
-            counts,
-            decision,
-            secret: &self.counters.secret().current,
-            clock: self.counters.clock(),
-        };
-        self.observer.record(&active.meters, &decided);
-        CALL_DURATIONS.record(request.received.elapsed());
     }
 
     pub(crate) fn refuse(&self, reason: Undecided, descriptors: usize) -> Decision {

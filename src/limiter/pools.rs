@@ -1,4 +1,4 @@
-//! Keeps the replicas' views of each pool's demand together. No call waits for it.
+//! Shows how the pools stand, and shares their demand among replicas. No call waits for either.
 
 use std::time::Duration;
 
@@ -7,9 +7,8 @@ use tokio::time::sleep;
 
 use super::Limiter;
 use crate::counters::redis::SharedLog;
-use crate::engine::Plan;
-use crate::model::{Count, Millis, Request};
-use crate::pools::{Membership, PoolStatus};
+use crate::model::Millis;
+use crate::pools::PoolStatus;
 
 const TICK: Millis = 100;
 const LONGEST_PAUSE: Millis = 1000;
@@ -23,22 +22,6 @@ impl Limiter {
             .into_iter()
             .map(|pool| self.pools.status(pool, now))
             .collect()
-    }
-
-    pub(super) fn observe_pools(
-        &self,
-        request: &Request,
-        memberships: &[Membership],
-        plan: &Plan,
-        counts: &[Count],
-    ) {
-        let undoings = self
-            .pools
-            .observe(memberships, &plan.checks, counts, self.counters.now());
-        if !undoings.is_empty() {
-            self.counters
-                .apply_later(request.domain.clone(), undoings, Duration::ZERO);
-        }
     }
 
     async fn read_quiet_pools(&self) {

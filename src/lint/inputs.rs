@@ -3,11 +3,11 @@
 use super::message::Message;
 use super::origin::{Origin, demands_token};
 use super::template::{Action, Input, has_format};
-use super::{Sent, Site};
+use super::{CallSite, Sent};
 use crate::finding::{Finding, Id};
 use crate::rules::{EntryShape, Rule};
 
-pub fn check(site: &Site) -> Vec<Finding> {
+pub fn check(site: &CallSite) -> Vec<Finding> {
     let mut findings = Vec::new();
     let has_fallback = site.limited().any(counts_every_address);
     for sent in site.limited() {
@@ -29,7 +29,7 @@ pub fn check(site: &Site) -> Vec<Finding> {
     findings
 }
 
-impl Site<'_> {
+impl CallSite<'_> {
     /// A request without it is refused, or takes another route.
     fn demands(&self, header: &str) -> bool {
         let rejects = |sent: &&Sent| sent.rules.iter().any(|rule| rule.effect.reject.is_some());
@@ -61,7 +61,7 @@ fn counts_every_address(sent: &Sent) -> bool {
     actions().any(|action| action.input == Input::Address) && !actions().any(can_drop)
 }
 
-fn skippable(site: &Site, sent: &Sent, action: &Action) -> Option<Finding> {
+fn skippable(site: &CallSite, sent: &Sent, action: &Action) -> Option<Finding> {
     let of_header = |name: &str| {
         let origin = site.position().origin(name);
         let is_needed = !name.starts_with(':') && origin != Origin::Required && !site.demands(name);
@@ -102,7 +102,7 @@ fn skippable(site: &Site, sent: &Sent, action: &Action) -> Option<Finding> {
 }
 
 /// A verified token is there, or a script has had the chance to refuse the request.
-fn has_sure_metadata(site: &Site, action: &Action) -> bool {
+fn has_sure_metadata(site: &CallSite, action: &Action) -> bool {
     let namespace = action
         .settings
         .path(&["metadata_key", "key"])
@@ -126,14 +126,14 @@ fn is_limited_without(sent: &Sent, absent: &Action) -> bool {
     sent.domain.reach(&shape).iter().any(holds)
 }
 
-fn forged_address(site: &Site, action: &Action) -> Option<Finding> {
+fn forged_address(site: &CallSite, action: &Action) -> Option<Finding> {
     let message = match &action.input {
         Input::Header(name)
             if is_address_header(name) && site.position().origin(name) == Origin::Client =>
         {
             format!("a client can put any address in {name:?}: use the `remote_address` action")
         }
-        Input::Address => site.position().forged_address()?.into(),
+        Input::Address => site.listener.forged_address()?.into(),
         _ => return None,
     };
     Some(Id::ForgedAddress.error(action.settings.location(), message))
@@ -143,7 +143,7 @@ fn is_address_header(name: &str) -> bool {
     matches!(name, "x-forwarded-for" | "x-real-ip")
 }
 
-fn forged_identity(site: &Site, action: &Action) -> Option<Finding> {
+fn forged_identity(site: &CallSite, action: &Action) -> Option<Finding> {
     let Input::Header(name) = &action.input else {
         return None;
     };
@@ -169,7 +169,7 @@ fn forged_identity(site: &Site, action: &Action) -> Option<Finding> {
         .then(|| Id::Underscores.note(location, message))
 }
 
-fn forged_cost(site: &Site, sent: &Sent) -> Option<Finding> {
+fn forged_cost(site: &CallSite, sent: &Sent) -> Option<Finding> {
     let format = sent.template.item.path(&["hits_addend", "format"])?;
     let command = format.as_text()?.trim().strip_suffix(")%")?;
     let header = command

@@ -1,12 +1,12 @@
 //! Costs, and what Envoy sends when a stream ends.
 
-use super::Site;
+use super::CallSite;
 use super::message::Message;
 use super::template::{Action, Input, Template};
 use crate::finding::{Finding, Id};
-use crate::model::SettlementTerms;
+use crate::model::{Request, SettlementTerms};
 
-pub fn check(site: &Site) -> Vec<Finding> {
+pub fn check(site: &CallSite) -> Vec<Finding> {
     let mut findings = costs(site);
     let limits = || {
         site.sent
@@ -54,7 +54,7 @@ pub fn check(site: &Site) -> Vec<Finding> {
     findings
 }
 
-fn wrong_source(site: &Site, lease: &Action) -> Option<Finding> {
+fn wrong_source(site: &CallSite, lease: &Action) -> Option<Finding> {
     let namespace = site
         .filter
         .config
@@ -83,7 +83,7 @@ fn may_give_nothing(action: &Action) -> bool {
     is_unsure && !action.is_optional()
 }
 
-fn costs(site: &Site) -> Vec<Finding> {
+fn costs(site: &CallSite) -> Vec<Finding> {
     let mut findings = Vec::new();
     let cost = |template: &Template<'_>| template.item.get("hits_addend").map(Message::location);
     if site.call.stage.is_some() {
@@ -102,10 +102,9 @@ fn costs(site: &Site) -> Vec<Finding> {
         .map(|sent| &sent.template)
         .partition(|template| template.is_at_stream_end());
     let metadata = site.filter.config.find("initial_metadata");
-    let is_marked = metadata
-        .iter()
-        .flat_map(|all| all.items())
-        .any(|header| header.text("key") == Some("weir-leases"));
+    let is_marked = metadata.iter().flat_map(|all| all.items()).any(|header| {
+        header.text("key") == Some(Request::MARK.0) && header.text("value") == Some(Request::MARK.1)
+    });
     let is_refund = |template: &&Template| {
         template
             .item

@@ -2,6 +2,7 @@
 
 mod authz;
 mod inputs;
+mod istio;
 mod leases;
 mod message;
 mod module;
@@ -34,7 +35,7 @@ struct Sent<'a> {
 }
 
 /// All that one filter sends for one route.
-struct Site<'a> {
+struct CallSite<'a> {
     listener: &'a Listener<'a>,
     filter: &'a Filter<'a>,
     route: &'a Route<'a>,
@@ -89,7 +90,7 @@ pub fn check(
     for patch in &survey.patches {
         linter
             .findings
-            .extend(routes::patches_nothing(*patch).or(routes::misplaced_filter(*patch)));
+            .extend(istio::patches_nothing(*patch).or(istio::misplaced_filter(*patch)));
     }
     linter.findings.extend(linter.reach.findings());
     Ok(finding::sorted(linter.findings))
@@ -130,7 +131,9 @@ fn parse(files: &[(String, Vec<u8>)]) -> Result<Vec<Tree>, Problems> {
 impl<'a> Linter<'a> {
     /// Returns whether it calls Weir.
     fn check_listener(&mut self, listener: &'a Listener<'a>) -> bool {
-        let authorizes = self.check_authz(listener) | self.check_module(listener);
+        // Beside the module, an ext_authz filter is some other service's.
+        let has_module = self.check_module(listener);
+        let authorizes = has_module || self.check_authz(listener);
         let filters: Vec<_> = listener
             .filters
             .iter()
@@ -141,7 +144,10 @@ impl<'a> Linter<'a> {
         }
         self.findings
             .extend(listener.manager.and_then(service::burst_limits));
-        if let Some(name) = listener.unseen_routes.filter(|_| !filters.is_empty()) {
+        if let Some(name) = listener
+            .unseen_routes
+            .filter(|_| has_module || !filters.is_empty())
+        {
             let message = "its routes are not in these files: give them, or Envoy's /config_dump, with another --envoy";
             self.findings
                 .push(Id::Unchecked.note(name.location(), message));
@@ -226,7 +232,7 @@ impl<'a> Linter<'a> {
             template,
             domain,
         };
-        let site = Site {
+        let site = CallSite {
             listener,
             filter,
             route,
@@ -239,7 +245,7 @@ impl<'a> Linter<'a> {
     }
 }
 
-impl Site<'_> {
+impl CallSite<'_> {
     fn position(&self) -> Position<'_> {
         Position {
             listener: self.listener,

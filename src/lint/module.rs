@@ -27,6 +27,10 @@ impl<'a> Linter<'a> {
     pub(super) fn check_module(&mut self, listener: &'a Listener<'a>) -> bool {
         let filters: Vec<_> = listener.filters.iter().filter(is_weirs).collect();
         for filter in &filters {
+            let forged = listener.forged_address();
+            self.findings.extend(
+                forged.map(|message| Id::ForgedAddress.error(filter.config.location(), message)),
+            );
             for route in &listener.routes {
                 self.check_module_route(Position {
                     listener,
@@ -65,10 +69,6 @@ impl<'a> Linter<'a> {
             route,
         );
 
-        if let Some(message) = position.forged_address() {
-            self.findings
-                .push(Id::ForgedAddress.error(filter.config.location(), message));
-        }
         for name in ["account_header", "plan_header"] {
             if let Some(field) = own.and_then(|own| own.get(name))
                 && let Some(header) = field.as_text()

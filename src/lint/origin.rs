@@ -99,10 +99,12 @@ impl<'a> Position<'a> {
         });
         if is_dropped { Origin::Verified } else { origin }
     }
+}
 
+impl Listener<'_> {
     /// Why the client's address cannot be believed, if so.
-    pub fn forged_address(self) -> Option<&'static str> {
-        let manager = self.listener.manager?;
+    pub fn forged_address(&self) -> Option<&'static str> {
+        let manager = self.manager?;
         let is_safe = manager.is_set("use_remote_address")
             || manager.number("xff_num_trusted_hops") > Some(0.0)
             || manager.has("original_ip_detection_extensions");

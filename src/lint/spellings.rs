@@ -2,14 +2,14 @@
 
 use super::message::Message;
 use super::template::{Action, Input};
-use super::{Sent, Site};
+use super::{CallSite, Sent};
 use crate::finding::{Finding, Id};
 use crate::rules::Form;
 
 const UNMERGED: &str =
     "`//login` and `/x/../login` get round this limit: set `normalize_path` and `merge_slashes`";
 
-pub fn check(site: &Site) -> Vec<Finding> {
+pub fn check(site: &CallSite) -> Vec<Finding> {
     let mut findings = Vec::new();
     for sent in site.limited() {
         for action in &sent.template.actions {
@@ -25,7 +25,7 @@ pub fn check(site: &Site) -> Vec<Finding> {
     findings
 }
 
-impl Site<'_> {
+impl CallSite<'_> {
     /// A patch cannot show that it does not.
     fn resolves_paths(&self) -> bool {
         let resolves =
@@ -40,7 +40,7 @@ impl Site<'_> {
     }
 }
 
-fn of_value(site: &Site, sent: &Sent, action: &Action) -> Option<Finding> {
+fn of_value(site: &CallSite, sent: &Sent, action: &Action) -> Option<Finding> {
     let (key, location) = (action.key(), action.settings.location());
     let form = sent.domain.forms.of(key.as_bytes());
     let cure = |form: &str| format!("set `normalize: {{{key}: {form}}}` in the rules");
@@ -102,7 +102,7 @@ fn counts_failures(sent: &Sent) -> bool {
         .any(|terms| !terms.reset_on.is_empty())
 }
 
-fn of_matcher(site: &Site, name: &str, matcher: Message) -> Option<Finding> {
+fn of_matcher(site: &CallSite, name: &str, matcher: Message) -> Option<Finding> {
     let text = matcher.get("string_match");
     let is = |kind: &str| {
         matcher.has(&format!("{kind}_match")) || text.is_some_and(|text| text.has(kind))
@@ -128,7 +128,7 @@ fn of_matcher(site: &Site, name: &str, matcher: Message) -> Option<Finding> {
 }
 
 /// Another spelling takes a later route, and that route's limits.
-fn of_route(site: &Site) -> Option<Finding> {
+fn of_route(site: &CallSite) -> Option<Finding> {
     let route = site.route.route?;
     let matcher = route.get("match")?;
     let path = ["path", "prefix", "path_separated_prefix"]

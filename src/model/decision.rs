@@ -125,6 +125,19 @@ impl Outcome {
         Self::FailedClosed,
     ];
 
+    pub fn is_without_store(self) -> bool {
+        matches!(
+            self,
+            Self::LocalAllowed | Self::LocalDenied | Self::FailedOpen | Self::FailedClosed
+        )
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::DECIDED
+            .into_iter()
+            .find(|outcome| outcome.name() == name)
+    }
+
     pub fn denies(self) -> bool {
         self >= Self::Denied
     }

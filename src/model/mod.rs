@@ -10,6 +10,7 @@ mod limit;
 mod request;
 mod reservation;
 mod secret;
+mod text;
 mod token;
 mod window;
 
@@ -25,6 +26,7 @@ pub use limit::{Algorithm, FailurePolicy, Limit, Penalty};
 pub use request::{Descriptor, Entry, Hits, Origin, Request};
 pub use reservation::{Reservation, SettlementTerms, StatusPattern, StreamEnd};
 pub use secret::Secret;
+pub use text::{parse_span, parse_time, printable};
 pub use window::{Unit, Window};
 
 /// A short list. The usual call has one limit, and a larger inline size costs more in copying than it saves.

@@ -51,6 +51,8 @@ impl Origin {
 }
 
 impl Request {
+    /// The gRPC header, and its value, that sets `is_marked`.
+    pub const MARK: (&str, &str) = ("weir-leases", "1");
     pub const MAX_DESCRIPTORS: usize = 1024;
 
     pub fn new(domain: impl Into<Bytes>, descriptors: Vec<Descriptor>) -> Self {

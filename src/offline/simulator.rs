@@ -51,16 +51,15 @@ impl Simulator {
     pub fn decide(&self, plan: &mut Plan) -> (Decision, Few<Count>) {
         let memberships = self.pools.share_out(plan, || self.now());
         let counts = self.counters.decide(&plan.checks, plan.is_blocked);
-        if !memberships.is_empty() {
-            self.apply(
-                &self
-                    .pools
-                    .observe(&memberships, &plan.checks, &counts, self.now()),
-            );
+        let undoings = self
+            .pools
+            .observe(&memberships, &plan.checks, &counts, || self.now());
+        if !undoings.is_empty() {
+            self.apply(&undoings);
         }
         let (mut decision, _) = engine::judge(plan, &counts);
         if decision.denial().is_none() {
-            decision.lease = leases::grant(plan, &counts, || self.now()).map(Box::new);
+            decision.lease = leases::grant(plan, &counts, &undoings, || self.now()).map(Box::new);
         }
         (decision, counts)
     }

@@ -28,11 +28,11 @@ pub struct Sighting {
     /// It may have used more than its share now lets the counter show.
     pub is_full: bool,
     pub pool_used: u64,
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<RefusedBy>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Refusal {
+pub enum RefusedBy {
     Share,
     /// What is left is kept for members below their share.
     Headroom,
@@ -239,7 +239,7 @@ impl Demand {
             member.refused[0] += seen.cost as f64;
         }
         let had_nothing = seen.used <= if seen.refusal.is_some() { 0 } else { seen.cost };
-        if seen.refusal == Some(Refusal::Share) {
+        if seen.refusal == Some(RefusedBy::Share) {
             member.held_until = now + memory;
         } else if had_nothing && share > 2 * seen.cost {
             member.held_until = 0;

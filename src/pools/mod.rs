@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 pub use self::demand::Claim;
-use self::demand::{Demand, Refusal, Sighting};
+use self::demand::{Demand, RefusedBy, Sighting};
 use crate::engine::{Part, Plan};
 use crate::model::{Action, Check, Count, CounterKey, Few, Millis, Role};
 use crate::rules::Pool;
@@ -118,14 +118,14 @@ impl Pools {
         memberships: &[Membership],
         checks: &[Check],
         counts: &[Count],
-        now: Millis,
+        now: impl Fn() -> Millis,
     ) -> Few<Check> {
         let mut undoings = Few::new();
         for membership in memberships {
             let refusal = membership.refusal(counts);
             if let Some(sighting) = membership.sighting(checks, counts) {
                 self.if_known(checks[membership.whole].key, |demand| {
-                    demand.note(&sighting, now)
+                    demand.note(&sighting, now())
                 });
             }
             for index in [membership.share, membership.whole]
@@ -208,11 +208,11 @@ impl Pools {
 }
 
 impl Membership {
-    fn refusal(&self, counts: &[Count]) -> Option<Refusal> {
+    fn refusal(&self, counts: &[Count]) -> Option<RefusedBy> {
         let checks = [
-            (Some(self.share), Refusal::Share),
-            (self.headroom, Refusal::Headroom),
-            (Some(self.whole), Refusal::Pool),
+            (Some(self.share), RefusedBy::Share),
+            (self.headroom, RefusedBy::Headroom),
+            (Some(self.whole), RefusedBy::Pool),
         ];
         let refusing = checks
             .into_iter()

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::format;
 use super::{
-    Defaults, Domain, EntryShape, Identity, Location, Problem, Rule, nearest, parse_network,
+    Defaults, Domain, EntryShape, Identity, Location, Problem, Rule, format, nearest, parse_network,
 };
+use crate::finding::{Finding, Id};
 use crate::yaml::{Field, Report};
 
 /// An anonymous caller's plan, and the start of its account.
@@ -100,24 +100,41 @@ impl AuthzSettings {
             .map(move |attributes| attributes.iter().map(shape).collect())
     }
 
-    /// Those of an anonymous caller's descriptors that tell one address from another.
-    fn anonymous_shapes(&self) -> impl Iterator<Item = Vec<EntryShape>> {
+    /// Whether a descriptor that tells one anonymous caller from another reaches a limit.
+    fn limits_anonymous(&self, domain: &Domain, account: &str) -> bool {
         let is_sent = |attributes: &[Attribute]| {
             !uses(attributes, Source::KeyId)
                 && (uses(attributes, Source::RemoteAddress) || uses(attributes, Source::Account))
         };
         let shape = |attribute: &Attribute| {
-            let value = matches!(attribute.source, Source::Plan | Source::Account)
-                .then(|| ANONYMOUS_NAME.into());
+            let value = match attribute.source {
+                Source::Plan => Some(ANONYMOUS_NAME.into()),
+                Source::Account => Some(account.into()),
+                _ => None,
+            };
             EntryShape {
                 value,
                 ..EntryShape::any(String::from_utf8_lossy(&attribute.key))
             }
         };
-        self.descriptors
+        let sent = self
+            .descriptors
             .iter()
-            .filter(move |attributes| is_sent(attributes))
-            .map(move |attributes| attributes.iter().map(shape).collect())
+            .filter(|attributes| is_sent(attributes));
+        sent.flat_map(|attributes| domain.reach(&Vec::from_iter(attributes.iter().map(shape))))
+            .any(|rule| !rule.effect.limits.is_empty() || rule.effect.unlimited)
+    }
+
+    fn leaves_anonymous_unlimited(&self, domain: &Domain) -> bool {
+        self.allow_anonymous
+            && !self.limits_anonymous(domain, &format!("{ANONYMOUS_NAME}:192.0.2.1"))
+    }
+
+    /// Format 1 takes a rule for the account `anonymous` as a limit for them, so that is no problem.
+    pub(super) fn note(&self, domain: &Domain) -> Option<Finding> {
+        let message = "no rule limits anonymous callers: their accounts are `anonymous:ADDRESS`, so write `anonymous:*`";
+        self.leaves_anonymous_unlimited(domain)
+            .then(|| Id::NoEffect.note(self.location.clone(), message))
     }
 
     pub(super) fn rules_with_leases<'d>(
@@ -142,11 +159,7 @@ impl AuthzSettings {
         if !self.may_take_leases {
             problems.extend(self.rules_with_leases(domain).map(problem));
         }
-        let mut for_anonymous = self
-            .anonymous_shapes()
-            .flat_map(|shape| domain.reach(&shape));
-        if self.allow_anonymous
-            && !for_anonymous.any(|rule| !rule.effect.limits.is_empty() || rule.effect.unlimited)
+        if self.leaves_anonymous_unlimited(domain) && !self.limits_anonymous(domain, ANONYMOUS_NAME)
         {
             let message = "no rule limits anonymous callers by address: add `[remote_address]` to `descriptors`, and a rule for it".into();
             problems.push(Problem {

@@ -8,15 +8,13 @@ use sha2::{Digest, Sha256};
 
 use super::authz::AuthzPart;
 use super::document::{Branch, Document};
-use super::intent;
-use super::matcher::printable;
 use super::pools::{self, PoolsByName};
 use super::{
     Authz, Domain, Effect, Form, Forms, Level, Location, Node, Problem, Problems, Rule, RuleFile,
-    Rules, Selector,
+    Rules, Selector, intent,
 };
 use crate::finding::{self, Finding, Id};
-use crate::model::Role;
+use crate::model::{Role, printable};
 
 /// Something written in a file.
 type Written<'a, T> = (&'a RuleFile, &'a T);
@@ -140,6 +138,10 @@ impl Compiler {
     }
 
     fn domain(&mut self, name: &Arc<str>, documents: &[Written<Document>]) -> Domain {
+        let known_problems = self.problems.len();
+        let are_files_good = documents
+            .iter()
+            .all(|(rule_file, _)| rule_file.problems.is_empty());
         let mut policies = documents.iter().filter_map(|(rule_file, document)| {
             Some((
                 document.on_store_failure?,
@@ -173,7 +175,7 @@ impl Compiler {
                 .iter()
                 .map(move |pool| (rule_file.location(pool.line), pool))
         });
-        self.pools = pools::join(name, written, &mut self.problems);
+        self.pools = pools::join(name, written, are_files_good, &mut self.problems);
         let first_rule = self.rules.len();
         let mut domain = Domain {
             overrides: None,
@@ -188,6 +190,7 @@ impl Compiler {
             pools: std::mem::take(&mut self.pools).into_values().collect(),
         };
         if let Some(mut authz) = authz {
+            self.notes.extend(authz.settings.note(&domain));
             self.problems.extend(authz.settings.check(&domain));
             authz.takes_leases = authz.settings.rules_with_leases(&domain).next().is_some();
             domain.authz = Some(authz);
@@ -205,7 +208,7 @@ impl Compiler {
                 .map(move |each| (rule_file.location(each.line), each))
         });
         // A limit that was refused would make its overrides look wrong too.
-        if self.problems.is_empty() {
+        if are_files_good && self.problems.len() == known_problems {
             domain.overrides = domain.compile_overrides(overrides, &mut self.problems);
         }
         domain

@@ -9,9 +9,9 @@ use super::limits::LimitChecker;
 use super::overrides::WrittenOverride;
 use super::patterns::check_regex;
 use super::pools::WrittenPool;
-use super::{Defaults, Effect, Form, Selector, parse_network, printable};
+use super::{Defaults, Effect, Form, Selector, parse_network};
 use crate::finding::Id;
-use crate::model::FailurePolicy;
+use crate::model::{FailurePolicy, printable};
 use crate::yaml::{List, Report};
 
 #[derive(Debug)]

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Commands, Domain, EntryShape, Level, Location, Match, Node, Pool, Rule, RuleLimit, Rules,
-    Selector, nearest, printable,
+    Selector, nearest,
 };
-use crate::model::{Action, Check, Clock, Descriptor, Entry, Limit, Role, Secret, StatusPattern};
+use crate::model::{
+    Action, Check, Clock, Descriptor, Entry, Limit, Role, Secret, StatusPattern, printable,
+};
 use crate::overrides::OverrideSummary;
 
 #[derive(Debug, Serialize, Deserialize)]

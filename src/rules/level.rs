@@ -84,6 +84,26 @@ impl Level {
         ))
     }
 
+    /// Visits every node here and below, parents first. A node's path ends with itself.
+    pub fn walk<'r>(&'r self, visit: &mut impl FnMut(&[&'r Node], &'r Node)) {
+        self.walk_below(&mut Vec::new(), visit);
+    }
+
+    fn walk_below<'r>(
+        &'r self,
+        path: &mut Vec<&'r Node>,
+        visit: &mut impl FnMut(&[&'r Node], &'r Node),
+    ) {
+        for node in &self.nodes {
+            path.push(node);
+            visit(path, node);
+            if let Some(children) = &node.children {
+                children.walk_below(path, visit);
+            }
+            path.pop();
+        }
+    }
+
     /// The node for any value of the key.
     pub fn bare(&self, key: &[u8]) -> Option<&Node> {
         Some(&self.nodes[self.keys.get(key)?.any?])

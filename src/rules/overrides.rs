@@ -4,13 +4,14 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use indexmap::{IndexMap, IndexSet};
-use jiff::Timestamp;
+use indexmap::IndexSet;
+use ipnet::IpNet;
 
 use super::explain::suggest;
 use super::limits::{calendar, count, safe_name};
-use super::{Commands, Domain, Level, Location, Problem, format, printable};
-use crate::model::{Descriptor, Entry, Few, Limit, Millis};
+use super::named_limits::{NamedLimit, NamedLimits};
+use super::{Commands, Domain, Location, Problem, SUBSCRIBER_PREFIX, format};
+use crate::model::{Descriptor, Entry, Few, Millis, parse_time, printable};
 use crate::overrides::{
     Applying, Change, Condition, EntryHash, MAX_ENTRIES, Override, Table, time_in_words,
 };
@@ -54,7 +55,7 @@ impl WrittenOverride {
                 "use `requests_per_unit` or `max_in_flight`, not both"
             }
             // Were it read as absent, a boost would last for ever.
-            _ if written.until.is_null() => "`until` is blank",
+            _ if written.until.is_blank() => "`until` is blank",
             (true, false, false) | (false, true, true) => "",
             (true, ..) => {
                 "a block changes no limit, so it takes only `match`, `until` and `reason`"
@@ -65,12 +66,16 @@ impl WrittenOverride {
         if !mistake.is_empty() {
             return report.none(line, mistake);
         }
+        let entries: Vec<_> = descriptors
+            .into_iter()
+            .flat_map(|descriptor| descriptor.entries)
+            .collect();
+        if let Err(mistake) = refuse_networks(&entries) {
+            return report.none(line, mistake);
+        }
         Some(Self {
             line,
-            entries: descriptors
-                .into_iter()
-                .flat_map(|descriptor| descriptor.entries)
-                .collect(),
+            entries,
             limit: written.limit.value.map(safe_name),
             change,
             until,
@@ -79,134 +84,14 @@ impl WrittenOverride {
     }
 }
 
-/// A time with no offset would mean another moment to each reader.
-pub fn parse_time(text: &str) -> Result<Millis, String> {
-    let time: Timestamp = text.trim().parse().map_err(|_| {
-        format!("{text:?} is not a time with its offset, such as 2027-02-01T00:00:00Z or 2027-02-01T00:00+01:00")
-    })?;
-    Ok(time.as_millisecond().max(0) as Millis)
-}
-
-/// A named limit, and the keys of the descriptors that reach it.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Place {
-    keys: Vec<Arc<str>>,
-    limit: Limit,
-    /// For a share of a pool.
-    weight: Option<u32>,
-    count_by: Option<Box<[Arc<str>]>>,
-}
-
-/// A domain's limits, by name. Those that are alike stand once.
-#[derive(Debug, Default)]
-pub struct NamedLimits(HashMap<Arc<str>, IndexMap<Place, Location, foldhash::fast::RandomState>>);
-
-impl NamedLimits {
-    pub(super) fn new(root: &Level) -> Self {
-        let mut named = Self::default();
-        named.gather(root, &mut Vec::new());
-        named
+/// Values are compared whole, so it would match no address. A subscriber's /64 is one caller's value.
+pub fn refuse_networks(entries: &[Entry]) -> Result<(), &'static str> {
+    let network = |entry: &Entry| str::from_utf8(&entry.value).ok()?.parse::<IpNet>().ok();
+    let mut networks = entries.iter().filter_map(network);
+    if networks.any(|network| network.prefix_len() != SUBSCRIBER_PREFIX) {
+        return Err("this takes one address. For a network, write a rule with `cidr`");
     }
-
-    fn gather(&mut self, level: &Level, keys: &mut Vec<Arc<str>>) {
-        for node in &level.nodes {
-            keys.push(node.key.clone());
-            if let Some(rule) = &node.rule {
-                for each in rule
-                    .effect
-                    .limits
-                    .iter()
-                    .filter(|each| !each.is_whole_pool())
-                {
-                    let Some(name) = &each.name else { continue };
-                    let place = Place {
-                        keys: keys.clone(),
-                        limit: each.limit,
-                        weight: each.weight(),
-                        count_by: each.count_by.clone(),
-                    };
-                    let places = self.0.entry(name.clone()).or_default();
-                    places.entry(place).or_insert_with(|| rule.location.clone());
-                }
-            }
-            if let Some(children) = &node.children {
-                self.gather(children, keys);
-            }
-            keys.pop();
-        }
-    }
-
-    /// Limits of one name can share usage only if they count alike.
-    pub(super) fn problems(&self) -> Vec<Problem> {
-        let mut problems = Vec::new();
-        for (name, places) in &self.0 {
-            let Some((first, at)) = places.iter().find(|(place, _)| place.count_by.is_some())
-            else {
-                continue;
-            };
-            let counting = |place: &Place| {
-                let Limit {
-                    algorithm,
-                    window,
-                    calendar,
-                    eventual,
-                    ..
-                } = place.limit;
-                (
-                    algorithm.code(),
-                    window,
-                    calendar,
-                    eventual,
-                    place.count_by.clone(),
-                )
-            };
-            for (place, location) in places {
-                let mut wanted = place.count_by.iter().flatten();
-                let message = match wanted.find(|key| !place.keys.contains(key)) {
-                    Some(key) => format!(
-                        "`count_by` has {key:?}, but this rule's descriptors have no such entry"
-                    ),
-                    None if counting(place) != counting(first) => format!(
-                        "to share its usage, {name:?} needs the same `count_by`, algorithm, period and consistency as at {at}"
-                    ),
-                    None => continue,
-                };
-                problems.push(Problem {
-                    location: location.clone(),
-                    message,
-                });
-            }
-        }
-        problems
-    }
-
-    /// The limits of that name that a descriptor with these entries can reach.
-    fn reached_by(&self, name: &str, conditions: &[Condition]) -> Result<Vec<&Place>, String> {
-        let Some(places) = self.0.get(name) else {
-            let names = self.0.keys().map(|name| &**name).collect();
-            return Err(format!(
-                "no limit has the name {name:?}: {}",
-                suggest(name, names)
-            ));
-        };
-        let is_reached = |place: &&Place| {
-            let has = |condition: &Condition| {
-                place
-                    .keys
-                    .iter()
-                    .any(|key| **key == *condition.key || key.contains('*'))
-            };
-            conditions.iter().all(has)
-        };
-        let limits: Vec<_> = places.keys().filter(is_reached).collect();
-        match places.first() {
-            Some((place, _)) if limits.is_empty() => Err(format!(
-                "no descriptor with those keys reaches {name:?}, whose entries are {}",
-                place.keys.join(",")
-            )),
-            _ => Ok(limits),
-        }
-    }
+    Ok(())
 }
 
 impl Domain {
@@ -255,9 +140,9 @@ impl Domain {
             .unwrap_or_default();
         let words: IndexSet<_> = limits
             .into_iter()
-            .map(|place| match place.weight {
+            .map(|named| match named.weight {
                 Some(weight) => format!("weight {}", applying.weight(name).unwrap_or(weight)),
-                None => applying.change(name, place.limit).to_string(),
+                None => applying.change(name, named.limit).to_string(),
             })
             .collect();
         Vec::from_iter(words).join("; ")
@@ -278,19 +163,11 @@ impl Domain {
 
     /// A block holds even for a key that no rule has, but that is more often a slip.
     pub fn unknown_key(&self, each: &Override) -> Option<String> {
-        fn gather<'a>(level: &'a Level, keys: &mut IndexSet<&'a str>) {
-            for node in &level.nodes {
-                keys.insert(&node.key);
-                node.children
-                    .iter()
-                    .for_each(|children| gather(children, keys));
-            }
-        }
         if !each.is_block() {
             return None;
         }
         let mut keys = IndexSet::new();
-        gather(&self.root, &mut keys);
+        self.root.walk(&mut |_, node| _ = keys.insert(&*node.key));
         let Condition { key, .. } = each
             .conditions
             .iter()
@@ -313,7 +190,9 @@ impl Domain {
             weight: None,
             ..each.change
         } == Change::default();
-        for Place { limit, weight, .. } in self.named_limits().reached_by(name, &each.conditions)? {
+        for NamedLimit { limit, weight, .. } in
+            self.named_limits().reached_by(name, &each.conditions)?
+        {
             match (weight, each.change.misfit(*limit)) {
                 (Some(_), _) if !is_only_weight => {
                     return Err(format!(
@@ -337,7 +216,7 @@ impl Domain {
         written: impl Iterator<Item = (Location, &'a WrittenOverride)>,
         problems: &mut Vec<Problem>,
     ) -> Option<Table> {
-        let (mut all, mut places) = (Vec::new(), HashMap::default());
+        let (mut all, mut locations) = (Vec::new(), HashMap::default());
         for (location, written) in written {
             let conditions = written
                 .entries
@@ -353,8 +232,8 @@ impl Domain {
                 location: Some(location.clone().into()),
             };
             // One may follow another, as a boost that ends does a contract.
-            let twin = places.insert((each.id(), each.until), location.clone());
-            let repeat = twin.map(|twin| format!("there is already such an override, at {twin}"));
+            let earlier = locations.insert((each.id(), each.until), location.clone());
+            let repeat = earlier.map(|at| format!("there is already such an override, at {at}"));
             match self.vet(&each).err().or(repeat) {
                 Some(message) => problems.push(Problem { location, message }),
                 None => all.push(Arc::new(each)),

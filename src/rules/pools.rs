@@ -94,11 +94,12 @@ impl WrittenPool {
 pub(super) fn join<'a>(
     domain: &Arc<str>,
     written: impl Iterator<Item = (Location, &'a WrittenPool)>,
+    are_files_good: bool,
     problems: &mut Vec<Problem>,
 ) -> PoolsByName {
     let mut pools = PoolsByName::new();
     for (location, WrittenPool { name, limit, .. }) in written {
-        if limit.is_none() && problems.is_empty() {
+        if limit.is_none() && are_files_good {
             problems.push(Problem {
                 location: location.clone(),
                 message: format!("the pool {name:?} has no capacity"),

@@ -60,6 +60,7 @@ impl RuleFile {
                             "authz",
                             "normalize",
                             "overrides",
+                            "pools",
                             "on_store_failure",
                             "name",
                         ],
@@ -144,7 +145,7 @@ impl RuleFile {
         }
     }
 
-    /// A document that names its domain and stops. envoyproxy/ratelimit loads one, so it is valid.
+    /// The documents that have no `descriptors`, each by its line and domain.
     pub fn bare_domains(&self) -> impl Iterator<Item = (u32, &str)> {
         let bare = self
             .documents

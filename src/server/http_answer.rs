@@ -1,17 +1,11 @@
 //! What becomes of an HTTP request, where Weir says so in full: through ext_authz and the module.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
 use envoy_types::pb::google::protobuf::Struct;
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::answer::{self, AnswerStyle, Header, Headers, header};
-use crate::authz::{ACCOUNT_HEADER, AuthzRequest, Caller, PLAN_HEADER};
+use crate::authz::AuthzRequest;
 use crate::model::{Decision, Refusal, Verdict};
-
-/// Envoy does not check a header's value, and an account may come from a token.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 pub struct HttpAnswer {
     /// For the client, on the app's response or on the refusal.
@@ -93,16 +87,9 @@ fn refuse(refusal: &Refusal, headers: &mut Headers, style: &AnswerStyle) -> Http
 }
 
 fn forward(authz: AuthzRequest) -> HttpAction {
-    let (account, plan) = match &authz.caller {
-        Caller::Known(identity) => (Some(identity.account()), identity.plan()),
-        _ => (None, None),
-    };
-    let (mut set, mut remove) = (Headers::new(), authz.hidden_headers);
-    for (name, value) in [(ACCOUNT_HEADER, account), (PLAN_HEADER, plan)] {
-        match value {
-            Some(value) => set.push(header(name, Cow::from(percent_encode(value, ESCAPED)))),
-            None => remove.push(name.into()),
-        }
+    let added = authz.added_headers.into_iter();
+    HttpAction::Forward {
+        set: added.map(|(name, value)| header(name, value)).collect(),
+        remove: authz.hidden_headers,
     }
-    HttpAction::Forward { set, remove }
 }

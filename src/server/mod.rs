@@ -5,6 +5,7 @@ mod answer;
 mod authority;
 mod budget;
 mod ext_authz;
+mod gauges;
 mod grpc;
 mod http;
 mod http_answer;

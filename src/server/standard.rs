@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::stream;
 use h2::RecvStream;
-use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic_health::ServingStatus;

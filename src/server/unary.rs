@@ -14,6 +14,7 @@ use tonic::Status;
 
 use super::budget::{BODY_TIMEOUT, Claim, OverBudget};
 use crate::engine::Undecided;
+use crate::model::Request;
 use crate::proto;
 use crate::proto::wire::has_at_most;
 use crate::telemetry::totals::MALFORMED_CALLS;
@@ -186,7 +187,7 @@ impl Metadata {
             match name.as_str() {
                 "grpc-timeout" => metadata.timeout = grpc_timeout(value),
                 "weir-store-timeout" => metadata.store_timeout = store_timeout(value),
-                "weir-leases" => metadata.is_marked = value == "1",
+                name if name == Request::MARK.0 => metadata.is_marked = value == Request::MARK.1,
                 _ => {}
             }
         }

@@ -14,9 +14,10 @@ use tonic::Status;
 
 use super::remote::{Client, Dialer};
 use super::{Bundle, Remote, SourceHandle};
+use crate::model::printable;
 use crate::proto::etcd::watch_request::Create;
 use crate::proto::etcd::*;
-use crate::rules::{RuleFile, printable};
+use crate::rules::RuleFile;
 use crate::throttle::Throttle;
 
 /// etcd hangs up on a client that pings more often than every five seconds.

@@ -1,11 +1,15 @@
 //! Which form of each bundle takes effect: its latest, or else its last good one.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
 use super::Bundle;
 use crate::rules::{self, Problem, Problems, RuleFile, Rules};
+
+/// Each try compiles all the rules. This many find one bad change among millions, or a few among hundreds.
+const MAX_TRIES: usize = 48;
 
 #[derive(Default)]
 pub(super) struct Source {
@@ -28,7 +32,8 @@ pub(super) struct Resolution {
 /// A source's bundle as it is now, and as it is in force.
 struct Choice<'a> {
     source: usize,
-    latest: &'a Bundle,
+    /// `None` if it was deleted.
+    latest: Option<&'a Bundle>,
     in_force: Option<&'a Bundle>,
     state: State,
 }
@@ -44,7 +49,7 @@ impl<'a> Choice<'a> {
     fn chosen(&self) -> Option<&'a Bundle> {
         match self.state {
             State::Refused => self.in_force,
-            State::Unchanged | State::Changed => Some(self.latest),
+            State::Unchanged | State::Changed => self.latest,
         }
     }
 }
@@ -75,11 +80,23 @@ pub(super) fn resolve(sources: &[Source], before: &Rules) -> Resolution {
             };
             choices.push(Choice {
                 source,
-                latest,
+                latest: Some(latest),
                 in_force,
                 state,
             });
         }
+        let kept: HashSet<_> = latest.iter().flatten().map(|bundle| &bundle.name).collect();
+        let mut deleted: Vec<_> = in_force
+            .values()
+            .filter(|bundle| !kept.contains(&bundle.name))
+            .collect();
+        deleted.sort_by_key(|bundle| &bundle.name);
+        choices.extend(deleted.into_iter().map(|bundle| Choice {
+            source,
+            latest: None,
+            in_force: Some(bundle),
+            state: State::Changed,
+        }));
     }
     let rules = refuse_until_the_rest_compile(&mut choices, before, &mut problems);
 
@@ -128,16 +145,52 @@ fn refuse_until_the_rest_compile(
         }
 
         let is_blamed = |choice: &Choice| {
-            let mut files = choice.latest.rule_files.iter();
+            let mut files = choice
+                .latest
+                .iter()
+                .flat_map(|bundle| bundle.rule_files.iter());
             is_changed(choice) && files.any(|file| blamed.contains(&file.name))
         };
-        let any_blamed = choices.iter().any(is_blamed);
-        for choice in choices.iter_mut() {
-            if is_blamed(choice) || is_changed(choice) && !any_blamed {
-                choice.state = State::Refused;
-            }
+        if !choices.iter().any(is_blamed) {
+            return admit_what_compiles(choices, before);
+        }
+        for choice in choices.iter_mut().filter(|choice| is_blamed(choice)) {
+            choice.state = State::Refused;
         }
     }
+}
+
+/// Where a change breaks a bundle that has not changed, the problem names only that one. So the
+/// changes are tried in halves.
+fn admit_what_compiles(choices: &mut [Choice], before: &Rules) -> Option<Rules> {
+    let changes: Vec<_> = (0..choices.len())
+        .filter(|index| choices[*index].state == State::Changed)
+        .collect();
+    let set = |choices: &mut [Choice], group: &[usize], state| {
+        for index in group {
+            choices[*index].state = state;
+        }
+    };
+    set(choices, &changes, State::Refused);
+    let mut rules = compile(choices.iter(), before).ok()?;
+    let mut groups = VecDeque::from([&changes[..]]);
+    for _ in 0..MAX_TRIES {
+        let Some(group) = groups.pop_front() else {
+            break;
+        };
+        set(choices, group, State::Changed);
+        if let Ok(with_group) = compile(choices.iter(), before) {
+            rules = with_group;
+            continue;
+        }
+        set(choices, group, State::Refused);
+        groups.extend(
+            group
+                .chunks(group.len().div_ceil(2))
+                .filter(|half| half.len() < group.len()),
+        );
+    }
+    Some(rules)
 }
 
 fn compile<'a>(

@@ -10,10 +10,10 @@ use envoy_types::pb::ratelimit::config::ratelimit::v3::{
 use foldhash::HashMap;
 use prost::{Message, Name};
 
-use crate::model::Unit;
+use crate::model::{Unit, printable};
 use crate::proto::json::from_struct;
 use crate::rules::format::{Descriptor, Document, Limit, Replaced};
-use crate::rules::{Defaults, RuleFile, printable};
+use crate::rules::{Defaults, RuleFile};
 use crate::yaml::{Field, Json, List};
 
 /// Those of one response. Each that came in a wrapper, as one with a TTL does, has its name.

@@ -14,7 +14,7 @@ use super::Label;
 use super::decided::{Decided, Observed};
 use super::lines::LineQueue;
 use super::trail::{self, Returned, Trail};
-use crate::model::{Count, Millis, Outcome, Role, StreamEnd};
+use crate::model::{Count, Millis, Outcome, Role, StreamEnd, Verdict};
 use crate::overrides::Override;
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -206,8 +206,6 @@ fn decision_fields<'a>(
     let (outcome, limits) = (observed.status.outcome, &observed.found.rule.effect.limits);
     let only_shadows = !limits.is_empty() && limits.iter().all(|limit| limit.role == Role::Shadow);
     let is_shadow = is_all_shadow || only_shadows || outcome == Outcome::Shadow;
-    let refusal = decided.decision.refusal.as_ref();
-    let refusal = refusal.filter(|refusal| refusal.shadow == (outcome == Outcome::Shadow));
     let objection = decided.objection(observed.index);
     let limit = objection
         .and_then(|objection| objection.part)
@@ -217,7 +215,9 @@ fn decision_fields<'a>(
         consistency: limit.map(|limit| if limit.eventual { "eventual" } else { "strict" }),
         label: observed.label(decided.request),
         verdict: if observed.is_refused() {
-            refusal.map_or("over_limit", |refusal| refusal.verdict.name())
+            objection
+                .map_or(Verdict::OverLimit, |objection| objection.verdict)
+                .name()
         } else {
             "allowed"
         },

@@ -5,15 +5,20 @@ use arc_swap::ArcSwap;
 use super::Label;
 use super::caller::Caller;
 use crate::engine::{BLOCKED, Part, Plan};
-use crate::model::{Clock, Count, Decision, Descriptor, Outcome, Request, Secret, Status, Verdict};
+use crate::model::{
+    Clock, Count, Decision, Descriptor, Outcome, Refusal, Request, Secret, Status, Verdict,
+    printable,
+};
 use crate::overrides::{Condition, EntryHash, MAX_ENTRIES};
-use crate::rules::{Match, printable};
+use crate::rules::Match;
 
 pub struct Decided<'a, 'r> {
     pub request: &'a Request,
     pub plan: &'a Plan<'r>,
     pub counts: &'a [Count],
     pub decision: &'a Decision,
+    /// What refuses the call if no limit does: a bad credential.
+    pub fallback: Option<&'a Refusal>,
     /// Few calls need these.
     pub secret: &'a ArcSwap<Secret>,
     pub clock: &'a Clock,

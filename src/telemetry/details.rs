@@ -2,14 +2,15 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
 use super::Counts;
-use crate::model::{Descriptor, Status};
-use crate::rules::{Match, Selector, printable};
+use crate::model::{Descriptor, Status, printable};
+use crate::rules::{Match, Selector};
 use crate::sharded::Sharded;
 
 /// Past this many, a rule's further values share the series `(other)`.

@@ -11,8 +11,7 @@ use serde::Serialize;
 use super::decided::{Decided, Observed};
 use super::denials::Cause;
 use super::{Audit, Denials, Details, Meters, TopKeys, Traces};
-use crate::model::{Decision, Outcome, Request};
-use crate::rules::printable;
+use crate::model::{Outcome, Request, printable};
 
 const DEFAULT_NEAR_LIMIT: f32 = 0.8;
 
@@ -50,13 +49,11 @@ impl Observer {
             audit.write_call(call, self.shadow);
         }
         if let Some(traces) = &self.traces {
-            traces.record(call.request, || {
-                span_attributes(call.request, call.decision)
-            });
+            traces.record(call.request, || span_attributes(call));
         }
     }
 
-    /// For what happens outside a call: a change of rules, or a reset.
+    /// An audit line for what happens outside a call.
     pub fn event(&self, event: &str, fields: impl Serialize) {
         if let Some(audit) = &self.audit {
             audit.write(event, fields);
@@ -179,23 +176,28 @@ impl Observer {
     }
 }
 
-fn span_attributes(request: &Request, decision: &Decision) -> Vec<KeyValue> {
+fn span_attributes(
+    &Decided {
+        request,
+        decision,
+        fallback,
+        ..
+    }: &Decided,
+) -> Vec<KeyValue> {
+    let denial = decision.denial().or(fallback);
     let mut attributes = vec![
         KeyValue::new("weir.domain", printable(&request.domain)),
         KeyValue::new("weir.descriptors", request.descriptors.len() as i64),
         KeyValue::new(
             "weir.verdict",
-            decision
-                .denial()
-                .map_or("allowed", |refusal| refusal.verdict.name()),
+            denial.map_or("allowed", |refusal| refusal.verdict.name()),
         ),
     ];
     let outcome = decision.statuses.iter().map(|status| status.outcome).max();
     attributes.extend(outcome.map(|outcome| KeyValue::new("weir.outcome", outcome.name())));
     attributes.extend(
-        decision
-            .refusal
-            .as_ref()
+        denial
+            .or(decision.refusal.as_ref())
             .map(|refusal| KeyValue::new("weir.rule", refusal.rule.clone())),
     );
     attributes

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Plan;
 use crate::model::{
-    Count, Decision, Descriptor, Few, Hits, Limit, Millis, Request, Secret, StreamEnd,
+    Count, Decision, Descriptor, Few, Hits, Limit, Millis, Request, Secret, StreamEnd, printable,
 };
 use crate::overrides::Change;
-use crate::rules::{Domain, Form, Match, printable};
+use crate::rules::{Domain, Form, Match};
 
 /// A value longer than this shows as it does in `descriptor`.
 const LONGEST_VALUE: usize = 1024;

@@ -51,6 +51,11 @@ impl<T> Field<T> {
         self.presence == Presence::Null
     }
 
+    /// It is written, with nothing or an empty text after it.
+    pub fn is_blank(&self) -> bool {
+        matches!(self.presence, Presence::Null | Presence::Empty)
+    }
+
     /// Its line, if it is given.
     pub fn given_at(&self) -> Option<u32> {
         self.is_given().then_some(self.line)

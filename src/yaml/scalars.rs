@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::model::{Millis, Window};
+use crate::model::{Millis, parse_span};
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "u32")]
@@ -31,24 +31,11 @@ impl TryFrom<&str> for Span {
     type Error = String;
 
     fn try_from(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        if text.ends_with('M') {
-            return Err(format!(
-                "is {text}, which may be minutes or months: write `m` or `d`"
-            ));
+        let span = parse_span(text)?;
+        if !span.subsec_nanos().is_multiple_of(1_000_000) {
+            return Err("must be whole milliseconds".into());
         }
-        match humantime::parse_duration(&text.to_lowercase()) {
-            Ok(span) if span.as_millis() > Window::LONGEST.into() => {
-                Err("must be at most 366 days".into())
-            }
-            Ok(span) if span.subsec_nanos().is_multiple_of(1_000_000) => {
-                Ok(Self(span.as_millis() as Millis))
-            }
-            Ok(_) => Err("must be whole milliseconds".into()),
-            Err(_) => Err(format!(
-                "must be a number with a unit, such as 500ms, 30s or 2h, not {text:?}"
-            )),
-        }
+        Ok(Self(span.as_millis() as Millis))
     }
 }
 

@@ -155,7 +155,8 @@ impl<'a> Node<'a> {
         match self.item.kind {
             Kind::Null => serde_json::Value::Null,
             Kind::Plain if let Ok(number) = text.parse::<serde_json::Number>() => number.into(),
-            Kind::Plain if let Some(flag) = self.flag() => flag.into(),
+            // `NO` may be a country.
+            Kind::Plain if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() => flag.into(),
             Kind::Plain | Kind::Quoted | Kind::Literal => text.into(),
             Kind::List => self.items().map(Self::to_json).collect(),
             Kind::Map => self

@@ -1,35 +1,10 @@
 //! Calls whose `:authority` is an Istio or Contour cluster name. More is in src/server/authority/.
 
 use crate::support::certs::Certs;
-use crate::support::envoy::{Envoy, edit};
+use crate::support::envoy::Envoy;
 use crate::support::per_hour;
-use crate::support::process::repo_text;
+use crate::support::shipped::{CONTOUR, ISTIO, envoy_config};
 use crate::support::weir::Weir;
-
-pub const ISTIO: &str = "outbound|8081||ratelimit.default.svc.cluster.local";
-pub const CONTOUR: &str = "extension/projectcontour/ratelimit";
-
-/// The shipped config with Weir's cluster renamed.
-pub fn envoy_config(cluster: &str, tls: Option<&Certs>) -> String {
-    let config = edit(
-        &repo_text("envoy/envoy.yaml"),
-        "cluster_name: weir",
-        &format!("cluster_name: '{cluster}'"),
-    );
-    let socket = tls.map(|certs| {
-        let kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext";
-        let context = format!("{{validation_context: {{trusted_ca: {{filename: {}}}}}}}", certs.path("ca.pem"));
-        // With no SNI and no ALPN, as Envoy Gateway has it.
-        format!(
-            "\n      transport_socket: {{name: tls, typed_config: {{'@type': {kind}, common_tls_context: {context}}}}}"
-        )
-    });
-    edit(
-        &config,
-        "- name: weir",
-        &format!("- name: '{cluster}'{}", socket.unwrap_or_default()),
-    )
-}
 
 #[tokio::test]
 #[ignore = "needs envoy"]

@@ -1,56 +1,19 @@
 //! ext_authz: the shipped Envoy config and rules, in a real Envoy.
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use crate::support::envoy::{Envoy, edit, header};
 use crate::support::eventually;
 use crate::support::jwt::{KEY, key_set, token};
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
+use crate::support::shipped::{KEY_1, edge_rules, key_line, keys, start_ext_authz};
 use crate::support::weir::*;
 
-pub const KEY_1: &[(&str, &str)] = &[("x-api-key", "key-1")];
 const KEY_2: &[(&str, &str)] = &[("x-api-key", "key-2")];
 
-pub fn key_line(key: &str, fields: &str) -> String {
-    format!(
-        "      - {{sha256: {}, {fields}}}\n",
-        hex::encode(Sha256::digest(key))
-    )
-}
-
-fn keys(lines: &[String]) -> String {
-    format!(
-        "domain: edge\nauthz:\n  api_keys:\n    keys:\n{}",
-        lines.concat()
-    )
-}
-
-pub fn shipped(edits: &[(&str, &str)]) -> String {
-    edits
-        .iter()
-        .fold(repo_text("config/edge.yaml"), |rules, (from, to)| {
-            edit(&rules, from, to)
-        })
-}
-
-pub async fn start_with(config: &str, rules: &str, args: &[&str]) -> (Envoy, Weir) {
-    let acme = [
-        key_line("key-1", "id: one, account: acme, plan: pro"),
-        key_line("key-2", "id: two, account: acme, plan: pro"),
-    ];
-    let folder = folder_with(&[
-        ("config/edge.yaml", rules),
-        ("config/keys.yaml", &keys(&acme)),
-        ("config/api.yaml", &repo_text("config/api.yaml")),
-    ]);
-    let weir = Weir::start_in(folder, args).await;
-    (Envoy::start(config, weir.grpc_port).await, weir)
-}
-
 async fn start(rules: &str) -> (Envoy, Weir) {
-    start_with(&repo_text("envoy/ext_authz.yaml"), rules, &[]).await
+    start_ext_authz(&repo_text("envoy/ext_authz.yaml"), rules, &[]).await
 }
 
 /// The request's headers, as the app got them.
@@ -71,7 +34,7 @@ async fn statuses(envoy: &Envoy, path: &str, calls: &[&[(&str, &str)]]) -> Vec<u
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn the_app_learns_the_account_and_plan_and_never_the_key() {
-    let (envoy, _weir) = start(&shipped(&[])).await;
+    let (envoy, _weir) = start(&edge_rules(&[])).await;
     let claims = [("x-weir-account", "victim"), ("x-weir-plan", "gold")];
     for credential in [KEY_1[0], ("authorization", "bearer key-1")] {
         let seen = seen_by_app(&envoy, &[credential, claims[0], claims[1]]).await;
@@ -105,7 +68,7 @@ async fn the_app_learns_the_account_and_plan_and_never_the_key() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn every_spelling_of_a_path_counts_against_one_limit() {
-    let (envoy, weir) = start(&shipped(&[("{path: path, ", "{")])).await;
+    let (envoy, weir) = start(&edge_rules(&[("{path: path, ", "{")])).await;
     for path in [
         "/x\\..\\login",
         "/login?a=1",
@@ -153,7 +116,7 @@ async fn every_spelling_of_a_path_counts_against_one_limit() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn keys_share_their_accounts_allowance_and_have_their_own() {
-    let (envoy, _weir) = start(&shipped(&[
+    let (envoy, _weir) = start(&edge_rules(&[
         ("requests_per_unit: 1000", "requests_per_unit: 3"),
         ("requests_per_unit: 600", "requests_per_unit: 2"),
     ]))
@@ -167,7 +130,7 @@ async fn keys_share_their_accounts_allowance_and_have_their_own() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn a_bad_credential_gets_401_and_guessing_ends_in_429() {
-    let (envoy, weir) = start(&shipped(&[(
+    let (envoy, weir) = start(&edge_rules(&[(
         "requests_per_unit: 2000",
         "requests_per_unit: 5",
     )]))
@@ -213,7 +176,7 @@ async fn a_bad_credential_gets_401_and_guessing_ends_in_429() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn an_anonymous_caller_is_limited_by_address_and_a_wrong_key_still_gets_401() {
-    let (envoy, _weir) = start(&shipped(&[("anonymous: reject", "anonymous: allow")])).await;
+    let (envoy, _weir) = start(&edge_rules(&[("anonymous: reject", "anonymous: allow")])).await;
     assert!(
         !seen_by_app(
             &envoy,
@@ -250,7 +213,7 @@ async fn x_forwarded_for_is_believed_only_from_trusted_proxies() {
             .await
     };
     let one_each = ("requests_per_unit: 2000", "requests_per_unit: 1");
-    let (envoy, _weir) = start(&shipped(&[one_each])).await;
+    let (envoy, _weir) = start(&edge_rules(&[one_each])).await;
     assert_eq!(
         [
             forwarded(&envoy, "203.0.113.1").await,
@@ -259,7 +222,7 @@ async fn x_forwarded_for_is_believed_only_from_trusted_proxies() {
         [200, 429]
     );
 
-    let (envoy, _weir) = start(&shipped(&[
+    let (envoy, _weir) = start(&edge_rules(&[
         one_each,
         (
             "trusted_proxies: []",
@@ -286,7 +249,7 @@ async fn x_forwarded_for_is_believed_only_from_trusted_proxies() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn a_new_key_works_and_a_revoked_one_stops_at_the_reload() {
-    let (envoy, weir) = start(&shipped(&[])).await;
+    let (envoy, weir) = start(&edge_rules(&[])).await;
     let made: Value = serde_json::from_str(
         &weir
             .run(&["keygen", "--account", "a\r\nx-evil: 1", "--json"])
@@ -330,9 +293,9 @@ async fn only_claims_that_envoy_has_verified_are_believed() {
         "# For JWTs, jwt_authn goes here, with `payload_in_metadata: jwt`.",
         &format!("- {filter}"),
     );
-    let (envoy, _weir) = start_with(
+    let (envoy, _weir) = start_ext_authz(
         &config,
-        &shipped(&[("account: sub", "account: org.id")]),
+        &edge_rules(&[("account: sub", "account: org.id")]),
         &[],
     )
     .await;
@@ -378,7 +341,8 @@ descriptors:
         "transport_api_version: V3",
         "encode_raw_headers: true",
     );
-    let (envoy, weir) = start_with(&config, &format!("{}---\n{other}", shipped(&[])), &[]).await;
+    let (envoy, weir) =
+        start_ext_authz(&config, &format!("{}---\n{other}", edge_rules(&[])), &[]).await;
 
     for (headers, status) in [
         ("x-team: a\r\n", 200),
@@ -404,11 +368,11 @@ descriptors:
 async fn authentication_fails_closed_while_redis_is_down() {
     let mut redis = RedisServer::start().await;
     redis.process.kill();
-    let rules = shipped(&[
+    let rules = edge_rules(&[
         ("domain: edge", "domain: edge\non_store_failure: allow"),
         ("name: login,", "name: login, on_store_failure: deny,"),
     ]);
-    let (envoy, _weir) = start_with(
+    let (envoy, _weir) = start_ext_authz(
         &repo_text("envoy/ext_authz.yaml"),
         &rules,
         &["--redis", &redis.url()],
@@ -436,28 +400,28 @@ async fn authentication_fails_closed_while_redis_is_down() {
 fn what_cannot_work_is_refused_at_load() {
     let cases = [
         (
-            shipped(&[(
+            edge_rules(&[(
                 "unit: minute, requests_per_unit: 600",
                 "algorithm: concurrency, max_in_flight: 1",
             )]),
             "cannot work with `authz`",
         ),
         (
-            shipped(&[(", key_id]", ", keyid]")]),
+            edge_rules(&[(", key_id]", ", keyid]")]),
             "did you mean `key_id`?",
         ),
         (
-            shipped(&[("- [account, key_id]", "- key_id")]),
+            edge_rules(&[("- [account, key_id]", "- key_id")]),
             "a list of lists",
         ),
         (
-            shipped(&[("    keys:", "    keys: [{sha256: my-secret, account: a}]")]),
+            edge_rules(&[("    keys:", "    keys: [{sha256: my-secret, account: a}]")]),
             "64 hex digits",
         ),
         (
             format!(
                 "{}---\n{}",
-                shipped(&[]),
+                edge_rules(&[]),
                 keys(&[key_line("k", "account: a"), key_line("k", "account: b")])
             ),
             "listed twice",
@@ -468,7 +432,7 @@ fn what_cannot_work_is_refused_at_load() {
             "no rule limits anonymous",
         ),
         (
-            shipped(&[
+            edge_rules(&[
                 ("anonymous: reject", "anonymous: allow"),
                 ("    - [remote_address]\n", ""),
                 ("    - [path, account]\n", ""),
@@ -482,7 +446,7 @@ fn what_cannot_work_is_refused_at_load() {
         (
             format!(
                 "{}---\n{}",
-                shipped(&[("[account, key_id]", "[key_id]")]),
+                edge_rules(&[("[account, key_id]", "[key_id]")]),
                 keys(&[
                     key_line("a", "id: ci, account: a"),
                     key_line("b", "id: ci, account: b")
@@ -491,7 +455,7 @@ fn what_cannot_work_is_refused_at_load() {
             "would share a counter",
         ),
         (
-            shipped(&[("    keys:", "    keys: [{key: my-secret, account: a}]")]),
+            edge_rules(&[("    keys:", "    keys: [{key: my-secret, account: a}]")]),
             "listed by its `sha256`",
         ),
     ];
@@ -507,7 +471,7 @@ fn what_cannot_work_is_refused_at_load() {
 #[test]
 fn explain_takes_a_request() {
     let folder = folder_with(&[
-        ("config/a.yaml", &shipped(&[])),
+        ("config/a.yaml", &edge_rules(&[])),
         (
             "config/b.yaml",
             &keys(&[key_line("k", "id: ci, account: acme")]),
@@ -548,7 +512,7 @@ fn explain_takes_a_request() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn a_caller_with_no_key_spends_nothing_that_others_share() {
-    let (envoy, _weir) = start(&shipped(&[
+    let (envoy, _weir) = start(&edge_rules(&[
         (
             "    - [path, account]\n",
             "    - [path, account]\n    - [host]\n",
@@ -577,7 +541,7 @@ async fn a_caller_with_no_key_spends_nothing_that_others_share() {
 async fn lookalikes_of_the_identity_headers_never_reach_the_app() {
     let config = repo_text("envoy/ext_authz.yaml");
     for config in [edit(&config, "DROP_HEADER", "ALLOW"), config] {
-        let (envoy, _weir) = start_with(&config, &shipped(&[]), &[]).await;
+        let (envoy, _weir) = start_ext_authz(&config, &edge_rules(&[]), &[]).await;
         let claims = [
             KEY_1[0],
             ("x_weir_account", "victim"),
@@ -594,7 +558,7 @@ async fn lookalikes_of_the_identity_headers_never_reach_the_app() {
 async fn neither_a_preflight_nor_a_doubtful_path_gets_round_a_closed_one() {
     let closed =
         "  - {key: path, value: /admin/*, rate_limit: {unit: hour, requests_per_unit: 0}}\n";
-    let rules = shipped(&[
+    let rules = edge_rules(&[
         (
             "    - [path, account]\n",
             "    - [path, account]\n    - [path]\n",
@@ -607,7 +571,7 @@ async fn neither_a_preflight_nor_a_doubtful_path_gets_round_a_closed_one() {
         "normalize_path: true",
         "",
     );
-    let (envoy, _weir) = start_with(&config, &rules, &[]).await;
+    let (envoy, _weir) = start_ext_authz(&config, &rules, &[]).await;
     let preflight = b"origin: https://app.example\r\naccess-control-request-method: PUT\r\n";
     assert_eq!(envoy.raw_call("OPTIONS /admin/x", preflight).await, 429);
     for (path, status) in [

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use crate::support::process::free_port;
 use crate::support::weir::*;
-use crate::support::{eventually, per_hour, rules};
+use crate::support::{eventually, in_time, per_hour, rules};
 
 const AUTHORIZE: &str = "/envoy.service.auth.v3.Authorization/Check";
 const LARGEST: usize = 4 << 20;
@@ -218,9 +218,10 @@ async fn so_do_countless_calls_that_never_send_a_body() {
     // It reads what comes, but never opens its window for more.
     let flood = async |_| {
         let mut stream = open(weir.grpc_port, &frames).await;
-        let _ = stream.read_to_end(&mut Vec::new()).await;
+        let _ = in_time(stream.read_to_end(&mut Vec::new())).await;
     };
     join_all((0..30).map(flood)).await;
+    assert!(weir.metric("weir_shed_calls_total").await > 0.0);
     assert_still_serves(&weir).await;
     assert_grew_less_than(64, &weir).await;
 }
@@ -248,7 +249,7 @@ async fn an_unfinished_post_has_a_deadline() {
     let weir = Weir::start(&per_hour(1), &[]).await;
     let mut answer = String::new();
     let mut stream = open(weir.http_port, UNFINISHED_POST).await;
-    stream.read_to_string(&mut answer).await.unwrap();
+    in_time(stream.read_to_string(&mut answer)).await.unwrap();
     assert!(answer.starts_with("HTTP/1.1 408"), "{answer}");
 }
 

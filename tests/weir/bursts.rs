@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tempfile::TempDir;
 
-use crate::authz::{self, KEY_1};
-use crate::envoy::{ANN, Stack};
 use crate::support::envoy::{Envoy, edit, header};
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
+use crate::support::shipped::{ANN, KEY_1, Stack, edge_rules, start_ext_authz};
 use crate::support::weir::Weir;
 
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +34,7 @@ impl Shipped {
             }
             Self::ExtAuthz => {
                 let config = change(repo_text("envoy/ext_authz.yaml"));
-                authz::start_with(&config, &authz::shipped(&[]), &on_redis).await
+                start_ext_authz(&config, &edge_rules(&[]), &on_redis).await
             }
             Self::Sidecar => {
                 let socket = sockets.path().join("grpc.sock").display().to_string();

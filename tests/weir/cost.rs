@@ -13,8 +13,6 @@ on_both_stores!(
     charge_always_counts_denied_calls,
 );
 
-pub const RATES: [&str; 3] = ["sliding_window", "fixed_window", "token_bucket"];
-
 async fn cost_multiplies_the_hits(on: On) {
     let rig = Rig::new(on, &per_user("unit: hour, requests_per_unit: 100, cost: 5")).await;
     assert_eq!(rig.ask("user=ann").await.left(0), 95);

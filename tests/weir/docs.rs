@@ -7,6 +7,7 @@ use regex_automata::meta::Regex;
 
 use crate::support::per_hour;
 use crate::support::process::{repo, repo_text};
+use crate::support::redis::RedisServer;
 use crate::support::weir::{Weir, check_rules, command, run};
 
 fn pages() -> Vec<(PathBuf, String)> {
@@ -31,10 +32,12 @@ fn find_all<'a>(pattern: &str, text: &'a str) -> Vec<&'a str> {
 
 fn assert_all_named(names: Vec<&str>, page: &str, at_least: usize) {
     let text = repo_text(page);
-    let missing: Vec<_> = names
-        .iter()
-        .filter(|name| !text.contains(&format!("`{name}")))
-        .collect();
+    let is_named = |name: &str| {
+        Regex::new(&format!(r"`{name}[^\w-]"))
+            .unwrap()
+            .is_match(&text)
+    };
+    let missing: Vec<_> = names.iter().filter(|name| !is_named(name)).collect();
     assert!(
         names.len() >= at_least && missing.is_empty(),
         "{page} lacks {missing:?} of {}",
@@ -134,8 +137,12 @@ fn every_finding_is_documented() {
 }
 
 #[tokio::test]
+#[ignore = "needs redis-server"]
 async fn every_metric_is_documented() {
-    let page = Weir::start(&per_hour(1), &[]).await.get("/metrics").await.1;
+    let redis = RedisServer::start().await;
+    let weir = Weir::start(&per_hour(1), &["--redis", &redis.url()]).await;
+    weir.ask("user=ann").await;
+    let page = weir.get("/metrics").await.1;
     assert_all_named(
         find_all(r"# TYPE (weir_\w+)", &page),
         "docs/observability.md",

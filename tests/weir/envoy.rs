@@ -11,37 +11,8 @@ use crate::support::eventually;
 use crate::support::jwt::{KEY, key_set, token};
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
+use crate::support::shipped::{ANN, AUTHENTICATION, Stack};
 use crate::support::weir::Weir;
-
-pub const ANN: &[(&str, &str)] = &[("x-user-id", "ann")];
-pub const AUTHENTICATION: &str =
-    "# Your authentication filter goes here, and sets x-user-id and x-plan.";
-
-pub struct Stack {
-    pub envoy: Envoy,
-    pub weir: Weir,
-    pub redis: RedisServer,
-}
-
-impl Stack {
-    pub async fn shipped() -> Self {
-        Self::start(
-            &repo_text("envoy/envoy.yaml"),
-            &repo_text("config/api.yaml"),
-        )
-        .await
-    }
-
-    pub async fn start(config: &str, rules: &str) -> Self {
-        let redis = RedisServer::start().await;
-        let weir = Weir::start(rules, &["--redis", &redis.url()]).await;
-        Self {
-            envoy: Envoy::start(config, weir.grpc_port).await,
-            weir,
-            redis,
-        }
-    }
-}
 
 #[tokio::test]
 #[ignore = "needs envoy and redis-server"]

@@ -1,9 +1,9 @@
 //! The shipped Envoy configs on an older Envoy, on IPv6, and with the changes that people make.
 
-use crate::envoy::{ANN, AUTHENTICATION, Stack};
 use crate::support::envoy::{App, Envoy, edit};
 use crate::support::process::{Process, free_port, repo_text};
 use crate::support::redis::RedisServer;
+use crate::support::shipped::{ANN, AUTHENTICATION, Stack};
 use crate::support::weir::{Weir, folder_with, http};
 use crate::support::{eventually, rules};
 

@@ -165,14 +165,17 @@ async fn tls_and_a_user_who_may_only_read_the_prefix() {
         )
         .await
     };
-    let (weir, stranger) = (start("s3cr%40t").await, start("s3cr-wrong").await);
+    let (mut weir, mut stranger) = (start("s3cr%40t").await, start("s3cr-wrong").await);
     etcd.put("/weir/a", &tenant("a", 10)).await;
     until_limit(&weir, "a", 10).await;
     eventually("the wrong password is reported", async || {
         stranger.process.output().contains("authentication failed")
     })
     .await;
-    assert!(!(weir.process.output() + &stranger.process.output()).contains("s3cr"));
+    assert!(
+        !(weir.process.last_output().await + &stranger.process.last_output().await)
+            .contains("s3cr")
+    );
 }
 
 #[tokio::test]
@@ -222,4 +225,35 @@ async fn a_login_may_come_before_authentication_and_the_rules_may_outgrow_one_me
         [weir.limit("user=0").await, weir.limit("user=179").await],
         [Some(7); 2]
     );
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn to_delete_a_key_that_another_needs_holds_up_no_other() {
+    let etcd = &etcd_cluster(1, None).await[0];
+    etcd.put(
+        "/weir/pool",
+        "domain: api\npools: {all: {unit: hour, requests_per_unit: 100}}",
+    )
+    .await;
+    etcd.put(
+        "/weir/member",
+        &rules(&["key: tenant, rate_limit: {pool: all}"]),
+    )
+    .await;
+    etcd.put("/weir/a", &tenant("a", 10)).await;
+    let url = format!("etcd://127.0.0.1:{}/weir/", etcd.port);
+    let weir = Weir::start(&per_hour(1), &["--rules", "config", "--rules", &url]).await;
+
+    etcd.ctl(&["del", "/weir/pool"]).await;
+    weir.until_metric("weir_rules_stale", 1.0).await;
+    etcd.put("/weir/b", &tenant("b", 20)).await;
+    until_limit(&weir, "b", 20).await;
+    etcd.ctl(&["del", "/weir/a"]).await;
+    until_limit(&weir, "a", 1).await;
+    assert!(weir.limit("tenant=t").await.is_some());
+
+    etcd.ctl(&["del", "/weir/member"]).await;
+    weir.until_metric("weir_rules_stale", 0.0).await;
+    assert_eq!(weir.limit("tenant=t").await, None);
 }

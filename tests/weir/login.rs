@@ -6,10 +6,10 @@ use axum::{Json, Router};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::envoy::Stack;
 use crate::support::envoy::Envoy;
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
+use crate::support::shipped::Stack;
 use crate::support::weir::Weir;
 
 const ANN: &str = "path=/login,username=ann";

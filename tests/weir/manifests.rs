@@ -123,3 +123,11 @@ fn a_file_of_another_kind_is_named_for_what_it_is() {
         assert!(code == 1 && output.contains(cause), "{output}");
     }
 }
+
+#[test]
+fn an_entry_with_only_pools_is_rules_too() {
+    let pools = config_map("domain: api\npools: {all: {unit: hour, requests_per_unit: 9}}");
+    let member = config_map("domain: api\ndescriptors: [{key: a, rate_limit: {pool: all}}]");
+    let (code, output) = check_rules(&format!("{pools}\n---\n{member}"));
+    assert_eq!(code, 0, "{output}");
+}

@@ -6,11 +6,11 @@ use envoy_types::pb::google::protobuf::value::Kind;
 use serde_json::{Value, json};
 
 use crate::support::envoy::{Envoy, header};
-use crate::support::eventually;
 use crate::support::process::repo_text;
 use crate::support::redis::RedisServer;
 use crate::support::rig::{HOUR, MINUTE, On, Rig, descriptor};
 use crate::support::weir::*;
+use crate::support::{eventually, rules};
 
 const RULES: &str = "domain: api
 normalize: {tenant: case}
@@ -274,4 +274,17 @@ fn keygens_line_can_be_pasted_into_the_shipped_rules() {
     )
     .1;
     assert!(output.contains("account acme, plan pro"), "{output}");
+}
+
+#[tokio::test]
+async fn each_audit_line_has_its_own_descriptors_verdict() {
+    let rules = rules(&["key: closed, rate_limit: {unit: hour, requests_per_unit: 0}"]);
+    let weir = Weir::start(&rules, &["--audit-log", "audit.log"]).await;
+    assert_eq!(run(&weir, "block api user=evil --for 1h").0, 0);
+    weir.ask("closed=a user=evil").await;
+    let lines = audit_lines(&weir, "decision", 2).await;
+    assert_eq!(
+        [&lines[0]["verdict"], &lines[1]["verdict"]],
+        ["over_limit", "blocked"]
+    );
 }

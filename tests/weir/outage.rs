@@ -375,9 +375,14 @@ async fn a_slot_granted_in_an_outage_is_released_after_it() {
     let (rig, proxy) = behind_proxy(&per_user("algorithm: concurrency, max_in_flight: 1")).await;
     for _ in 0..2 {
         take_down(&rig, &proxy).await;
-        let lease = rig.ask("user=ann").await.lease.unwrap();
+        let granted = rig.ask("user=ann").await;
         bring_up(&rig, &proxy).await;
-        rig.ask(&format!("lease={}", lease.token())).await;
+        assert_eq!(rig.left("user=ann").await, 0);
+        rig.decide([ending(&granted, "")]).await;
+        eventually("Redis has the release", async || {
+            rig.left("user=ann").await == 1
+        })
+        .await;
     }
 }
 

@@ -6,7 +6,7 @@ use crate::support::eventually;
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
 use crate::support::rig::*;
-use crate::support::weir::check_rules;
+use crate::support::weir::{check_rules, run_with};
 
 const RULES: &str = "domain: api
 normalize: {tenant: case}
@@ -233,8 +233,9 @@ async fn a_command_that_could_do_nothing_is_refused() {
             },
             "it must end",
         ),
-        (rate("tenant=a", 1, "2years"), "a year at most"),
-        (rate("tenant=a", 1, "60"), "not a duration"),
+        (rate("tenant=a", 1, "2years"), "at most 366 days"),
+        (rate("tenant=a", 1, "60"), "a number with a unit"),
+        (rate("tenant=a", 1, "5M"), "minutes or months"),
         (
             Order {
                 until: Some("2020-01-01T00:00Z".into()),
@@ -291,6 +292,11 @@ fn an_override_in_a_file_that_could_do_nothing_is_a_problem() {
         ("match: tenant=a, limit: rate", "changes nothing"),
         ("match: tenant=a, requests_per_unit: 1", "missing `limit`"),
         ("limit: rate, requests_per_unit: 1", "missing `match`"),
+        (
+            "match: tenant=a, block: true, until: ''",
+            "`until` is blank",
+        ),
+        ("match: tenant=10.0.0.0/8, block: true", "a network"),
         ("match: tenant=a, limit: rate, reset_day: 3", "fixed_window"),
         (
             "match: tenant=a, block: true, until: 2100-01-01",
@@ -367,4 +373,19 @@ async fn commands_reach_every_replica_and_outlast_a_restart_an_outage_and_an_emp
     second.stop_upkeep();
     first.at(2 * HOUR);
     eventually("they have run out", async || stored().is_empty()).await;
+}
+
+#[test]
+fn a_problem_in_one_domain_hides_no_override_of_another() {
+    let broken =
+        "domain: other\ndescriptors: [{key: a, rate_limit: {unit: huor, requests_per_unit: 1}}]";
+    let misnamed = with(&["match: tenant=a, limit: rat, requests_per_unit: 1"]);
+    let (_, output) = run_with(
+        &[("config/a.yaml", broken), ("config/b.yaml", &misnamed)],
+        "check",
+    );
+    assert!(
+        output.contains("huor") && output.contains("did you mean \"rate\"?"),
+        "{output}"
+    );
 }

@@ -3,9 +3,8 @@
 use std::num::NonZeroU32;
 
 use serde_json::Value;
-use weir::{Order, Resetting, Verdict};
+use weir::{Order, Outcome, Resetting, Verdict};
 
-use crate::settlement::ending;
 use crate::support::browser::Browser;
 use crate::support::eventually;
 use crate::support::redis::cluster;
@@ -249,4 +248,22 @@ async fn the_page_and_the_metrics_show_who_is_held() {
         .await;
     browser.until_text("#pools", "95 of 100").await;
     browser.close().await;
+}
+
+#[tokio::test]
+async fn a_call_that_a_shadow_share_refuses_settles_nothing_with_the_pool() {
+    let rules = "domain: api
+pools: {backend: {unit: hour, requests_per_unit: 100}}
+descriptors: [{key: tenant, shadow_mode: true, rate_limit: {pool: backend, refund_on: [5xx]}}]";
+    let rig = Rig::new(On::Memory, rules).await;
+    assert_eq!(rig.passing(95, "tenant=flood").await, 95);
+    for _ in 0..10 {
+        let refused = rig.ask("tenant=flood").await;
+        assert_eq!(refused.outcome(), Outcome::Shadow);
+        if refused.lease.is_some() {
+            rig.decide([ending(&refused, ",status=500")]).await;
+        }
+    }
+    rig.ask("tenant=quiet").await;
+    assert_eq!(rig.limiter.pools()[0].used, 96);
 }

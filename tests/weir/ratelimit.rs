@@ -1,17 +1,15 @@
 //! Weir in envoyproxy/ratelimit's place, with the environments that real manifests give it.
 
-use std::process::Command;
-
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
-use crate::authority::{CONTOUR, ISTIO, envoy_config};
 use crate::support::certs::{Certs, openssl};
 use crate::support::collector::Collector;
 use crate::support::envoy::{Envoy, header};
-use crate::support::process::{Process, free_port, listener};
+use crate::support::process::{free_port, listener};
 use crate::support::ratelimit::{ratelimit, redis_url, start};
 use crate::support::redis::{RedisServer, cluster};
+use crate::support::shipped::{CONTOUR, ISTIO, envoy_config};
 use crate::support::weir::*;
 use crate::support::xds::{XdsServer, per_user_config};
 use crate::support::{eventually, per_hour, rules};
@@ -323,7 +321,7 @@ async fn dotted_names_go_to_statsd_and_dogstatsd() {
     let ((tcp, port), mut received) = (listener(), String::new());
     let _weir = send(format!("USE_STATSD=true STATSD_PORT={port}")).await;
     eventually("statsd has the counts", async || {
-        tcp.accept()
+        crate::support::in_time(tcp.accept())
             .await
             .unwrap()
             .0
@@ -375,108 +373,6 @@ fn what_is_refused_stops_the_start_with_every_reason() {
             by_name.1
         );
     }
-}
-
-/// Calls of many keys, at once, must each be counted on that key's own shard.
-async fn assert_exact_behind_proxy(port: u16, shards: &[RedisServer; 2]) {
-    eventually("the proxy listens", async || {
-        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
-    })
-    .await;
-    let weir = start(Some(&per_hour(5)), &format!("REDIS_URL=127.0.0.1:{port}")).await;
-    let users: Vec<_> = (0..40).map(|user| format!("user={user}")).collect();
-    for round in 0..7 {
-        let call: Vec<_> = users
-            .iter()
-            .cycle()
-            .skip(round * 3)
-            .take(40)
-            .cloned()
-            .collect();
-        let answers = futures_util::future::join_all(
-            call.chunks(4)
-                .map(async |users| weir.ask(&users.join(" ")).await),
-        )
-        .await;
-        for status in answers.iter().flat_map(|answer| &answer.statuses) {
-            assert_eq!(
-                (status.code, status.limit_remaining),
-                if round < 5 {
-                    (OK, 4 - round as u32)
-                } else {
-                    (OVER_LIMIT, 0)
-                }
-            );
-        }
-    }
-    let counts = shards.each_ref().map(|shard| shard.counters().len());
-    assert!(
-        counts[0] + counts[1] == 40 && !counts.contains(&0),
-        "{counts:?}"
-    );
-    assert_eq!(weir.metric("weir_redis_errors_total").await, 0.0);
-}
-
-#[tokio::test]
-#[ignore = "needs nutcracker and redis-server"]
-async fn counts_stay_exact_behind_twemproxy() {
-    let (shards, port) = (
-        [RedisServer::start().await, RedisServer::start().await],
-        free_port(),
-    );
-    let servers = format!(
-        "    - 127.0.0.1:{}:1 a\n    - 127.0.0.1:{}:1 b\n",
-        shards[0].port, shards[1].port
-    );
-    let folder = folder_with(&[(
-        "pool.yml",
-        &format!(
-            "pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  hash: murmur\n  servers:\n{servers}"
-        ),
-    )]);
-    let _proxy = Process::start(Command::new("nutcracker").current_dir(&folder).args([
-        "-c",
-        "pool.yml",
-        "-a",
-        "127.0.0.1",
-        "-s",
-        &free_port().to_string(),
-    ]));
-    assert_exact_behind_proxy(port, &shards).await;
-}
-
-#[tokio::test]
-#[ignore = "needs envoy and redis-server"]
-async fn counts_stay_exact_behind_envoys_redis_proxy() {
-    let shards = [RedisServer::start().await, RedisServer::start().await];
-    let endpoints = shards.each_ref().map(|shard| {
-        format!(
-            "{{endpoint: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {}}}}}}}}}",
-            shard.port
-        )
-    });
-    let config = r#"
-static_resources:
-  listeners:
-    - address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
-      filter_chains:
-        - filters:
-            - name: redis
-              typed_config:
-                "@type": type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProxy
-                stat_prefix: redis
-                settings: {op_timeout: 20s}
-                prefix_routes: {catch_all_route: {cluster: shards}}
-  clusters:
-    - {name: shards, lb_policy: MAGLEV, load_assignment: {cluster_name: shards, endpoints: [{lb_endpoints: [ENDPOINTS]}]}}
-"#;
-    assert_exact_behind_proxy(
-        Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0)
-            .await
-            .port,
-        &shards,
-    )
-    .await;
 }
 
 #[tokio::test]

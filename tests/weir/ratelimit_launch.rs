@@ -301,3 +301,22 @@ fn a_refusal_names_its_real_cause() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_flag_whose_value_ends_in_its_name_is_only_a_flag() {
+    let folder = folder_with(&[("etc/ratelimit/a.yaml", &per_hour(7))]);
+    let mut command = command();
+    command.arg("--rules=etc/ratelimit");
+    let weir = Weir::launch(folder, command, [(); 3].map(|()| free_port())).await;
+    assert_eq!(weir.limit("user=ann").await, Some(7));
+}
+
+#[tokio::test]
+async fn a_flag_that_its_variables_overrule_gets_a_warning() {
+    let folder = folder_with(&[("data/ratelimit/config/a", &per_hour(1))]);
+    let command = image(&["ratelimit", "--redis-prefix", "a", "--shadow"]);
+    let variables =
+        "RUNTIME_ROOT=data RUNTIME_SUBDIRECTORY=ratelimit USE_STATSD=false LOG_LEVEL=info";
+    let weir = launch(folder, command, variables).await;
+    assert!(weir.process.output().contains("overrule --redis-prefix\n"));
+}

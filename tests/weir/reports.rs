@@ -3,7 +3,6 @@
 use envoy_types::pb::google::protobuf::UInt64Value;
 use weir::{Descriptor, Request};
 
-use crate::cost::RATES;
 use crate::support::rig::*;
 use crate::support::weir::{Weir, request};
 use crate::support::{per_user, rules};

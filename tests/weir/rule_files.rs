@@ -593,3 +593,28 @@ fn the_published_schema_is_the_one_that_the_code_generates() {
         "run: weir schema > docs/rules.schema.json"
     );
 }
+
+#[test]
+fn a_word_in_metadata_is_no_flag() {
+    let rules =
+        load(&[b"domain: api\ndescriptors: [{key: a, metadata: {country: NO, beta: true}}]"])
+            .unwrap();
+    let metadata = serde_json::json!(rules.written().next().unwrap().effect.metadata);
+    assert_eq!(metadata, serde_json::json!({"country": "NO", "beta": true}));
+}
+
+#[test]
+fn anonymous_callers_must_meet_a_limit_under_the_account_that_they_get() {
+    let with_value = |value| {
+        format!("domain: api\nauthz: {{anonymous: allow, descriptors: [[account]]}}
+descriptors: [{{key: account, value: '{value}', rate_limit: {{unit: hour, requests_per_unit: 1}}}}]")
+    };
+    assert!(problems(&with_value("acme")).contains("no rule limits anonymous callers"));
+    let notes = |value| load(&[with_value(value).as_bytes()]).unwrap().notes;
+    assert!(
+        notes("anonymous")[0]
+            .to_string()
+            .contains("write `anonymous:*`")
+    );
+    assert!(notes("anonymous:*").is_empty());
+}

@@ -1,7 +1,5 @@
 //! `reserve`, `refund_on` and `reset_on`: a charge at admission, settled when the lease comes back.
 
-use weir::{Decision, Descriptor};
-
 use crate::support::rig::*;
 use crate::support::weir::{Weir, check_rules};
 use crate::support::{per_user, rules};
@@ -24,18 +22,6 @@ const KINDS: [&str; 5] = [
     "algorithm: fixed_window, consistency: eventual",
 ];
 
-pub fn ending(granted: &Decision, end: &str) -> Descriptor {
-    descriptor(&format!(
-        "lease={}{end}",
-        granted.lease.as_ref().unwrap().token()
-    ))
-}
-
-async fn left(rig: &Rig, text: &str) -> u64 {
-    let usage = rig.limiter.usage("api", &descriptor(text)).await.unwrap();
-    usage.limits[0].remaining.unwrap()
-}
-
 fn budget(fields: &str) -> String {
     per_user(&format!("unit: hour, requests_per_unit: 1000, {fields}"))
 }
@@ -55,14 +41,14 @@ async fn the_charge_becomes_the_true_cost(on: On) {
             let granted = rig.ask(&user).await;
             assert_eq!(granted.left(0), 600);
             assert!(rig.decide([ending(&granted, end)]).await.passed());
-            assert_eq!(left(&rig, &user).await, after, "{kind}{end}");
+            assert_eq!(rig.left(&user).await, after, "{kind}{end}");
         }
         for own in [100, 0] {
             let user = format!("user=own{own}");
             let granted = rig.spend(own, &user).await;
             assert_eq!(granted.left(0), 1000 - 2 * own);
             rig.decide([ending(&granted, ",cost=5")]).await;
-            assert_eq!(left(&rig, &user).await, 990, "{kind}");
+            assert_eq!(rig.left(&user).await, 990, "{kind}");
         }
         assert_eq!(rig.passing(30, ANN).await, 2, "{kind}");
     }
@@ -77,7 +63,7 @@ async fn a_reservation_is_charged_with_the_other_limits_or_not_at_all(on: On) {
     let granted = rig.ask("user=ann job=a").await;
     let denied = rig.ask("user=ann job=a").await;
     assert_eq!(
-        (denied.passed(), denied.lease, left(&rig, ANN).await),
+        (denied.passed(), denied.lease, rig.left(ANN).await),
         (false, None, 600)
     );
     rig.decide([ending(&granted, ",cost=100")]).await;
@@ -101,7 +87,7 @@ async fn a_status_refunds_or_resets(on: On) {
         ] {
             let granted = rig.spend(100, ANN).await;
             rig.decide([ending(&granted, end)]).await;
-            assert_eq!(left(&rig, ANN).await, after, "{kind}{end}");
+            assert_eq!(rig.left(ANN).await, after, "{kind}{end}");
         }
     }
 }
@@ -110,12 +96,12 @@ async fn it_is_settled_against_the_time_of_its_charge(on: On) {
     for kind in KINDS {
         let rig = Rig::new(on, &budget(&format!("{kind}, reserve: 400"))).await;
         let (cheap, dear) = (rig.ask(ANN).await, rig.ask("user=bob").await);
-        left(&rig, ANN).await;
+        rig.left(ANN).await;
         assert!(rig.at(HOUR).spend(1000, ANN).await.passed());
         rig.decide([ending(&cheap, ",cost=1"), ending(&dear, ",cost=900")])
             .await;
         assert_eq!(
-            (left(&rig, ANN).await, left(&rig, "user=bob").await),
+            (rig.left(ANN).await, rig.left("user=bob").await),
             (0, 1000),
             "{kind}"
         );
@@ -137,9 +123,9 @@ async fn a_lease_outlives_its_rules_and_cannot_be_forged(on: On) {
     rig.decide([ending(&forged, ",cost=0")]).await;
     forged.lease.as_mut().unwrap().signature = None;
     rig.decide([ending(&forged, ",cost=0")]).await;
-    assert_eq!(left(&rig, ANN).await, 1600);
+    assert_eq!(rig.left(ANN).await, 1600);
     rig.decide([ending(&granted, ",cost=100")]).await;
-    assert_eq!(left(&rig, ANN).await, 1900);
+    assert_eq!(rig.left(ANN).await, 1900);
 }
 
 async fn a_lease_that_a_call_returns_twice_is_settled_once(on: On) {
@@ -147,7 +133,7 @@ async fn a_lease_that_a_call_returns_twice_is_settled_once(on: On) {
     let (granted, _other) = (rig.ask(ANN).await, rig.ask(ANN).await);
     let end = ending(&granted, ",cost=100");
     rig.decide([end.clone(), end]).await;
-    assert_eq!(left(&rig, ANN).await, 500);
+    assert_eq!(rig.left(ANN).await, 500);
 }
 
 #[tokio::test]

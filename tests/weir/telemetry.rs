@@ -216,29 +216,7 @@ async fn a_stuck_audit_log_blocks_no_call() {
 #[tokio::test]
 #[ignore = "needs envoy"]
 async fn a_span_continues_the_requests_trace() {
-    let ((collector, port), (exports, mut exported)) =
-        (listener(), tokio::sync::mpsc::unbounded_channel());
-    let collect = axum::routing::post(async move |body: Bytes| {
-        exports
-            .send(ExportTraceServiceRequest::decode(body).unwrap())
-            .unwrap()
-    });
-    tokio::spawn(
-        axum::serve(collector, axum::Router::new().route("/v1/traces", collect)).into_future(),
-    );
-    let mut command = command();
-    command
-        .env(
-            "OTEL_EXPORTER_OTLP_ENDPOINT",
-            format!("http://127.0.0.1:{port}"),
-        )
-        .env("OTEL_BSP_SCHEDULE_DELAY", "20");
-    let weir = Weir::launch(
-        folder_with(&[("config/a.yaml", &per_hour(0))]),
-        command,
-        [free_port(), free_port(), free_port()],
-    )
-    .await;
+    let (weir, mut exported) = start_tracing(&per_hour(0)).await;
     let id = r#"- {key: x-request-id, value: "%REQ(x-request-id):128%"}"#;
     let config = edit(
         &repo_text("envoy/envoy.yaml"),
@@ -277,6 +255,52 @@ async fn a_span_continues_the_requests_trace() {
     let all = format!("{export:?}");
     assert!(
         all.contains("\"over_limit\"") && all.contains("\"weir\"") && !all.contains("hunter2"),
+        "{all}"
+    );
+}
+
+async fn start_tracing(
+    rules: &str,
+) -> (
+    Weir,
+    tokio::sync::mpsc::UnboundedReceiver<ExportTraceServiceRequest>,
+) {
+    let ((collector, port), (exports, exported)) =
+        (listener(), tokio::sync::mpsc::unbounded_channel());
+    let collect = axum::routing::post(async move |body: Bytes| {
+        exports
+            .send(ExportTraceServiceRequest::decode(body).unwrap())
+            .unwrap()
+    });
+    tokio::spawn(
+        axum::serve(collector, axum::Router::new().route("/v1/traces", collect)).into_future(),
+    );
+    let mut command = command();
+    command
+        .env(
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
+            format!("http://127.0.0.1:{port}"),
+        )
+        .env("OTEL_BSP_SCHEDULE_DELAY", "20");
+    let weir = Weir::launch(
+        folder_with(&[("config/a.yaml", rules)]),
+        command,
+        [free_port(), free_port(), free_port()],
+    )
+    .await;
+    (weir, exported)
+}
+
+#[tokio::test]
+#[ignore = "needs envoy"]
+async fn a_span_shows_a_bad_credential_as_refused() {
+    let (weir, mut exported) = start_tracing(&repo_text("config/edge.yaml")).await;
+    let envoy = Envoy::start(&repo_text("envoy/ext_authz.yaml"), weir.grpc_port).await;
+    assert_eq!(envoy.status("/", &[("x-api-key", "wrong")]).await, 401);
+    eventually("a span is exported", async || !exported.is_empty()).await;
+    let all = format!("{:?}", exported.recv().await);
+    assert!(
+        all.contains("\"unauthenticated\"") && all.contains("(authentication)"),
         "{all}"
     );
 }

@@ -240,3 +240,63 @@ async fn spans_go_to_a_collector_with_a_private_ca() {
         .unwrap();
     assert_eq!(&start, b"POST /v1/traces");
 }
+
+#[tokio::test]
+async fn mutual_tls_follows_its_files() {
+    let (served, first, second) = (Certs::new(), Certs::new(), Certs::new());
+    first.copy_to(&served);
+    let [cert, key, ca] = ["server.pem", "server.key", "ca.pem"].map(|file| served.path(file));
+    let flags = [
+        "--grpc-cert",
+        &cert,
+        "--grpc-key",
+        &key,
+        "--grpc-client-ca",
+        &ca,
+    ];
+    let weir = Weir::start(&per_hour(1), &flags).await;
+    let is_served = async |tls| {
+        let mut client = RateLimitServiceClient::new(channel(loopback(weir.grpc_port), tls));
+        client.should_rate_limit(request("user=ann")).await.is_ok()
+    };
+    assert!(is_served(Some(first.client())).await);
+    for identity in [None, second.client().identity] {
+        assert!(
+            !is_served(Some(TlsFiles {
+                identity,
+                ..first.client()
+            }))
+            .await
+        );
+    }
+    assert!(!is_served(None).await);
+    for (name, is_ok) in [("localhost", true), ("another.example", false)] {
+        let flags = [&flags[..], &["--grpc-client-name", name]].concat();
+        let picky = Weir::start(&per_hour(1), &flags).await;
+        let mut client =
+            RateLimitServiceClient::new(channel(loopback(picky.grpc_port), Some(first.client())));
+        assert_eq!(
+            client.should_rate_limit(request("user=ann")).await.is_ok(),
+            is_ok
+        );
+    }
+
+    std::fs::write(&key, "half a key").unwrap();
+    eventually("the bad key is refused", async || {
+        weir.process.output().contains("last good TLS")
+    })
+    .await;
+    assert!(is_served(Some(first.client())).await);
+    second.copy_to(&served);
+    eventually("the new certificates are served", async || {
+        is_served(Some(second.client())).await
+    })
+    .await;
+    assert!(
+        !is_served(Some(TlsFiles {
+            identity: first.client().identity,
+            ..second.client()
+        }))
+        .await
+    );
+}

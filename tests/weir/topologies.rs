@@ -1,6 +1,7 @@
 //! Sentinel, moving names, TLS, ACLs, sharding proxies and other servers.
 
 use std::net::SocketAddr;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -8,10 +9,12 @@ use nix::sys::signal::Signal;
 use weir::{Network, Outcome};
 
 use crate::support::certs::Certs;
-use crate::support::process::{free_port, repo_text};
+use crate::support::envoy::Envoy;
+use crate::support::process::{Process, free_port, repo_text};
+use crate::support::ratelimit::start;
 use crate::support::redis::RedisServer;
 use crate::support::rig::*;
-use crate::support::weir::Weir;
+use crate::support::weir::*;
 use crate::support::{eventually, per_hour, per_user};
 
 /// Waits until Redis decides, and says that this much is left.
@@ -185,7 +188,7 @@ async fn the_documented_acl_is_enough_and_a_password_file_is_read_again() {
         "--log-level",
         "debug",
     ];
-    let (weir, _other) = (
+    let (mut weir, _other) = (
         Weir::start(&per_hour(9), &args).await,
         Weir::start(&per_hour(9), &args).await,
     );
@@ -205,7 +208,7 @@ async fn the_documented_acl_is_enough_and_a_password_file_is_read_again() {
     std::fs::write(&file, "second-secret\r\n").unwrap();
     weir.until_metric("weir_store_up", 1.0).await;
     assert_eq!(weir.ask("user=ann").await.statuses[0].limit_remaining, 7);
-    assert!(!weir.process.output().contains("-secret"));
+    assert!(!weir.process.last_output().await.contains("-secret"));
 }
 
 #[tokio::test]
@@ -287,4 +290,106 @@ async fn redis_8_from_conda_forge() {
 #[ignore = "needs Redis 6.2"]
 async fn redis_6_from_conda_forge() {
     assert_every_algorithm_counts("REDIS_6_SERVER", "redis_version:6.2.").await;
+}
+
+/// Calls of many keys, at once, must each be counted on that key's own shard.
+async fn assert_exact_behind_proxy(port: u16, shards: &[RedisServer; 2]) {
+    eventually("the proxy listens", async || {
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    })
+    .await;
+    let weir = start(Some(&per_hour(5)), &format!("REDIS_URL=127.0.0.1:{port}")).await;
+    let users: Vec<_> = (0..40).map(|user| format!("user={user}")).collect();
+    for round in 0..7 {
+        let call: Vec<_> = users
+            .iter()
+            .cycle()
+            .skip(round * 3)
+            .take(40)
+            .cloned()
+            .collect();
+        let answers = futures_util::future::join_all(
+            call.chunks(4)
+                .map(async |users| weir.ask(&users.join(" ")).await),
+        )
+        .await;
+        for status in answers.iter().flat_map(|answer| &answer.statuses) {
+            assert_eq!(
+                (status.code, status.limit_remaining),
+                if round < 5 {
+                    (OK, 4 - round as u32)
+                } else {
+                    (OVER_LIMIT, 0)
+                }
+            );
+        }
+    }
+    let counts = shards.each_ref().map(|shard| shard.counters().len());
+    assert!(
+        counts[0] + counts[1] == 40 && !counts.contains(&0),
+        "{counts:?}"
+    );
+    assert_eq!(weir.metric("weir_redis_errors_total").await, 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs nutcracker and redis-server"]
+async fn counts_stay_exact_behind_twemproxy() {
+    let (shards, port) = (
+        [RedisServer::start().await, RedisServer::start().await],
+        free_port(),
+    );
+    let servers = format!(
+        "    - 127.0.0.1:{}:1 a\n    - 127.0.0.1:{}:1 b\n",
+        shards[0].port, shards[1].port
+    );
+    let folder = folder_with(&[(
+        "pool.yml",
+        &format!(
+            "pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  hash: murmur\n  servers:\n{servers}"
+        ),
+    )]);
+    let _proxy = Process::start(Command::new("nutcracker").current_dir(&folder).args([
+        "-c",
+        "pool.yml",
+        "-a",
+        "127.0.0.1",
+        "-s",
+        &free_port().to_string(),
+    ]));
+    assert_exact_behind_proxy(port, &shards).await;
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn counts_stay_exact_behind_envoys_redis_proxy() {
+    let shards = [RedisServer::start().await, RedisServer::start().await];
+    let endpoints = shards.each_ref().map(|shard| {
+        format!(
+            "{{endpoint: {{address: {{socket_address: {{address: 127.0.0.1, port_value: {}}}}}}}}}",
+            shard.port
+        )
+    });
+    let config = r#"
+static_resources:
+  listeners:
+    - address: {socket_address: {address: 0.0.0.0, port_value: 10000}}
+      filter_chains:
+        - filters:
+            - name: redis
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProxy
+                stat_prefix: redis
+                settings: {op_timeout: 20s}
+                prefix_routes: {catch_all_route: {cluster: shards}}
+  clusters:
+    - {name: shards, lb_policy: MAGLEV, load_assignment: {cluster_name: shards, endpoints: [{lb_endpoints: [ENDPOINTS]}]}}
+"#;
+    assert_exact_behind_proxy(
+        Envoy::start(&config.replace("ENDPOINTS", &endpoints.join(", ")), 0)
+            .await
+            .port,
+        &shards,
+    )
+    .await;
 }

@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use super::{STEADY_PACE, WeirBinary, chosen};
 use crate::generator::{Api, Pace, Traffic};
-use crate::measure::{Method, Run};
+use crate::measure::{Method, Run, Tally};
 use crate::report::format::{count, milliseconds};
 use crate::report::{Row, chart, print_table, trial_cells};
 use crate::servers::{Program, StoreKind};
-use crate::trial::Trial;
+use crate::trial::{Figures, Trial};
 
 #[derive(Args)]
 pub struct Options {
@@ -110,6 +110,23 @@ impl Scenario {
             _ => Score::Rate(run.rate),
         };
         let all = Trial::run_in_turns(&trials, &options.method)?;
+        for Figures {
+            median, fallbacks, ..
+        } in &all
+        {
+            let Tally {
+                allowed, denied, ..
+            } = median.run.tally;
+            ensure!(median.errors == 0, "{} calls failed", median.errors);
+            ensure!(
+                fallbacks.unwrap_or(0) == 0,
+                "Weir decided some calls without Redis, which is cheaper"
+            );
+            ensure!(
+                (denied > allowed) == matches!(self, Self::Flood),
+                "{allowed} calls were allowed, and {denied} denied"
+            );
+        }
         Ok(all
             .iter()
             .map(|figures| (score(&figures.median.run), Some(trial_cells(figures))))

@@ -145,14 +145,11 @@ pub fn run(options: &Options) -> Result<()> {
     for &variant in chosen(&options.only) {
         rivals.push(options.with(variant)?);
     }
-    let mut loads = Vec::new();
-    for Rival {
-        generator, pids, ..
-    } in &mut rivals
-    {
-        options.method.warm_up(generator, pace)?;
-        loads.push((generator, &*pids));
-    }
+    let mut loads: Vec<_> = rivals
+        .iter_mut()
+        .map(|rival| (&mut rival.generator, &rival.pids))
+        .collect();
+    options.method.warm_up_in_turns(&mut loads, pace)?;
     let medians = options.method.interleaved(&mut loads, pace)?;
     let rows = rivals
         .iter()

@@ -36,7 +36,7 @@ pub struct Options {
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
     outage: Duration,
     /// Sent as `grpc-timeout`; a call that takes longer is an error
-    #[arg(long, default_value = "20ms", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1s", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Soak the module inside Envoy, and update its listener too
     #[arg(long)]
@@ -200,8 +200,10 @@ fn report(
     ];
     print_table(0, &[calls]);
     ensure!(
-        fullest <= LIMIT.amount.into(),
-        "a limit was passed while Redis was healthy"
+        fullest == u64::from(LIMIT.amount),
+        "while Redis was healthy, a limit was passed or never reached"
     );
+    // A call that is answered late is in no window.
+    ensure!(tally.errors == 0, "some calls failed");
     Ok(())
 }

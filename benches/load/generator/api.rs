@@ -57,7 +57,8 @@ impl Api {
                 format!("POST {path} HTTP/1.1\r\nhost: bench\r\n{headers}\r\n\r\n{body}").into()
             }
             Self::Page => {
-                format!("GET {path} HTTP/1.1\r\nhost: bench\r\nx-user-id: {user}\r\n\r\n").into()
+                format!("GET {path} HTTP/1.1\r\nhost: bench\r\nx-weir-account: {user}\r\n\r\n")
+                    .into()
             }
         }
     }

@@ -25,7 +25,7 @@ pub struct RequestHeaders {
 }
 
 impl RequestHeaders {
-    /// The headers that Envoy's gRPC client sends.
+    /// The headers that Envoy's gRPC client sends, with no `initial_metadata`.
     pub fn new(authority: &str, path: &str, timeout: Duration) -> Self {
         let millis = timeout.as_millis();
         let headers = [

@@ -24,6 +24,7 @@ struct Stream {
     window: i64,
     unsent: Vec<u8>,
     reply: Vec<u8>,
+    is_follow_up: bool,
 }
 
 impl Stream {
@@ -126,6 +127,7 @@ impl Connection for Http2 {
             window: self.initial_window,
             unsent: request,
             reply: Vec::new(),
+            is_follow_up: false,
         };
         stream.send(&mut self.shared_window, &mut self.outbox);
         self.streams.push_back(stream);
@@ -205,11 +207,17 @@ impl Http2 {
                 _ => Outcome::Error,
             };
             let stream = self.find(frame.stream).map(|index| &self.streams[index]);
+            let needs_follow_up =
+                matches!(self.api, Api::Settled) && stream.is_some_and(|it| !it.is_follow_up);
             match stream.and_then(|it| Some((it.call, self.api.follow_up(&it.reply)?))) {
                 Some((call, request)) => {
                     self.end(frame.stream, outcome, &mut Ended::new());
                     self.start(call, request);
+                    if let Some(started) = self.streams.back_mut() {
+                        started.is_follow_up = true;
+                    }
                 }
+                None if needs_follow_up => self.end(frame.stream, Outcome::Error, ended),
                 None => self.end(frame.stream, outcome, ended),
             }
         }

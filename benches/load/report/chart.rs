@@ -7,7 +7,8 @@ const LONGEST_BAR: f64 = 380.0;
 const BAR_HEIGHT: usize = 18;
 const BAR_STEP: usize = 21;
 const GROUP_GAP: usize = 14;
-const COLOURS: [&str; 2] = ["#0b7285", "#adb5bd"];
+const FIRST_COLOUR: &str = "#0b7285";
+const OTHER_COLOUR: &str = "#adb5bd";
 
 pub struct Group {
     pub title: String,
@@ -23,7 +24,12 @@ pub fn svg(title: &str, in_words: impl Fn(f64) -> String, groups: &[Group]) -> S
     for group in groups {
         let middle = top + (group.bars.len() - 1) * BAR_STEP / 2;
         shapes.push(text(BARS_LEFT - 12, middle, "end", &group.title));
-        for (&(name, rate), colour) in group.bars.iter().zip(COLOURS) {
+        for (index, &(name, rate)) in group.bars.iter().enumerate() {
+            let colour = if index == 0 {
+                FIRST_COLOUR
+            } else {
+                OTHER_COLOUR
+            };
             let length = (rate / highest * LONGEST_BAR).ceil() as usize;
             let size = format!(r#"width="{length}" height="{BAR_HEIGHT}""#);
             shapes.push(format!(

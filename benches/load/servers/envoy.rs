@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::process::{Process, free_addresses};
+use super::process::{Process, bare_command, free_addresses};
 use crate::generator::{DOMAIN, Endpoint};
 
 #[derive(Clone, Copy)]
@@ -141,7 +141,7 @@ impl Listener {
             "static_resources": {"clusters": clusters},
             "dynamic_resources": {"lds_config": {"path_config_source": {"path": self.file}}},
         });
-        let mut command = Command::new(binary);
+        let mut command = bare_command(binary);
         command.args(
             "--concurrency 1 --disable-hot-restart --drain-time-s 5 --drain-strategy immediate"
                 .split(' '),
@@ -155,7 +155,7 @@ fn rate_limits(descriptors: usize) -> Value {
     let action = |key: &&str| {
         let header = match *key {
             "remote_address" => return json!({"remote_address": {}}),
-            "account" => "x-user-id".into(),
+            "account" => "x-weir-account".into(),
             _ => format!(":{key}"),
         };
         json!({"request_headers": {"header_name": header, "descriptor_key": key}})
@@ -185,7 +185,7 @@ fn module_filter(library: &Path) -> Value {
         "filter_name": "weir",
         "filter_config": {
             "@type": "type.googleapis.com/google.protobuf.Struct",
-            "value": {"account_header": "x-user-id"},
+            "value": {"account_header": "x-weir-account"},
         },
     });
     filter("http.dynamic_modules.v3.DynamicModuleFilter", settings)

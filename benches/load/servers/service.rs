@@ -1,4 +1,4 @@
-//! A rate limit service, started with its default settings.
+//! A rate limit service, with its default settings unless its `Program` says otherwise.
 
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use super::envoy::{Limiter, Listener};
 use super::http::{get, post};
 use super::metrics::Metrics;
-use super::process::{PROCESS_TIMEOUT, Process, free_addresses};
+use super::process::{PROCESS_TIMEOUT, Process, bare_command, free_addresses};
 use super::rules::{self, Limit};
 use crate::generator::{Api, DOMAIN, Endpoint, Traffic, Transport};
 
@@ -30,7 +30,7 @@ pub enum Program<'a> {
         library: &'a Path,
     },
     Limitador(&'a Path),
-    /// envoyproxy/ratelimit, which needs Redis.
+    /// envoyproxy/ratelimit, tuned. It needs Redis.
     Ratelimit(&'a Path),
 }
 
@@ -72,7 +72,7 @@ impl Service {
         let mut listener = None;
         let (command, rules, endpoint, ready_path) = match program {
             Program::Weir(binary) | Program::Sidecar(binary) => {
-                let mut command = Command::new(binary);
+                let mut command = bare_command(binary);
                 command.args(["serve", "--rules"]).arg(&rules_file);
                 if let Program::Sidecar(_) = program {
                     command.args(["--workers=1", "--max-counters=200000"]);
@@ -95,7 +95,7 @@ impl Service {
                 (command, rules::weir(limit, traffic), endpoint, "/ready")
             }
             Program::Limitador(binary) => {
-                let mut command = Command::new(binary);
+                let mut command = bare_command(binary);
                 command.arg(format!("--rls-ip={}", grpc.ip()));
                 command.arg(format!("--rls-port={}", grpc.port()));
                 command.arg(format!("--http-ip={}", http.ip()));
@@ -240,7 +240,7 @@ fn ratelimit(
     redis: &str,
     [grpc, http, debug]: [SocketAddr; 3],
 ) -> Command {
-    let mut command = Command::new(binary);
+    let mut command = bare_command(binary);
     for (prefix, address) in [("GRPC_", grpc), ("", http), ("DEBUG_", debug)] {
         command.env(format!("{prefix}HOST"), address.ip().to_string());
         command.env(format!("{prefix}PORT"), address.port().to_string());

@@ -12,6 +12,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use weir::embedded::{Settings, Weir};
 
+use crate::envoy;
+
 const OWN_FIELDS: &[&str] = &[
     "domain",
     "context",
@@ -48,7 +50,7 @@ pub struct RouteConfig {
 }
 
 impl FilterConfig {
-    pub fn new(text: &[u8], is_validating: bool) -> Result<Self> {
+    pub fn new(text: &[u8]) -> Result<Self> {
         let mut fields = Fields::parse(text)?;
         let mut config = Self {
             weir: None,
@@ -65,8 +67,9 @@ impl FilterConfig {
         let settings = Settings {
             fields: fields.0,
             other_names: OWN_FIELDS,
+            host_threads: envoy::worker_count(),
         };
-        if is_validating {
+        if envoy::is_validating() {
             Weir::validate(&settings)?;
         } else {
             config.weir = Some(Weir::start(settings)?);

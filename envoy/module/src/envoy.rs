@@ -5,6 +5,8 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::{NonNull, null, null_mut};
 
+use crate::routes::RouteId;
+
 /// Bytes that Envoy or the module owns.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -59,7 +61,8 @@ type Pointer = NonNull<c_void>;
 callbacks! {
     fn is_validation_mode() -> bool;
     fn log(level: u32, message: Buffer);
-    fn get_most_specific_route_config(stream: Pointer) -> *const c_void;
+    fn get_most_specific_route_config(stream: Pointer) -> RouteId;
+    fn get_concurrency() -> u32;
     fn http_get_headers_size(stream: Pointer, map: Headers) -> usize;
     fn http_get_headers(stream: Pointer, map: Headers, headers: *mut RawHeader) -> bool;
     fn http_get_header(stream: Pointer, map: Headers, name: Buffer, value: &mut Buffer, index: usize, count: *mut usize) -> bool;
@@ -107,6 +110,12 @@ impl<'a> Buffer<'a> {
 pub fn is_validating() -> bool {
     // SAFETY: it takes nothing, and only reads Envoy's options.
     unsafe { is_validation_mode() }
+}
+
+/// For the main thread.
+pub fn worker_count() -> usize {
+    // SAFETY: it takes nothing, and only reads Envoy's options.
+    unsafe { get_concurrency() as usize }
 }
 
 pub fn log_error(message: &str) {
@@ -164,8 +173,8 @@ impl Stream<'_> {
         is_there.then_some(number)
     }
 
-    /// What the `per_route_config_new` hook made for this route, or null.
-    pub fn route_config(&self) -> *const c_void {
+    /// What some module's `per_route_config_new` hook made for this route, or null.
+    pub fn route_id(&self) -> RouteId {
         // SAFETY: the stream is valid.
         unsafe { get_most_specific_route_config(self.0) }
     }

@@ -3,10 +3,11 @@
 use std::task::{Poll, Waker};
 
 use weir::embedded::{
-    Cork, Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, Outcome, StreamEnd, Task,
+    Cork, Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, StreamEnd, Task,
+    TaskOutput, Weir,
 };
 
-use crate::config::{FilterConfig, RouteConfig};
+use crate::config::FilterConfig;
 use crate::envoy::{self, Stream};
 use crate::metadata;
 use crate::reply::Reply;
@@ -46,9 +47,9 @@ impl<'config> Filter<'config> {
     }
 
     /// For the request's headers, and for each wake-up after them.
-    pub fn advance(&mut self, stream: &mut Stream, route: Option<&RouteConfig>) -> Step {
+    pub fn advance(&mut self, stream: &mut Stream) -> Step {
         let cork = Cork::new();
-        let step = self.poll(stream, route);
+        let step = self.poll(stream);
         if let Some(cork) = cork {
             self.cork = wake::keep_until_end_of_turn(cork, stream);
         }
@@ -59,9 +60,9 @@ impl<'config> Filter<'config> {
         self.cork = None;
     }
 
-    fn poll(&mut self, stream: &mut Stream, route: Option<&RouteConfig>) -> Step {
+    fn poll(&mut self, stream: &mut Stream) -> Step {
         let (mut task, mut resume) = match std::mem::replace(&mut self.state, State::Over) {
-            State::New => (self.ask(stream, route), None),
+            State::New => (self.ask(stream), None),
             State::Waiting(resume, task) => (task, Some(resume)),
             decided => {
                 self.state = decided;
@@ -72,11 +73,11 @@ impl<'config> Filter<'config> {
         let mut waker = resume.as_ref().map_or(Waker::noop().clone(), Resume::waker);
         loop {
             match (task.poll(&waker), resume.take()) {
-                (Poll::Ready(Outcome::Answer(answer, lease)), _) => {
+                (Poll::Ready(TaskOutput::Answer(answer, lease)), _) => {
                     return self.apply(stream, answer, lease);
                 }
-                (Poll::Ready(Outcome::AskAgain), kept) => {
-                    (task, resume) = (self.ask(stream, route), kept)
+                (Poll::Ready(TaskOutput::AskAgain), kept) => {
+                    (task, resume) = (self.ask(stream), kept)
                 }
                 (Poll::Pending, None) => waker = resume.insert(Resume::new(stream)).waker(),
                 (Poll::Pending, Some(resume)) => {
@@ -87,9 +88,13 @@ impl<'config> Filter<'config> {
         }
     }
 
-    fn ask(&self, stream: &Stream, route: Option<&RouteConfig>) -> Task {
-        let config = self.config;
-        let routes = || route.into_iter().chain([&config.route]);
+    fn ask(&self, stream: &Stream) -> Task {
+        let (config, route_id) = (self.config, stream.route_id());
+        let route = route_id.config();
+        if route.is_none() && !route_id.is_null() {
+            return Weir::refuse("a route's config for this filter names another module");
+        }
+        let routes = || route.as_deref().into_iter().chain([&config.route]);
         let context = routes().flat_map(|route| &route.context);
         let mut request = HttpRequest {
             peer: stream.client_address(),
@@ -98,7 +103,7 @@ impl<'config> Filter<'config> {
                 .map(|(name, value)| (name.as_bytes(), value.as_bytes()))
                 .collect(),
             cost: routes().find_map(|route| route.cost),
-            sees_stream_end: true,
+            is_in_module: true,
             ..HttpRequest::default()
         };
         let names = [

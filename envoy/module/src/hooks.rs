@@ -13,6 +13,7 @@ use crate::config::{FilterConfig, RouteConfig};
 use crate::envoy::{self, Buffer, Stream};
 use crate::filter::{Filter, Step};
 use crate::reply::Reply;
+use crate::routes::RouteId;
 use crate::wake::END_OF_TURN;
 
 const CONTINUE: u32 = 0;
@@ -42,19 +43,19 @@ hooks! {
     fn http_filter_config_new(_: Unused, _: Buffer, config: Buffer) -> Option<Box<FilterConfig>> {
         static AT_EXIT: Once = Once::new();
         AT_EXIT.call_once(|| _ = atexit(stop_at_exit));
-        accept(|| FilterConfig::new(config.bytes(), envoy::is_validating()))
+        accept(|| FilterConfig::new(config.bytes())).map(Box::new)
     }
 
     fn http_filter_config_destroy(config: Option<Box<FilterConfig>>) {
         guard(|| drop(config));
     }
 
-    fn http_filter_per_route_config_new(_: Buffer, config: Buffer) -> Option<Box<RouteConfig>> {
-        accept(|| RouteConfig::new(config.bytes()))
+    fn http_filter_per_route_config_new(_: Buffer, config: Buffer) -> RouteId {
+        accept(|| RouteConfig::new(config.bytes()).map(RouteId::register)).unwrap_or_default()
     }
 
-    fn http_filter_per_route_config_destroy(config: Option<Box<RouteConfig>>) {
-        drop(config);
+    fn http_filter_per_route_config_destroy(id: RouteId) {
+        guard(|| id.forget());
     }
 
     /// The config is not in truth static, but outlives the filter.
@@ -124,9 +125,9 @@ fn guard<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// With `None`, Envoy rejects the config, but does not say why.
-fn accept<T>(read: impl FnOnce() -> anyhow::Result<T>) -> Option<Box<T>> {
+fn accept<T>(read: impl FnOnce() -> anyhow::Result<T>) -> Option<T> {
     let config = guard(read)?.inspect_err(|error| envoy::log_error(&format!("Weir: {error:#}")));
-    config.ok().map(Box::new)
+    config.ok()
 }
 
 /// Gives the stream back if its request may go on.
@@ -134,15 +135,13 @@ fn accept<T>(read: impl FnOnce() -> anyhow::Result<T>) -> Option<Box<T>> {
 /// # Safety
 /// `filter` must be that of `stream`.
 unsafe fn advance<'hook>(mut stream: Stream<'hook>, filter: *mut Filter) -> Option<Stream<'hook>> {
-    // SAFETY: the route keeps the box that `per_route_config_new` made for as long as the stream has it.
-    let route = unsafe { stream.route_config().cast::<RouteConfig>().as_ref() };
     // SAFETY: no other hook of this stream is running, and the borrow ends before the reply.
-    let step = guard(|| unsafe { &mut *filter }.advance(&mut stream, route));
+    let step = guard(|| unsafe { &mut *filter }.advance(&mut stream));
     let reply = match step {
         Some(Step::Forward) => return Some(stream),
         Some(Step::Wait) => return None,
         Some(Step::Reply(reply)) => reply,
-        None => Reply::after_panic(&stream),
+        None => Reply::unavailable(&stream),
     };
     let headers = reply
         .headers

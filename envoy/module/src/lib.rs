@@ -12,4 +12,5 @@ mod filter;
 mod hooks;
 mod metadata;
 mod reply;
+mod routes;
 mod wake;

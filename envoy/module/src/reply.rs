@@ -33,7 +33,7 @@ impl Reply {
         Self { refusal, headers }
     }
 
-    pub fn after_panic(stream: &Stream) -> Self {
+    pub fn unavailable(stream: &Stream) -> Self {
         let (refusal, headers) = HttpRefusal::unavailable();
         Self::new(stream, refusal, headers)
     }

@@ -5,8 +5,10 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cli::serve::options::LONGEST;
+use crate::model::Window;
 use crate::net::Address;
+
+const LONGEST: Duration = Duration::from_millis(Window::LONGEST);
 
 /// Gathers every problem. An empty variable counts as unset.
 #[derive(Default)]

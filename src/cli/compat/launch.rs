@@ -17,13 +17,16 @@ impl Launch {
     pub fn new(mut args: Vec<OsString>, mut weir: clap::Command) -> Self {
         weir.build();
         // Some manifests name that program's binary in `args`, after the image's entry point.
-        let is_alias = |arg: &OsString| Path::new(arg).ends_with("ratelimit");
+        let is_alias = |arg: &OsString| {
+            Path::new(arg).ends_with("ratelimit") && !arg.as_encoded_bytes().starts_with(b"-")
+        };
         let alias = args.iter().take(2).rposition(is_alias);
         args.drain(..alias.unwrap_or(0));
         let has_command = args
             .get(1)
             .is_some_and(|arg| weir.find_subcommand(arg).is_some());
-        let is_ratelimit = alias.is_some() || !has_command && has_its_environment();
+        let is_ratelimit =
+            alias.is_some() || !has_command && !has_flag(&args, "--redis") && has_its_environment();
         if !is_ratelimit || has_command {
             let ignored = Vec::new();
             return Self {
@@ -57,6 +60,11 @@ impl Launch {
             ignored,
         }
     }
+}
+
+pub(super) fn has_flag(args: &[OsString], flag: &str) -> bool {
+    args.iter()
+        .any(|arg| arg.to_string_lossy().split('=').next() == Some(flag))
 }
 
 /// It finds no rules without one of these, and has no use for Weir's own Redis setting.

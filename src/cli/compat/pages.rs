@@ -4,12 +4,14 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::get;
+use axum::routing::{MethodRouter, get};
+use http::StatusCode;
 
-use super::stats::Stats;
+use super::stats::{Stats, dotted_name};
+use crate::background;
 use crate::limiter::Limiter;
 use crate::model::Role;
-use crate::rules::Level;
+use crate::rules::{Rule, RuleLimit};
 use crate::telemetry::Prometheus;
 
 #[derive(Clone)]
@@ -31,58 +33,63 @@ impl StatsPages {
     pub fn metrics_router(self, path: &str) -> Router {
         Router::new().route(
             path,
-            get(async move || self.stats().render(&self.prometheus)),
+            self.page(|pages| pages.stats().render(&pages.prometheus)),
         )
     }
 
     pub fn debug_router(self) -> Router {
-        let limiter = self.limiter.clone();
-        let rules = async move || {
-            let mut page = String::new();
-            for domain in limiter.rules.active().rules.domains() {
-                dump(&mut page, &domain.name, &domain.root);
-            }
-            page
-        };
-        let stats = async move || {
-            self.stats()
-                .counters
-                .iter()
-                .map(|(name, value)| format!("{name}: {value}\n"))
-                .collect::<String>()
-        };
         Router::new()
             .route(
                 "/",
                 get(async || "/rlconfig: the rules in force\n/stats: the counters\n"),
             )
-            .route("/rlconfig", get(rules))
-            .route("/stats", get(stats))
+            .route("/rlconfig", self.clone().page(Self::list_rules))
+            .route("/stats", self.page(Self::list_counters))
+    }
+
+    fn page(self, make: fn(&Self) -> String) -> MethodRouter {
+        get(async move || {
+            let page = background::render(move || make(&self)).await;
+            page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+        })
+    }
+
+    fn list_counters(&self) -> String {
+        let counters = self.stats().counters.into_iter();
+        counters
+            .map(|(name, value)| format!("{name}: {value}\n"))
+            .collect()
+    }
+
+    fn list_rules(&self) -> String {
+        let mut page = String::new();
+        for domain in self.limiter.rules.active().rules.domains() {
+            domain.root.walk(&mut |path, node| {
+                if let Some(rule) = &node.rule {
+                    write_rule(&mut page, &dotted_name(domain, path), rule);
+                }
+            });
+        }
+        page
     }
 }
 
-fn dump(page: &mut String, parent: &str, level: &Level) {
-    for node in &level.nodes {
-        let name = node.dotted_name(parent);
-        for rule in node.rule.iter().flat_map(|rule| &rule.effect.limits) {
-            let (unit, amount) = (
-                rule.limit.window.to_string().to_uppercase(),
-                rule.limit.amount,
-            );
-            let (shadow, quota) = (rule.role == Role::Shadow, rule.role == Role::Quota);
-            let _ = writeln!(
-                page,
-                "{name}: unit={unit} requests_per_unit={amount}, shadow_mode: {shadow}, quota_mode: {quota}"
-            );
-        }
-        if node.rule.as_ref().is_some_and(|rule| rule.effect.unlimited) {
-            let _ = writeln!(
-                page,
-                "{name}: unit=UNKNOWN requests_per_unit=0, shadow_mode: false, quota_mode: false"
-            );
-        }
-        if let Some(children) = &node.children {
-            dump(page, &name, children);
-        }
+fn write_rule(page: &mut String, name: &str, rule: &Rule) {
+    let mut write = |unit: &str, amount: u64, role: Role| {
+        let (shadow, quota) = (role == Role::Shadow, role == Role::Quota);
+        let _ = writeln!(
+            page,
+            "{name}: unit={unit} requests_per_unit={amount}, shadow_mode: {shadow}, quota_mode: {quota}"
+        );
+    };
+    for RuleLimit { limit, role, .. } in &rule.effect.limits {
+        write(
+            &limit.window.to_string().to_uppercase(),
+            limit.amount,
+            *role,
+        );
+    }
+    if rule.effect.unlimited {
+        write("UNKNOWN", 0, Role::Enforced);
     }
 }

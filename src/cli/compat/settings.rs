@@ -1,12 +1,12 @@
 //! envoyproxy/ratelimit's environment variables, as Weir's settings. docs/migrating.md lists them.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use tracing::Level;
 
 use super::env::Env;
+use super::launch::{Launch, has_flag};
 use super::redis;
 use super::statsd::{Dialect, Statsd};
 use crate::cli::serve::ServeOptions;
@@ -18,7 +18,22 @@ use crate::telemetry::{TraceSettings, logs};
 /// The image sets `WEIR_RULES` to this, whether or not anything is mounted there.
 const IMAGE_RULES: &str = "/etc/weir";
 
-pub fn as_ratelimit(mut options: ServeOptions, ignored: &[OsString]) -> Result<ServeOptions> {
+/// Its variables set these, if only by their defaults.
+const OVERRULED: [&str; 8] = [
+    "--redis",
+    "--redis-prefix",
+    "--sentinel-auth",
+    "--grpc",
+    "--http",
+    "--max-connection-age",
+    "--log-level",
+    "--log-format",
+];
+
+pub fn as_ratelimit(
+    mut options: ServeOptions,
+    Launch { args, ignored, .. }: &Launch,
+) -> Result<ServeOptions> {
     let mut env = Env::default();
     for translate in [
         rules,
@@ -42,6 +57,11 @@ pub fn as_ratelimit(mut options: ServeOptions, ignored: &[OsString]) -> Result<S
         let flags: String = flags.map(|flag| format!(" -{flag}")).collect();
         env.warnings.push(format!(
             "ignoring the arguments that Weir does not know{flags}"
+        ));
+    }
+    for flag in OVERRULED.iter().filter(|flag| has_flag(args, flag)) {
+        env.warnings.push(format!(
+            "the variables of envoyproxy/ratelimit overrule {flag}"
         ));
     }
     (options.compat.as_ratelimit, options.compat.warnings) = (true, env.warnings);

@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 use metrics::counter;
 use regex_automata::meta::Regex;
 
-use crate::model::Outcome;
-use crate::rules::{Level, Rules, printable};
+use crate::model::{Outcome, printable};
+use crate::rules::{Domain, Node, Rules, Selector};
 use crate::telemetry::totals::{CALL_DURATIONS, MALFORMED_CALLS, RELOAD_ERRORS, RELOADS};
 use crate::telemetry::{Counts, Details, Meters, Prometheus};
 
@@ -63,7 +63,7 @@ impl Stats {
             seconds,
         };
         for domain in rules.domains() {
-            stats.add_level(&domain.name, &domain.root, meters);
+            stats.add_domain(domain, meters);
         }
         for detail in details.all() {
             stats.add_rule(
@@ -75,23 +75,16 @@ impl Stats {
     }
 
     /// Rules with series for their values are counted there alone.
-    fn add_level(&mut self, parent: &str, level: &Level, meters: &Meters) {
-        for node in level.nodes.iter().filter(|node| !node.value_to_metric) {
-            let name = node.dotted_name(parent);
-            let rule = node
-                .rule
-                .as_ref()
-                .filter(|rule| !rule.effect.detailed_metric && !rule.effect.limits.is_empty());
-            if let Some(meter) = rule
-                .map(|rule| meters.of(rule))
-                .filter(|meter| meter.rule.is_some())
-            {
-                self.add_rule(&name, &meter.counts);
+    fn add_domain(&mut self, domain: &Domain, meters: &Meters) {
+        domain.root.walk(&mut |path, node| {
+            let Some(rule) = &node.rule else { return };
+            let has_details =
+                rule.effect.detailed_metric || path.iter().any(|node| node.value_to_metric);
+            let meter = meters.of(rule);
+            if !has_details && !rule.effect.limits.is_empty() && meter.rule.is_some() {
+                self.add_rule(&dotted_name(domain, path), &meter.counts);
             }
-            if let Some(children) = &node.children {
-                self.add_level(&name, children, meters);
-            }
-        }
+        });
     }
 
     fn add_rule(&mut self, name: &str, counts: &Counts) {
@@ -167,4 +160,17 @@ fn sanitise(name: &str) -> String {
         }
     }
     name
+}
+
+/// As envoyproxy/ratelimit names a rule.
+pub fn dotted_name(domain: &Domain, path: &[&Node]) -> String {
+    let step = |node: &&Node| match &node.selector {
+        Selector::Exact(value) | Selector::Glob(value) => format!(".{}_{value}", node.key),
+        other => format!(".{}{other}", node.key),
+    };
+    format!(
+        "{}{}",
+        domain.name,
+        String::from_iter(path.iter().map(step))
+    )
 }

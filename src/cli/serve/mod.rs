@@ -1,7 +1,8 @@
 //! `weir serve`: configure, bind, run, wait for a signal, drain.
 
-pub(super) mod options;
+mod options;
 mod parts;
+mod rule_server;
 mod service;
 mod sites;
 mod sources;

@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use humantime::parse_duration;
 
 use crate::cli::DefaultOptions;
 use crate::cli::compat::CompatOptions;
-use crate::model::Window;
+use crate::model::parse_span;
 use crate::net::Address;
 use crate::server::HeaderStyle;
 use crate::telemetry::{AuditScope, logs};
@@ -266,20 +265,18 @@ pub struct ProcessOptions {
     #[arg(long, env = "WEIR_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
     /// After SIGTERM, how long to go on serving while unready
-    #[arg(long, env = "WEIR_DRAIN_DELAY", value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
+    #[arg(long, env = "WEIR_DRAIN_DELAY", value_name = "TIME", default_value = "3s", value_parser = span)]
     pub drain_delay: Duration,
     /// And then, how long to wait for the calls in flight
-    #[arg(long, env = "WEIR_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
+    #[arg(long, env = "WEIR_DRAIN_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = span)]
     pub drain_timeout: Duration,
 }
 
-pub const LONGEST: Duration = Duration::from_millis(Window::LONGEST);
+fn span(text: &str) -> Result<Duration, String> {
+    parse_span(text).map_err(|mistake| format!("it {mistake}"))
+}
 
 fn positive(text: &str) -> Result<Duration, String> {
-    let span = parse_duration(text).map_err(|error| error.to_string())?;
-    if span.is_zero() || span > LONGEST {
-        Err("it must be above 0, and at most a year".into())
-    } else {
-        Ok(span)
-    }
+    let span = Some(span(text)?).filter(|span| !span.is_zero());
+    span.ok_or_else(|| "it must be above 0".into())
 }

@@ -3,15 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use http::uri::Authority;
-use percent_encoding::percent_decode_str;
+use anyhow::{Result, anyhow, ensure};
 
 use super::ServeOptions;
-use crate::background;
-use crate::source::{
-    Etcd, FileWatch, Files, LiveRules, Remote, RulePath, Selection, SourceHandle, Xds,
-};
+use super::rule_server::RuleServer;
+use crate::source::{FileWatch, Files, LiveRules, RulePath, Selection, SourceHandle};
 use crate::telemetry::Observer;
 
 /// How long the start waits for a server's first rules.
@@ -34,7 +30,7 @@ impl Sources {
             .transpose()?;
         let servers = urls
             .iter()
-            .map(|url| follow_server(options, url, rules.add_source()))
+            .map(|url| Ok(RuleServer::parse(options, url)?.follow(rules.add_source())))
             .collect::<Result<_>>()?;
         Ok(Self {
             rules,
@@ -95,7 +91,10 @@ impl ServeOptions {
         self.redis()?;
         self.counters()?;
         self.admin_guard()?;
-        let (_, paths) = self.rule_sources();
+        let (urls, paths) = self.rule_sources();
+        for url in urls {
+            RuleServer::parse(self, url)?;
+        }
         if !paths.is_empty() {
             let rules = LiveRules::new(Arc::default(), self.rule_defaults());
             follow_files(self, paths, &rules)?;
@@ -125,74 +124,4 @@ fn follow_files(
         .then(|| format!("\n{}", hint(options, starter)));
     FileWatch::start(files, live.add_source(), options.rules.start_without_rules)
         .map_err(|problems| anyhow!("{problems}{}", hint.unwrap_or_default()))
-}
-
-/// `<scheme>://[user:password@]host:port[,host:port…][/prefix]`. No error quotes it, for the password's sake.
-fn follow_server(options: &ServeOptions, url: &str, handle: SourceHandle) -> Result<SourceHandle> {
-    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let (scheme, rest) = url.split_once("://").unwrap_or_default();
-    let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-    let (login, hosts) = authority
-        .rsplit_once('@')
-        .map_or((None, authority), |(login, hosts)| {
-            (login.split_once(':'), hosts)
-        });
-    let hosts = hosts.split(',').map(|host| {
-        host.parse()
-            .ok()
-            .filter(|host: &Authority| host.port_u16().is_some())
-    });
-    let hosts = hosts
-        .collect::<Option<_>>()
-        .context("--rules: each server of a URL must be HOST:PORT")?;
-
-    let rules = &options.rules;
-    let files = options.client_tls(&rules.rules_ca, &rules.rules_cert, &rules.rules_key)?;
-    let is_secure = matches!(scheme, "etcds" | "xdss");
-    ensure!(
-        is_secure || files.is_none(),
-        "--rules-ca and --rules-cert need an etcds:// or xdss:// URL"
-    );
-    let remote = Remote {
-        hosts,
-        tls: is_secure.then(|| files.unwrap_or_default()),
-        server_name: options.compat.rules_server_name.clone(),
-    };
-    match scheme {
-        "etcd" | "etcds" => {
-            let prefix = decode(path.strip_prefix("?prefix=").unwrap_or(path));
-            ensure!(
-                !prefix.is_empty(),
-                "--rules: an etcd URL must end in a prefix, as in etcd://host:2379/weir/"
-            );
-            let login = login.map(|(user, password)| (decode(user), decode(password)));
-            background::spawn(
-                "etcd",
-                Etcd {
-                    remote,
-                    prefix: prefix.into(),
-                    login,
-                }
-                .follow(handle.clone()),
-            )
-        }
-        "xds" | "xdss" => {
-            let (node_id, node_metadata) =
-                (rules.xds_node.clone(), options.compat.xds_metadata.clone());
-            background::spawn(
-                "xDS",
-                Xds {
-                    remote,
-                    node_id,
-                    node_metadata,
-                    headers: options.compat.xds_headers.clone(),
-                }
-                .follow(handle.clone()),
-            )
-        }
-        _ => bail!(
-            "--rules takes a path, or a URL that starts with etcd://, etcds://, xds:// or xdss://"
-        ),
-    };
-    Ok(handle)
 }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use self::exchange::Exchange;
 use super::Call;
 use super::entry::{Advice, Debt, Mode, Now};
-use super::on_redis::{Location, RedisCounters};
+use super::on_redis::{KeyAt, RedisCounters};
 use super::redis::{Outlook, RedisClient};
 use crate::model::{Action, Check, Count, FailurePolicy, Few, Millis, Reading, Role, admits};
 
@@ -21,7 +21,7 @@ use crate::model::{Action, Check, Count, FailurePolicy, Few, Millis, Reading, Ro
 struct Part<'a> {
     check: &'a Check,
     policy: FailurePolicy,
-    location: Location,
+    location: KeyAt,
     outlook: Outlook,
     now: Now,
     advice: Advice,

@@ -10,7 +10,7 @@ use super::pending::Pending;
 use super::unsent::Unsent;
 use super::{Mode, Now, Terms};
 use crate::algorithm::Counter;
-use crate::counters::leases::Durations;
+use crate::counters::lease_returns::Durations;
 use crate::model::{Action, Check, Lease, Limit, Millis, Reading, Standing};
 
 /// A release may come this long after the same client's next request, or seem to by another clock.

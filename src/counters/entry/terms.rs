@@ -1,6 +1,6 @@
 //! The circumstances in which a check is decided without Redis.
 
-use crate::counters::leases::LeaseReturns;
+use crate::counters::lease_returns::LeaseReturns;
 use crate::model::FailurePolicy;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

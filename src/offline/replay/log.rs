@@ -8,7 +8,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use serde::Deserialize;
 
-use crate::model::{Descriptor, Entry, Few, Hits, Millis, StreamEnd, Window};
+use crate::model::{Descriptor, Entry, Few, Hits, Millis, Outcome, StreamEnd, Window};
 use crate::rules::Form;
 use crate::telemetry::trail;
 
@@ -274,11 +274,12 @@ impl Call {
             form: entry.form,
             pattern: entry.pattern.as_deref().map(Box::from),
         });
+        let outcome = Outcome::named(line.outcome);
         self.lines.push(Logged {
-            denying_rule: (line.outcome.ends_with("denied") || line.outcome == "failed_closed")
+            denying_rule: outcome
+                .is_some_and(Outcome::denies)
                 .then(|| (*line.rule).into()),
-            was_without_store: line.outcome.starts_with("local")
-                || line.outcome.starts_with("failed"),
+            was_without_store: outcome.is_some_and(Outcome::is_without_store),
             entries: clues.collect(),
             counters: line.counters.clone(),
             commands: line.commands.clone(),

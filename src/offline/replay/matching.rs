@@ -124,7 +124,12 @@ impl<'r> Matcher<'r> {
                 } else {
                     continue;
                 };
-                each_rule(node, &mut |rule| unjudged.push((rule, why)));
+                let mut add =
+                    |node: &'r Node| unjudged.extend(node.rule.as_deref().map(|rule| (rule, why)));
+                add(node);
+                if let Some(children) = &node.children {
+                    children.walk(&mut |_, below| add(below));
+                }
             }
         }
         unjudged
@@ -152,14 +157,5 @@ impl<'r> Known<'r> {
             }
         }
         known
-    }
-}
-
-fn each_rule<'r>(node: &'r Node, visit: &mut impl FnMut(&'r Rule)) {
-    if let Some(rule) = &node.rule {
-        visit(rule);
-    }
-    for child in node.children.iter().flat_map(|level| &level.nodes) {
-        each_rule(child, visit);
     }
 }

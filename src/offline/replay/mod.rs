@@ -16,16 +16,17 @@ use self::log::{Call, Event, Kind, Logged};
 use self::matching::{Clues, MAY_BE_HIDDEN, Matcher};
 use self::overrides::OverrideFinder;
 use self::tally::Tally;
-pub use self::tally::{Change, LimitReport};
 use super::simulator::Simulator;
 use crate::engine::{self, Part, Plan, leases};
 use crate::model::{
     Action, Algorithm, Charge, Check, Count, Descriptor, Few, Lease, Millis, Reading, Request,
-    Role, Secret, StreamEnd,
+    Role, Secret, StreamEnd, printable,
 };
 use crate::problem::Location;
-use crate::rules::{Domain, Rule, Rules, printable};
+use crate::rules::{Domain, Rule, Rules};
 use crate::telemetry::trail::Counter;
+
+pub use self::tally::{Change, LimitReport};
 
 const MAX_EARLY_ENDS: usize = 256;
 
@@ -277,7 +278,7 @@ impl<'r> Replay<'r> {
             at: now,
             ..Reading::default()
         });
-        let mut lease = leases::grant(plan, &vec![charged; counts.len()], || now)?;
+        let mut lease = leases::grant(plan, &vec![charged; counts.len()], &[], || now)?;
         lease
             .reservations
             .retain(|reservation| demanded.contains(&reservation.key));

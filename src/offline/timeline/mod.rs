@@ -6,10 +6,11 @@ mod run;
 use std::path::PathBuf;
 
 use self::format::Expected;
-pub use self::run::{Failure, run};
-use crate::model::{Descriptor, Hits, Millis, StreamEnd};
+use crate::model::{Descriptor, Hits, Millis, StreamEnd, parse_time};
 use crate::problem::{Location, Problems};
 use crate::yaml::{Report, Tree};
+
+pub use self::run::{Failure, run};
 
 /// Monday, 1 January 2024, when every fixed window starts.
 const USUAL_START: Millis = 1_704_067_200_000;
@@ -100,10 +101,7 @@ fn suite(written: &format::TestFile, report: &Report) -> Suite {
 
 fn test(written: &format::Test, line: u32, report: &Report) -> Test {
     let start = written.start.value.map_or(Some(USUAL_START), |text| {
-        let start = text.trim().parse::<jiff::Timestamp>().ok()?;
-        Millis::try_from(start.as_millisecond())
-            .ok()
-            .filter(|start| *start < LATEST)
+        parse_time(text).ok().filter(|start| *start < LATEST)
     });
     let start = start.or_else(|| {
         report.none(
@@ -171,11 +169,11 @@ fn step(written: &format::Step, line: u32, time: &mut Millis, report: &Report) -
         rule: written.rule.value.map(String::from),
     };
     let blanks = [
-        (written.expect.is_null(), written.expect.line),
-        (written.allowed.is_null(), written.allowed.line),
-        (written.left.is_null(), written.left.line),
-        (written.retry_after.is_null(), written.retry_after.line),
-        (written.rule.is_null(), written.rule.line),
+        (written.expect.is_blank(), written.expect.line),
+        (written.allowed.is_blank(), written.allowed.line),
+        (written.left.is_blank(), written.left.line),
+        (written.retry_after.is_blank(), written.retry_after.line),
+        (written.rule.is_blank(), written.rule.line),
     ];
     if let Some((_, line)) = blanks.iter().find(|(is_blank, _)| *is_blank) {
         report.refuse(*line, "an expectation here is blank");

@@ -13,7 +13,7 @@ use crate::support::redis::RedisServer;
 use crate::support::weir::Weir;
 
 async fn with_lds(rules: &str, settings: &[&str]) -> Module {
-    let mut setup = Setup::new(rules, settings);
+    let mut setup = Setup::new(rules, settings).patient();
     setup.has_lds = true;
     setup.args.extend(["--drain-time-s", "1"].map(String::from));
     let module = setup.start().await;
@@ -160,7 +160,7 @@ async fn to_remove_the_filter_stops_weir_and_to_add_it_starts_it() {
 #[ignore = "needs envoy and redis-server"]
 async fn a_hot_restart_keeps_the_limit_and_hands_over_the_ports() {
     let redis = RedisServer::start().await;
-    let mut setup = Setup::new(&per_hour(5), &[&format!("redis: {}", redis.url())]);
+    let mut setup = Setup::new(&per_hour(5), &[&format!("redis: {}", redis.url())]).patient();
     let id = free_port();
     let args = format!("--base-id {id} --drain-time-s 1 --parent-shutdown-time-s 2");
     setup.args = args.split(' ').map(String::from).collect();

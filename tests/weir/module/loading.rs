@@ -101,6 +101,10 @@ fn a_wrong_config_is_rejected_with_its_cause() {
     let route = |config: &str| edit(&setup.config, "{cost: 5}", config);
     for (config, cause) in [
         (
+            config_with(&["rules: 'etcd://host/weir/'"]),
+            "must be HOST:PORT",
+        ),
+        (
             config_with(&["rules: bad.yaml"]),
             "bad.yaml:5: unknown unit",
         ),
@@ -171,6 +175,23 @@ fn check_finds_what_lets_a_client_choose_who_it_is() {
         run_with(&files, "check --strict --envoy envoy.yaml")
     };
     assert_eq!(check(&shipped).0, 0);
+    let mut with_rds: serde_json::Value = serde_yaml::from_str(&shipped).unwrap();
+    let manager = with_rds
+        .pointer_mut("/static_resources/listeners/0/filter_chains/0/filters/0/typed_config")
+        .unwrap();
+    (manager["route_config"], manager["use_remote_address"]) = Default::default();
+    manager["rds"] = serde_json::json!({"route_config_name": "elsewhere"});
+    let (_, output) = check(&with_rds.to_string());
+    assert!(
+        output.contains("[unchecked]") && output.contains("[forged-address]"),
+        "{output}"
+    );
+
+    let others = "- {name: opa, typed_config: {'@type': x.http.ext_authz.v3.ExtAuthz, grpc_service: {envoy_grpc: {cluster_name: opa}}}} #";
+    assert_eq!(
+        check(&edit(&shipped, "# For JWTs, jwt_authn goes here", others)).0,
+        0
+    );
     for (from, to, id) in [
         ("- remove: x-weir-account", "", "[forged-identity]"),
         ("use_remote_address: true", "", "[forged-address]"),
@@ -183,4 +204,22 @@ fn check_finds_what_lets_a_client_choose_who_it_is() {
             "{output}"
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs envoy"]
+async fn a_routes_config_that_another_module_made_is_not_read() {
+    let mut setup = Setup::new(&per_hour(5), &[]);
+    let copy = setup.weir.path("libother.so");
+    fs::copy(library(), &copy).unwrap();
+    let by_path = format!("{{module: {{local: {{filename: {}}}}},", copy.display());
+    setup.config = setup.config.replacen("{name: weir_envoy,", &by_path, 1);
+    let envoy = &setup.start().await.envoy;
+    assert_eq!(
+        [
+            envoy.status("/search", &[]).await,
+            envoy.status("/", &[]).await
+        ],
+        [503, 200]
+    );
 }

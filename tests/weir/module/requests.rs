@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
@@ -12,7 +13,6 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
 use super::{ANN, admitted, per_hour, per_user};
-use crate::authz::{KEY_1, key_line};
 use crate::support::envoy::{Envoy, edit, header};
 use crate::support::eventually;
 use crate::support::jwt::{KEY, key_set, token};
@@ -20,6 +20,7 @@ use crate::support::module::{ENVOYS, Module, Setup};
 use crate::support::process::repo_text;
 use crate::support::proxy::{Link, Proxy};
 use crate::support::redis::RedisServer;
+use crate::support::shipped::{KEY_1, key_line};
 use crate::support::weir::{Weir, get, loopback};
 
 #[tokio::test]
@@ -180,11 +181,8 @@ async fn a_slot_that_is_granted_after_its_client_has_left_goes_back() {
     let redis = RedisServer::start().await;
     let proxy = Proxy::to(redis.port);
     let rules = per_user("algorithm: concurrency, max_in_flight: 1, lease: 1h");
-    let mut setup = Setup::new(&rules, &[&format!("redis: {}", proxy.url())]);
     // So that the client surely leaves first.
-    setup.config = edit(&setup.config, "store_timeout: 50ms", "store_timeout: 30s");
-    let module = setup.start().await;
-    module.until_serving().await;
+    let module = Module::patient(&rules, &[&format!("redis: {}", proxy.url())]).await;
     assert_eq!(module.envoy.status("/", &[("x-user", "bob")]).await, 200);
 
     proxy.set(Link::DelayingReply(Duration::from_secs(2)));
@@ -215,20 +213,20 @@ async fn clients_that_leave_at_any_moment_hold_nothing() {
         std::thread::sleep(Duration::from_micros(client as u64 % 400));
         tokio::task::yield_now().await;
     }
-    assert!(
+    let decided = async || {
         module
             .weir
             .metric("weir_decisions_total rule=\"user\"")
             .await
-            > 100.0
-    );
+    };
+    eventually("many were decided", async || decided().await > 100.0).await;
     module.weir.until_left("api", "x-user=ann", 20).await;
     assert_eq!(admitted(&module.envoy, 3).await, 3);
 }
 
 #[tokio::test]
 #[ignore = "needs envoy and redis-server"]
-async fn a_frozen_redis_blocks_no_worker_and_the_limit_holds() {
+async fn the_limit_holds_through_a_frozen_redis() {
     let redis = RedisServer::start().await;
     let module = Module::start(&per_hour(10), &[&format!("redis: {}", redis.url())]).await;
     assert_eq!(admitted(&module.envoy, 4).await, 4);
@@ -238,6 +236,30 @@ async fn a_frozen_redis_blocks_no_worker_and_the_limit_holds() {
     module.weir.until_metric("weir_store_up", 1.0).await;
     module.weir.until_metric("weir_backlog_entries", 0.0).await;
     assert_eq!(admitted(&module.envoy, 5).await, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn a_request_that_waits_for_redis_blocks_no_worker() {
+    let redis = RedisServer::start().await;
+    let module = Module::patient(&per_hour(10), &[&format!("redis: {}", redis.url())]).await;
+    assert_eq!(admitted(&module.envoy, 1).await, 1);
+    redis.process.pause();
+    let waiting = tokio::spawn(module.envoy.request("/", ANN).send());
+    eventually("Envoy has it", async || {
+        module.envoy.stat("http.ingress.downstream_rq_active").await == 1
+    })
+    .await;
+    // A wrong key needs no Redis here. With so many, some go to the same worker.
+    for _ in 0..40 {
+        assert_eq!(
+            module.envoy.status("/", &[("x-api-key", "wrong")]).await,
+            401
+        );
+    }
+    assert!(!waiting.is_finished());
+    redis.process.signal(nix::sys::signal::SIGCONT);
+    assert_eq!(waiting.await.unwrap().unwrap().status(), 200);
 }
 
 #[tokio::test]
@@ -268,7 +290,7 @@ async fn a_request_that_is_held_holds_up_no_other() {
 #[ignore = "needs envoy and redis-server"]
 async fn a_panic_refuses_one_request_and_a_dead_task_starts_weir_again() {
     let redis = RedisServer::start().await;
-    let module = Module::start(&per_hour(5), &[&format!("redis: {}", redis.url())]).await;
+    let module = Module::patient(&per_hour(5), &[&format!("redis: {}", redis.url())]).await;
     let envoy = &module.envoy;
     assert_eq!(envoy.status("/", &[("x-weir-panic", "now")]).await, 503);
     assert_eq!(admitted(envoy, 2).await, 2);
@@ -287,7 +309,7 @@ async fn a_panic_refuses_one_request_and_a_dead_task_starts_weir_again() {
 #[ignore = "needs envoy and redis-server"]
 async fn it_counts_together_with_a_sidecar() {
     let redis = RedisServer::start().await;
-    let module = Module::start(&per_hour(5), &[&format!("redis: {}", redis.url())]).await;
+    let module = Module::patient(&per_hour(5), &[&format!("redis: {}", redis.url())]).await;
     let sidecar = Weir::start(&per_hour(5), &["--redis", &redis.url()]).await;
     assert_eq!(admitted(&module.envoy, 2).await, 2);
     assert_eq!(
@@ -296,8 +318,9 @@ async fn it_counts_together_with_a_sidecar() {
     );
     assert_eq!(admitted(&module.envoy, 5).await, 2);
     sidecar.until_metric("weir_replicas", 2.0).await;
-    let (_, top) = sidecar.run(&["top", "x-user=ann"]);
-    assert!(top.contains("user"), "{top}");
+    let (_, top) = sidecar.run(&["top", "x-user=ann", "--json"]);
+    let top: serde_json::Value = serde_json::from_str(&top).unwrap();
+    assert_eq!(top["most_denied"][0]["count"], 3, "{top}");
 }
 
 #[tokio::test]
@@ -326,4 +349,25 @@ async fn rules_reload_and_the_pages_and_commands_work() {
         async || has_denial(),
     )
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn a_slot_from_before_such_a_restart_still_goes_back() {
+    let redis = RedisServer::start().await;
+    let rules = per_user("algorithm: concurrency, max_in_flight: 1, lease: 1h");
+    let Module { envoy, weir, .. } =
+        &Module::patient(&rules, &[&format!("redis: {}", redis.url())]).await;
+    envoy.app.hold.send_replace(true);
+    let export = tokio::spawn(envoy.request("/export", ANN).send());
+    envoy.app.until_exports(1).await;
+    envoy.get("/", &[("x-weir-panic", "in a task")]).await;
+    eventually("Weir has started twice", async || {
+        envoy.process.output().matches("serving").count() == 4
+    })
+    .await;
+    assert_eq!(envoy.status("/", ANN).await, 429);
+    envoy.app.hold.send_replace(false);
+    assert_eq!(export.await.unwrap().unwrap().status(), 200);
+    weir.until_left("api", "x-user=ann", 1).await;
 }

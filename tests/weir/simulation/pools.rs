@@ -7,8 +7,7 @@ use weir::{Millis, Outcome, Role, Verdict};
 
 use super::link::{Condition, HEALTHY};
 use super::world::{World, call};
-use crate::settlement::ending;
-use crate::support::rig::{SECOND, Told, descriptor};
+use crate::support::rig::{SECOND, Told, descriptor, ending};
 
 const BEGINS: Millis = 2 * SECOND;
 /// The quiet tenants are there first.

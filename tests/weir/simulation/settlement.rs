@@ -4,9 +4,8 @@ use super::link::Condition::{Delay, Down};
 use super::link::HEALTHY;
 use super::traffic::Kind;
 use super::world::World;
-use crate::settlement::ending;
 use crate::support::per_user;
-use crate::support::rig::{DAY, SECOND, Told};
+use crate::support::rig::{DAY, SECOND, Told, ending};
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]

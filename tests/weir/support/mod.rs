@@ -15,21 +15,32 @@ pub mod proxy;
 pub mod random;
 pub mod ratelimit;
 pub mod redis;
+pub mod shipped;
 pub mod weir;
 pub mod xds;
 
 use std::time::{Duration, Instant};
 
-/// Waits for a condition. The bound is generous, since it only ends a test that has failed.
+/// Generous, since it only ends a test that has failed.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// Waits for a condition.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !holds().await {
         assert!(
-            started.elapsed() < Duration::from_secs(60),
+            started.elapsed() < LONGEST_WAIT,
             "gave up waiting until {what}"
         );
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
+}
+
+/// For what would never end if its test failed.
+pub async fn in_time<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(LONGEST_WAIT, work)
+        .await
+        .expect("it ends in time")
 }
 
 /// A rule file for the domain `api`, from its descriptors in flow style.

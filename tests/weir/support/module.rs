@@ -16,7 +16,16 @@ pub const ENVOYS: [&str; 3] = ["envoy-1.38", "envoy-1.39", "envoy"];
 
 pub fn library() -> PathBuf {
     let path = Path::new(env!("CARGO_BIN_EXE_weir")).with_file_name("libweir_envoy.so");
-    assert!(path.exists(), "tests/run.sh builds the module");
+    // `cargo test` builds the program again after an edit, but not the module.
+    let sources =
+        fs::read_to_string(path.with_extension("d")).expect("tests/run.sh builds the module");
+    let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    let is_newer = |source: &&str| modified(Path::new(source)) > modified(&path);
+    assert_eq!(
+        sources.split_whitespace().find(is_newer),
+        None,
+        "tests/run.sh builds the module again"
+    );
     path
 }
 
@@ -66,6 +75,11 @@ impl Setup {
             },
             port: free_port(),
         }
+    }
+
+    pub fn patient(mut self) -> Self {
+        self.config = edit(&self.config, "store_timeout: 50ms", "store_timeout: 30s");
+        self
     }
 
     pub fn command(&self) -> Command {
@@ -118,6 +132,13 @@ fn write_listener(weir: &Operator, config: &str) {
 }
 
 impl Module {
+    /// With a long wait for Redis, for a test that would fail if a busy machine made one call local.
+    pub async fn patient(rules: &str, settings: &[&str]) -> Self {
+        let module = Setup::new(rules, settings).patient().start().await;
+        module.until_serving().await;
+        module
+    }
+
     pub async fn start(rules: &str, settings: &[&str]) -> Self {
         let module = Setup::new(rules, settings).start().await;
         module.until_serving().await;

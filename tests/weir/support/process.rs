@@ -99,6 +99,13 @@ impl Process {
         eventually(&what, async || self.output().contains(text)).await;
     }
 
+    /// Stops it, so that its log is whole.
+    pub async fn last_output(&mut self) -> String {
+        self.signal(Signal::SIGINT);
+        self.exit_status().await;
+        self.output()
+    }
+
     pub fn peak_megabytes(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));

@@ -18,7 +18,11 @@ pub fn ratelimit(folder: &TempDir, variables: &str) -> Command {
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_weir"), &link).unwrap();
     let mut command = Command::new(link);
     command.env_clear();
-    set(&mut command, &format!("{COMMON} {variables}"));
+    // Nothing listens there.
+    set(
+        &mut command,
+        &format!("{COMMON} REDIS_URL=127.0.0.1:{} {variables}", free_port()),
+    );
     command
 }
 

@@ -237,6 +237,12 @@ impl Rig {
             .await
     }
 
+    /// Of a descriptor's first limit.
+    pub async fn left(&self, text: &str) -> u64 {
+        let usage = self.limiter.usage("api", &descriptor(text)).await.unwrap();
+        usage.limits[0].remaining.unwrap()
+    }
+
     pub async fn spend(&self, hits: u64, text: &str) -> Decision {
         self.decide([costing(hits, text)]).await
     }
@@ -286,3 +292,12 @@ impl Told for Decision {
         self.statuses[0].outcome
     }
 }
+
+pub fn ending(granted: &Decision, end: &str) -> Descriptor {
+    descriptor(&format!(
+        "lease={}{end}",
+        granted.lease.as_ref().unwrap().token()
+    ))
+}
+
+pub const RATES: [&str; 3] = ["sliding_window", "fixed_window", "token_bucket"];

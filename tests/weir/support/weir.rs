@@ -3,7 +3,8 @@
 use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 
 use bytes::Bytes;
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::RateLimitDescriptor;
@@ -11,6 +12,8 @@ use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descri
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_service_client::RateLimitServiceClient;
 use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
 use hyper_util::rt::TokioIo;
+use nix::sys::signal::{SIGKILL, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
 use weir::{Address, TlsFiles};
@@ -50,19 +53,31 @@ impl Deref for Weir {
 
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
-    command.env_clear();
+    command.env_clear().stdin(Stdio::null());
     command
 }
 
 /// The exit code, and both streams.
 pub fn run(command: &mut Command) -> (i32, String) {
+    let child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // A server that should have refused to start would run for ever.
+    let (pid, (_has_ended, ended)) = (Pid::from_raw(child.id() as i32), mpsc::channel::<()>());
+    std::thread::spawn(move || {
+        if ended.recv_timeout(super::LONGEST_WAIT) == Err(RecvTimeoutError::Timeout) {
+            let _ = kill(pid, SIGKILL);
+        }
+    });
     let Output {
         status,
         stdout,
         stderr,
-    } = command.output().unwrap();
+    } = child.wait_with_output().unwrap();
     (
-        status.code().unwrap(),
+        status.code().expect("it ends by itself"),
         String::from_utf8([stdout, stderr].concat()).unwrap(),
     )
 }

@@ -1,42 +1,16 @@
 //! For operators: override a limit, block a caller, and lift either.
 
-use std::num::{NonZeroU8, NonZeroU32};
 use std::sync::Arc;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::order::{Order, invalid, parse_entries};
 use super::refused::fingerprint;
 use super::{Limiter, Refused};
-use crate::counters::{MAX_COMMANDS, MAX_DURATION};
-use crate::model::{Descriptor, Entry, Millis};
-use crate::overrides::{Change, Condition, MAX_ENTRIES, Override, OverrideSummary, show};
-use crate::rules::{Domain, Rules, SUBSCRIBER_PREFIX, parse_time, safe_name};
-
-const LONGEST_REASON: usize = 200;
-const LONGEST_KEY: usize = 200;
-
-/// What `override`, `block` and `lift` are told. Each takes only some of it.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Order {
-    pub domain: String,
-    /// `key=value,key=value`
-    pub descriptor: String,
-    pub limit: Option<String>,
-    pub amount: Option<u64>,
-    pub burst: Option<u32>,
-    pub weight: Option<NonZeroU32>,
-    pub time_zone: Option<String>,
-    pub reset_day: Option<NonZeroU8>,
-    #[serde(rename = "for")]
-    pub duration: Option<String>,
-    pub until: Option<String>,
-    pub reason: Option<String>,
-    /// Lift the block, and no override.
-    #[serde(default)]
-    pub block: bool,
-}
+use crate::counters::MAX_COMMANDS;
+use crate::model::Millis;
+use crate::overrides::{Change, Condition, Override, OverrideSummary, show};
+use crate::rules::{Domain, refuse_networks, safe_name};
 
 /// One override that was set or lifted, and how things stood before and stand now.
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,85 +21,6 @@ pub struct Changed {
     pub after: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
-}
-
-fn invalid<T>(message: impl Into<String>) -> Result<T, Refused> {
-    Err(Refused::Invalid(message.into()))
-}
-
-/// Those that name a caller. Their keys go to Redis, and to every replica.
-pub fn parse_entries(text: &str) -> Result<Vec<Entry>, Refused> {
-    let entries = text.parse::<Descriptor>().or_else(invalid)?.entries;
-    let has_odd_key = entries
-        .iter()
-        .any(|entry| !(1..=LONGEST_KEY).contains(&entry.key.len()));
-    if entries.len() > MAX_ENTRIES || has_odd_key {
-        return invalid(format!(
-            "give at most {MAX_ENTRIES} entries, with keys of 1 to {LONGEST_KEY} bytes"
-        ));
-    }
-    Ok(entries.to_vec())
-}
-
-impl Order {
-    fn change(&self) -> Result<Change, Refused> {
-        let time_zone = self
-            .time_zone
-            .as_deref()
-            .map(str::parse)
-            .transpose()
-            .or_else(invalid)?;
-        Ok(Change {
-            amount: self.amount,
-            burst: self.burst,
-            weight: self.weight,
-            time_zone,
-            reset_day: self.reset_day,
-        })
-    }
-
-    /// With both, the sooner.
-    fn end(&self, now: Millis) -> Result<Millis, Refused> {
-        let after = |text: &str| match humantime::parse_duration(text.trim()) {
-            Ok(span) => Ok(now.saturating_add(span.as_millis().try_into().unwrap_or(Millis::MAX))),
-            Err(_) => Err(format!("{text:?} is not a duration such as 30m, 12h or 2d")),
-        };
-        let ends = [
-            self.duration.as_deref().map(after),
-            self.until.as_deref().map(parse_time),
-        ];
-        let ends: Vec<_> = ends
-            .into_iter()
-            .flatten()
-            .collect::<Result<_, _>>()
-            .or_else(invalid)?;
-        match ends.into_iter().min() {
-            None => invalid("it must end: give `for` or `until`"),
-            Some(end) if end <= now => invalid("it would end in the past"),
-            Some(end) if end - now > MAX_DURATION => invalid(
-                "a command lasts a year at most: put a longer one in the rules' `overrides`",
-            ),
-            Some(end) => Ok(end),
-        }
-    }
-
-    fn reason(&self) -> Result<Option<&str>, Refused> {
-        let reason = self
-            .reason
-            .as_deref()
-            .map(str::trim)
-            .filter(|reason| !reason.is_empty());
-        if reason.is_some_and(|reason| reason.chars().count() > LONGEST_REASON) {
-            return invalid(format!("a reason has at most {LONGEST_REASON} characters"));
-        }
-        Ok(reason)
-    }
-
-    fn domain_in<'r>(&self, rules: &'r Rules) -> Result<&'r Domain, Refused> {
-        rules
-            .domain(self.domain.as_bytes())
-            .ok_or_else(|| Refused::Invalid(rules.why_no_domain(&self.domain)))
-    }
 }
 
 impl Limiter {
@@ -285,14 +180,9 @@ impl Limiter {
 
     async fn conditions(&self, domain: &Domain, text: &str) -> Result<Box<[Condition]>, Refused> {
         let mut conditions = Vec::<Condition>::new();
-        for entry in &parse_entries(text)? {
-            if str::from_utf8(&entry.value).is_ok_and(|value| {
-                value
-                    .parse::<IpNet>()
-                    .is_ok_and(|network| network.prefix_len() != SUBSCRIBER_PREFIX)
-            }) {
-                return invalid("this takes one address. For a network, write a rule with `cidr`");
-            }
+        let entries = parse_entries(text)?;
+        refuse_networks(&entries).or_else(invalid)?;
+        for entry in &entries {
             let condition = match fingerprint(&entry.value) {
                 None => domain.condition(entry, |value| format!("#{}", self.counters.secret().load().fingerprint(value))),
                 Some(shown) => self.resolve(entry).await.ok_or_else(|| {

@@ -1,5 +1,5 @@
-//! One replica asks, and all answer, through Redis: replicas need no way to each other. Nothing is
-//! written until an operator asks.
+//! What replicas tell each other, through Redis, so that they need no way to each other: an
+//! operator's question with its answers, and news.
 
 use std::time::Duration;
 
