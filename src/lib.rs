@@ -11,8 +11,6 @@ mod throttle;
 
 mod sharded;
 
-mod cork;
-
 mod model;
 
 mod algorithm;
@@ -54,6 +52,9 @@ mod server;
 mod cli;
 
 pub mod embedded;
+
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 
 pub use cli::run;
 pub use counters::redis::{Network, RedisSettings, RedisUrl};

@@ -22,6 +22,11 @@ mod sweep;
 mod table;
 mod write_back;
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+#[cfg(any(test, feature = "fuzzing"))]
+#[allow(dead_code, reason = "each of its two users reads only some fields")]
+mod scratch_redis;
 #[cfg(test)]
 mod twin_tests;
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -15,8 +14,8 @@ use super::overflow::Overflow;
 use super::redis::{Redis, RedisClient, RedisSettings};
 use super::table::{Evict, Table, Value};
 use super::{BackendKind, BackendStatus, CounterSettings};
+use crate::background;
 use crate::model::{Check, CounterKey, Lease, Limit, Millis};
-use crate::{background, cork};
 
 /// One thread's part.
 pub(super) struct RedisCounters {
@@ -113,11 +112,8 @@ impl RedisCounters {
     }
 
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let task = self
-            .tasks
-            .track_future(background::essential("writing to Redis", task));
-        let runtime = Handle::current();
-        cork::wake(move || drop(runtime.spawn(task)));
+        self.tasks
+            .spawn(background::essential("writing to Redis", task));
     }
 
     /// Looks at the key's entry, if it has one.

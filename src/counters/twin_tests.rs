@@ -4,35 +4,21 @@
 mod random;
 
 use std::num::NonZeroU8;
-use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use self::random::{pick, step};
 use super::counter_table::CounterTable;
-use super::redis::{CheckGroup, Redis, RedisClient, RedisSettings, Shown, Snapshot};
+use super::redis::{CheckGroup, Shown, Snapshot};
+use super::scratch_redis::{START, ScratchRedis};
 use super::table::{Budget, Evict};
 use crate::algorithm::Counter;
 use crate::model::{
-    Action, Algorithm, Calendar, Charging, Check, Clock, CounterKey, Limit, Millis, Penalty,
-    Reading, Role, Unit, Unmarked, Window,
+    Action, Algorithm, Calendar, Charging, Check, CounterKey, Limit, Millis, Penalty, Reading,
+    Role, Unit, Unmarked, Window,
 };
-
-/// The year 2100, so that Redis's own clock expires nothing.
-const START: Millis = 4_107_542_400_000;
-
-struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
 
 fn any_limit(random: &mut SmallRng, window: Window) -> Limit {
     let amount = pick(random, &[0, 1, 3, 10, 128, 129, 1000]);
@@ -168,33 +154,13 @@ fn remaining_in(snapshot: &Snapshot, limit: &Limit, now: Millis) -> u64 {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_lua_agrees_with_the_rust() {
-    let folder = tempfile::tempdir().unwrap();
-    let socket = folder.path().join("redis.sock");
-    let mut command = Command::new("redis-server");
-    command
-        .args(["--port", "0", "--save", "", "--unixsocket"])
-        .arg(&socket);
-    let _server = Server(command.stdout(Stdio::null()).spawn().unwrap());
-    let started = std::time::Instant::now();
-    while std::os::unix::net::UnixStream::connect(&socket).is_err() {
-        assert!(
-            started.elapsed() < Duration::from_secs(60),
-            "Redis does not listen"
-        );
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-
-    let time = Arc::new(AtomicU64::new(START));
-    let read_time = time.clone();
-    let clock = Clock::Injected(Arc::new(move || read_time.load(SeqCst)));
-    let url = format!("redis+unix://{}", socket.display())
-        .parse()
-        .unwrap();
-    let settings = RedisSettings {
-        virtual_clock: Some(clock.clone()),
-        ..RedisSettings::new(url, Duration::from_secs(30))
-    };
-    let lua = RedisClient::new(Redis::start(settings, clock.clone()).await);
+    let ScratchRedis {
+        client: lua,
+        time,
+        clock,
+        server: _server,
+        ..
+    } = ScratchRedis::start().await;
 
     let mut windows = [
         Unit::Minute,

@@ -20,7 +20,6 @@ pub use crate::authz::HttpRequest;
 /// For the module's tests of a task that dies.
 #[doc(hidden)]
 pub use crate::background::spawn_thread;
-pub use crate::cork::Cork;
 pub use crate::model::StreamEnd;
 pub use crate::server::{Header, Headers, HttpAction, HttpAnswer, HttpRefusal};
 use crate::throttle::Throttle;

@@ -18,10 +18,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::authz::HttpRequest;
+use crate::background;
 use crate::limiter::Limiter;
 use crate::model::{Decision, Lease, Origin, Request, StreamEnd};
 use crate::server::{AnswerStyle, HttpAnswer, HttpRefusal};
-use crate::{background, cork};
 
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -140,9 +140,8 @@ impl Worker {
     }
 
     fn leave_behind(&self, work: impl Future<Output: Send> + Send + 'static) {
-        let work = self.left_behind.track_future(async { drop(work.await) });
-        let runtime = self.runtime.clone();
-        cork::wake(move || drop(runtime.spawn(work)));
+        self.left_behind
+            .spawn_on(async { drop(work.await) }, &self.runtime);
     }
 }
 

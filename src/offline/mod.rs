@@ -3,3 +3,6 @@
 pub mod replay;
 mod simulator;
 pub mod timeline;
+
+#[cfg(feature = "fuzzing")]
+pub use simulator::Simulator;

@@ -164,7 +164,7 @@ fn other_kind(document: Node) -> Option<String> {
     }
     if document.get("tests").is_some() && document.get("descriptors").is_none() {
         return Some(
-            "this is a file for `weir test`, and not a rule file: move it into a subfolder".into(),
+            "this is a file for `weir test`, and not a rule file: move it out of the folders that rules are read from".into(),
         );
     }
     let is_envoys = |name| document.get(name).is_some();

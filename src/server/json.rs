@@ -106,7 +106,7 @@ impl JsonApi {
 }
 
 /// `None` if it has too many parts.
-fn parse(body: &[u8]) -> anyhow::Result<Option<Request>> {
+pub(super) fn parse(body: &[u8]) -> anyhow::Result<Option<Request>> {
     if body.len() > MAX_PARTS && has_too_many_parts(body)? {
         return Ok(None);
     }

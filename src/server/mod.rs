@@ -5,6 +5,8 @@ mod answer;
 mod authority;
 mod budget;
 mod ext_authz;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gauges;
 mod grpc;
 mod http;

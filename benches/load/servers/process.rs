@@ -96,7 +96,6 @@ pub fn bare_command(binary: &Path) -> Command {
     command
         .env_clear()
         .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    command.envs(std::env::var_os("CORK").map(|path| ("CORK", path)));
     command
 }
 

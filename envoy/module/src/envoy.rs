@@ -249,10 +249,10 @@ impl Stream<'_> {
 }
 
 impl Scheduler {
-    pub fn commit(&self, event: u64) {
+    pub fn commit(&self) {
         // SAFETY: it has not been deleted. Its worker still runs, since none is kept past the end of
         // its stream, and streams end before workers do.
-        unsafe { http_filter_scheduler_commit(self.0, event) }
+        unsafe { http_filter_scheduler_commit(self.0, 0) }
     }
 }
 

@@ -3,20 +3,19 @@
 use std::task::{Poll, Waker};
 
 use weir::embedded::{
-    Cork, Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, StreamEnd, Task,
-    TaskOutput, Weir,
+    Header, Headers, HeldLease, HttpAction, HttpAnswer, HttpRequest, StreamEnd, Task, TaskOutput,
+    Weir,
 };
 
 use crate::config::FilterConfig;
 use crate::envoy::{self, Stream};
 use crate::metadata;
 use crate::reply::Reply;
-use crate::wake::{self, Resume};
+use crate::wake::Resume;
 
 pub struct Filter<'config> {
     config: &'config FilterConfig,
     state: State,
-    cork: Option<Cork>,
 }
 
 enum State {
@@ -42,25 +41,11 @@ impl<'config> Filter<'config> {
         Self {
             config,
             state: State::New,
-            cork: None,
         }
     }
 
     /// For the request's headers, and for each wake-up after them.
     pub fn advance(&mut self, stream: &mut Stream) -> Step {
-        let cork = Cork::new();
-        let step = self.poll(stream);
-        if let Some(cork) = cork {
-            self.cork = wake::keep_until_end_of_turn(cork, stream);
-        }
-        step
-    }
-
-    pub fn end_turn(&mut self) {
-        self.cork = None;
-    }
-
-    fn poll(&mut self, stream: &mut Stream) -> Step {
         let (mut task, mut resume) = match std::mem::replace(&mut self.state, State::Over) {
             State::New => (self.ask(stream), None),
             State::Waiting(resume, task) => (task, Some(resume)),

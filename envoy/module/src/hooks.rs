@@ -14,7 +14,6 @@ use crate::envoy::{self, Buffer, Stream};
 use crate::filter::{Filter, Step};
 use crate::reply::Reply;
 use crate::routes::RouteId;
-use crate::wake::END_OF_TURN;
 
 const CONTINUE: u32 = 0;
 /// With `StopIteration`, a request's body would take it on to the app.
@@ -75,12 +74,7 @@ hooks! {
         }
     }
 
-    fn http_filter_scheduled(stream: Stream, filter: *mut Filter, event: u64) {
-        if event == END_OF_TURN {
-            // SAFETY: no other hook of this stream is running, and this calls nothing in Envoy.
-            guard(|| unsafe { &mut *filter }.end_turn());
-            return;
-        }
+    fn http_filter_scheduled(stream: Stream, filter: *mut Filter, _: u64) {
         // SAFETY: it is this stream's filter.
         if let Some(stream) = unsafe { advance(stream, filter) } {
             // SAFETY: no reference to the filter is left.

@@ -1,27 +1,11 @@
-//! How a stream gets the attention of its worker: when its decision can go on, and at the end of
-//! the present turn of the worker's loop.
+//! How a stream gets the attention of its worker, from any thread, when its decision can go on.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
 
-use weir::embedded::Cork;
-
 use crate::envoy::{Scheduler, Stream};
-
-const RESUME: u64 = 0;
-pub const END_OF_TURN: u64 = 1;
-
-/// Envoy runs what is scheduled once it has read every socket that was ready. Until then this stream
-/// holds the worker's cork, so that all those requests go to Redis together. If it ends first, so
-/// does the wait.
-pub fn keep_until_end_of_turn(cork: Cork, stream: &Stream) -> Option<Cork> {
-    cork.holds_any().then(|| {
-        stream.scheduler().commit(END_OF_TURN);
-        cork
-    })
-}
 
 /// Once it is dropped, its wakers do nothing. They may outlive Envoy's workers.
 pub struct Resume(Arc<Target>);
@@ -47,7 +31,7 @@ impl Drop for Resume {
 impl Wake for Target {
     fn wake(self: Arc<Self>) {
         if let Some(scheduler) = &*self.0.lock() {
-            scheduler.commit(RESUME);
+            scheduler.commit();
         }
     }
 }

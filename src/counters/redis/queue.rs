@@ -22,9 +22,9 @@ use super::server::Server;
 use super::topology::Grouping;
 use super::wire::spare_key;
 use super::{Outlook, Redis, Reply, Unanswered};
+use crate::background;
 use crate::model::{Action, Algorithm, Check, CounterKey, Few, Limit, Unit};
 use crate::throttle::Throttle;
-use crate::{background, cork};
 
 /// With two, Weir and Redis work at the same time. It also bounds the calls left in doubt by a failure.
 const BATCHES_IN_FLIGHT: usize = 2;
@@ -158,8 +158,7 @@ impl NodeQueue {
         });
         let position = state.taken + state.jobs.len() as u64;
         drop(state);
-        let queue = self.clone();
-        cork::wake(move || queue.link.work.notify_one());
+        self.link.work.notify_one();
         Some(Ticket {
             queue: self.clone(),
             position,
