@@ -113,6 +113,10 @@ impl<V: Value> Table<V> {
             && self.bytes.load(Relaxed) + bytes <= self.budget.bytes
     }
 
+    fn is_half_empty(&self) -> bool {
+        self.has_room(self.budget.keys / 2, self.budget.bytes / 2)
+    }
+
     /// Runs `change`, and accounts for any change in size. Returns whether the value grew.
     fn measure<R>(&self, value: &mut V, change: impl FnOnce(&mut V) -> R) -> (R, bool) {
         let before = value.heap_bytes();
@@ -157,8 +161,11 @@ impl<V: Value> ShardGuard<'_, V> {
     /// For a key that is not here. Returns false if there is no room.
     pub fn insert(&mut self, key: CounterKey, value: V, evict: Evict, now: Millis) -> bool {
         let bytes = Shard::<V>::SLOT_BYTES + value.heap_bytes();
-        // Two steps for each new key keep the sweep ahead of the growth.
-        self.sweep(2, now, |_, _| {});
+        // Two steps for each new key keep the sweep ahead of the growth. They miss the cache, so
+        // while Redis answers and half the budget is free, the upkeep's own sweep will do.
+        if evict != Evict::EvenSpent || !self.table.is_half_empty() {
+            self.sweep(2, now, |_, _| {});
+        }
         // The new key may be larger than the one that goes.
         for _ in 0..4 {
             if self.table.has_room(1, bytes) || !self.evict_one(evict, now) {

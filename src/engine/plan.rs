@@ -96,14 +96,16 @@ pub fn plan_with<'r>(
     let policy = domain
         .map(|domain| domain.on_store_failure)
         .unwrap_or_default();
+    // Most descriptors have one limit.
+    let count = request.descriptors.len();
     let mut plan = Plan {
         rules,
         as_ratelimit: settings.as_ratelimit,
         is_blocked: false,
-        items: Few::new(),
-        parts: Few::new(),
-        checks: Few::new(),
-        policies: Few::new(),
+        items: Few::with_capacity(count),
+        parts: Few::with_capacity(count),
+        checks: Few::with_capacity(count),
+        policies: Few::with_capacity(count),
         lease_id: None,
         returned: Vec::new(),
     };

@@ -9,7 +9,8 @@ use crate::model::{Millis, Unit};
 use crate::overrides::Condition;
 use crate::sharded::Sharded;
 
-const BUCKETS: usize = 512;
+/// Full, they take about 1.4 MB.
+const BUCKETS: usize = 256;
 const WAYS: usize = 8;
 pub const MINUTES: u64 = 60;
 

@@ -201,7 +201,8 @@ impl Service {
         self.wait_for("reach Redis", |metrics| metrics.store_up)
     }
 
-    /// The time from now until Redis is up and makes every decision, and goes on doing so until `end`.
+    /// The time from now until Redis is up and makes every decision for two seconds on end. One late
+    /// reply long after that is no part of the recovery.
     pub fn time_until_redis_decides(&self, end: Instant) -> Result<Option<Duration>> {
         let start = Instant::now();
         let mut since = None;
@@ -211,7 +212,10 @@ impl Service {
             let fell_back = fallbacks.is_some_and(|before| metrics.fallbacks > before);
             fallbacks = Some(metrics.fallbacks);
             if metrics.store_up && !fell_back {
-                since.get_or_insert(start.elapsed());
+                if *since.get_or_insert(start.elapsed()) + Duration::from_secs(2) <= start.elapsed()
+                {
+                    break;
+                }
             } else {
                 since = None;
             }
