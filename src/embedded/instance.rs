@@ -74,7 +74,7 @@ impl Instance {
     }
 
     pub fn decide(&self, request: &HttpRequest) -> Task {
-        if let Some(worker) = Worker::for_this_thread(&self.workers.load()) {
+        if let Some(worker) = Worker::for_client(&self.workers.load(), request.peer) {
             return worker.decide(request);
         }
         let mut is_starting = self.is_starting.subscribe();

@@ -1,8 +1,7 @@
-//! A thread that talks to Redis for some of the host's threads. They run each decision themselves,
-//! and it finishes only what they leave behind.
+//! A thread that talks to Redis for some of the clients. The host's threads run each decision
+//! themselves, and it finishes only what they leave behind.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -10,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use bytes::Bytes;
+use foldhash::fast::FixedState;
 use futures_util::future::BoxFuture;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -95,11 +95,11 @@ impl Worker {
         self.limiter.counters().finish_writes().await;
     }
 
-    /// The host's threads take them in turn.
-    pub fn for_this_thread(workers: &[Arc<Self>]) -> Option<&Arc<Self>> {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static TURN: usize = THREADS.fetch_add(1, Relaxed));
-        workers.get(TURN.with(|turn| turn.checked_rem(workers.len()))?)
+    /// One address keeps to one of them, or its next request could overtake the release of its slot.
+    pub fn for_client<'a>(workers: &'a [Arc<Self>], peer: &[u8]) -> Option<&'a Arc<Self>> {
+        let without_port = peer.rsplitn(2, |byte| *byte == b':').last();
+        let hash = FixedState::default().hash_one(without_port) as usize;
+        workers.get(hash.checked_rem(workers.len())?)
     }
 
     pub fn decide(self: &Arc<Self>, http: &HttpRequest) -> Task {
@@ -136,7 +136,7 @@ impl Worker {
             .left_behind
             .is_closed()
             .then(|| self.current.upgrade())??;
-        Self::for_this_thread(&current.load()).cloned()
+        current.load().first().cloned()
     }
 
     fn leave_behind(&self, work: impl Future<Output: Send> + Send + 'static) {

@@ -371,3 +371,18 @@ async fn a_slot_from_before_such_a_restart_still_goes_back() {
     assert_eq!(export.await.unwrap().unwrap().status(), 200);
     weir.until_left("api", "x-user=ann", 1).await;
 }
+
+#[tokio::test]
+#[ignore = "needs envoy and redis-server"]
+async fn a_clients_next_request_never_overtakes_the_release_of_its_slot() {
+    let redis = RedisServer::start().await;
+    let rules = per_user("algorithm: concurrency, max_in_flight: 1");
+    let module = Module::patient(&rules, &[&format!("redis: {}", redis.url())]).await;
+    // Each on a new connection, and so on either of Envoy's workers.
+    let headers = [ANN[0], ("connection", "close")];
+    for request in 0..1500 {
+        let response = module.envoy.request("/", &headers).send().await.unwrap();
+        assert_eq!(response.status(), 200, "request {request}");
+        response.bytes().await.unwrap();
+    }
+}
