@@ -31,12 +31,12 @@ impl Entry {
             return None;
         }
         let mut estimate = self.take_estimate(terms, now);
-        if let (Estimate::Slots(estimate), Some(history)) = (&mut estimate, &self.slots) {
-            estimate.inherit(**history);
+        if let (Estimate::Slots(estimate), Some(history)) = (&mut estimate, self.aside.slots()) {
+            estimate.inherit(history);
         }
         let decided = self.decide_on(&mut estimate, check, terms, now);
         if let Estimate::Slots(estimate) = &estimate {
-            **self.slots.get_or_insert_default() = estimate.history;
+            self.aside.set_slots(estimate.history);
         }
         let weight = estimate.weight();
         let pending = self.pending.get_or_insert_default();
@@ -58,7 +58,7 @@ impl Entry {
         };
         debt.due = self.when_to_write(&debt, reading.remaining, weight, terms.mode, now);
         if !debt.is_empty() {
-            self.recent = None;
+            self.aside.forget_recent();
             self.keep_until(now.local + self.idle_lifetime());
         }
         if terms.mode == Mode::Outage && (!is_new || !debt.is_empty()) {

@@ -2,6 +2,7 @@
 //! the time passed in: `local.rs` decides without Redis, `replies.rs` takes what Redis answers,
 //! and `writes.rs` hands over what is unsent.
 
+mod aside;
 mod debt;
 mod estimate;
 mod local;
@@ -21,14 +22,13 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use self::aside::Aside;
 pub(super) use self::debt::Debt;
 use self::estimate::Estimate;
 use self::mirror::Mirror;
 pub(super) use self::pending::Due;
 use self::pending::{Outage, Pending};
-use self::recent::RecentReading;
 use self::share::Share;
-use self::slots::SlotHistory;
 pub(super) use self::terms::{Mode, Terms};
 use self::unsent::Deferred;
 pub(super) use self::writes::Write;
@@ -53,10 +53,7 @@ pub(super) struct Entry {
     limit: Arc<Limit>,
     mirror: Mirror,
     share: Share,
-    /// Only for a concurrency limit.
-    slots: Option<Box<SlotHistory>>,
-    /// Only for a key in a denied call.
-    recent: Option<Box<RecentReading>>,
+    aside: Aside,
     pending: Option<Box<Pending>>,
     expires_at: Millis,
     /// The server that showed the mirror, and its count of evictions then.
@@ -96,8 +93,7 @@ impl Entry {
             limit: intern(limit),
             mirror: Mirror::default(),
             share: Share::default(),
-            slots: None,
-            recent: None,
+            aside: Aside::default(),
             pending: None,
             expires_at: 0,
             server_id: 0,
@@ -112,7 +108,7 @@ impl Entry {
     }
 
     pub fn advise(&self, check: &Check, replicas: impl FnOnce() -> u32, now: Now) -> Advice {
-        let recent = self.recent.as_ref().filter(|_| *self.limit == check.limit);
+        let recent = self.aside.recent().filter(|_| *self.limit == check.limit);
         let mut advice = Advice {
             recent: recent.and_then(|recent| recent.recall(check, now.local)),
             is_mirrored: !self.mirror.is_empty(),
@@ -137,7 +133,8 @@ impl Entry {
 
     /// The counter was reset at the server's time `at`.
     pub fn forget(&mut self, at: Millis, now: Now) {
-        (self.mirror, self.recent) = (Mirror::default(), None);
+        self.mirror = Mirror::default();
+        self.aside.forget_recent();
         (self.fullness, self.restore) = (0, Restore::Unneeded);
         if let Some(pending) = &mut self.pending {
             pending
@@ -190,7 +187,8 @@ impl Entry {
         {
             *estimate = None;
         }
-        (self.limit, self.recent) = (intern(&check.limit), None);
+        self.limit = intern(&check.limit);
+        self.aside.forget_recent();
     }
 
     fn defer(&mut self, deferred: Deferred, due: Due, now: Now) {
@@ -210,13 +208,7 @@ impl Entry {
 
 impl Value for Entry {
     fn heap_bytes(&self) -> usize {
-        let mut bytes = self.mirror.heap_bytes();
-        if self.slots.is_some() {
-            bytes += size_of::<SlotHistory>();
-        }
-        if self.recent.is_some() {
-            bytes += size_of::<RecentReading>();
-        }
+        let mut bytes = self.mirror.heap_bytes() + self.aside.heap_bytes();
         if let Some(pending) = &self.pending {
             bytes += size_of::<Pending>() + pending.unsent.heap_bytes();
             bytes += pending.estimate.as_ref().map_or(0, Estimate::heap_bytes);
@@ -225,7 +217,13 @@ impl Value for Entry {
     }
 
     fn expire(&mut self, now: Millis) -> bool {
-        self.recent.take_if(|recent| recent.is_stale(now));
+        if self
+            .aside
+            .recent()
+            .is_some_and(|recent| recent.is_stale(now))
+        {
+            self.aside.forget_recent();
+        }
         self.drop_finished(now);
         self.expires_at > now || self.owes_redis()
     }

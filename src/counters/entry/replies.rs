@@ -61,12 +61,8 @@ impl Entry {
         let fresh_for = freshness(check, &reading);
         if stands && fresh_for > 0 {
             let fresh_until = asked_at + fresh_for;
-            self.recent = Some(Box::new(RecentReading::new(
-                check,
-                &reading,
-                fresh_until,
-                now.local,
-            )));
+            self.aside
+                .set_recent(RecentReading::new(check, &reading, fresh_until, now.local));
             self.keep_until(fresh_until);
         }
         stands
@@ -118,11 +114,11 @@ impl Entry {
     fn take_reading(&mut self, check: &Check, reply: Reply, now: Now) -> bool {
         let Reply { reading, shown } = reply;
         self.adopt(check);
-        self.recent = None;
+        self.aside.forget_recent();
         if check.limit.algorithm == Algorithm::Concurrency {
-            self.slots
-                .get_or_insert_default()
-                .note_reply(check, &reading, now.local);
+            let mut history = self.aside.slots().unwrap_or_default();
+            history.note_reply(check, &reading, now.local);
+            self.aside.set_slots(history);
         }
         if let Action::Release { lease } = check.action {
             self.take_release(lease, reading.missed, now);

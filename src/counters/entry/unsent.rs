@@ -4,7 +4,7 @@ use std::mem::discriminant;
 
 use super::Now;
 use crate::algorithm::{Hit, WATCH};
-use crate::model::{Action, Algorithm, Limit, MAX_COST, Millis};
+use crate::model::{Action, Algorithm, Few, Limit, MAX_COST, Millis};
 
 /// Above the most slots that a limit can have, each of which may be released in an outage.
 const MAX_ACTIONS: usize = 16_384;
@@ -21,7 +21,7 @@ const RETRIES: u8 = 5;
 #[derive(Default)]
 pub(super) struct Unsent {
     /// Oldest first, and at most one in each 64th of the window.
-    pub hits: Vec<Hit>,
+    pub hits: Few<Hit>,
     pub actions: Vec<Deferred>,
 }
 
@@ -177,10 +177,6 @@ impl Unsent {
             *known = Hit::new((known.cost + hit.cost).min(MAX_COST), hit.at);
             return;
         }
-        if self.hits.is_empty() {
-            // Most keys never have a second.
-            self.hits.reserve_exact(1);
-        }
         self.hits.insert(next, hit);
     }
 
@@ -315,7 +311,12 @@ impl Unsent {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.hits.capacity() * size_of::<Hit>() + self.actions.capacity() * size_of::<Deferred>()
+        let hits = if self.hits.spilled() {
+            self.hits.capacity()
+        } else {
+            0
+        };
+        hits * size_of::<Hit>() + self.actions.capacity() * size_of::<Deferred>()
     }
 
     /// For a hit at one of Redis's times. Returns what is left of its cost.

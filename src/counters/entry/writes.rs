@@ -242,7 +242,7 @@ impl Entry {
         }
         let recorded = write.recorded(reading.at).map(|hit| hit.cost).sum();
         self.share.confirm(recorded);
-        self.recent = None;
+        self.aside.forget_recent();
         if let Some(last) = replies.into_iter().next_back() {
             self.learn(&reading, last.shown, recorded, now);
         }
