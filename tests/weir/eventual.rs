@@ -85,6 +85,20 @@ async fn one_replica_decides_at_once_and_gets_exactly_the_whole_limit() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn first_hits_wait_for_the_sync_until_they_are_a_64th_of_the_share() {
+    let global = RedisServer::start().await;
+    let rules = rules(&[
+        "key: tenant, rate_limit: {unit: hour, requests_per_unit: 6400, consistency: eventual}",
+    ]);
+    let Region { rig, .. } = &region(&global.url(), &rules, NEVER).await;
+    assert_eq!(rig.passing(49, "tenant=a").await, 49);
+    until_stored(&global, &rules, "tenant=a", 6400).await;
+    assert!(rig.ask("tenant=a").await.passed());
+    until_stored(&global, &rules, "tenant=a", 6350).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn strict_limits_stay_in_their_region_and_quotas_hold_worldwide() {
     let (global, rules) = (RedisServer::start().await, mixed_rules("sliding_window"));
     let regions = [

@@ -14,7 +14,7 @@ use crate::model::{
 
 /// When only this replica's share is spent, the same call may pass on another, or once Redis answers.
 const RETRY_WHEN_SHARE_IS_SPENT: Millis = Unit::Second.millis();
-/// A mirror that is older than this is refreshed at its next use, and not at the next sync.
+/// A mirror that is older than this is refreshed as soon as enough hits rest on it, and not at the next sync.
 const STALE: Millis = Unit::Second.millis();
 
 impl Entry {
@@ -239,7 +239,7 @@ impl Entry {
             self.limit.eventual && self.is_mirror_stale(now) && pending.writes_in_flight == 0;
         match mode {
             Mode::Outage => Due::Soon,
-            _ if is_first_in_a_while => Due::Now,
+            _ if is_first_in_a_while && matters => Due::Now,
             Mode::Slow | Mode::TimedOut | Mode::CatchingUp if matters => Due::Now,
             _ if self.limit.eventual => Due::AtNextSync,
             _ => Due::Soon,
