@@ -59,11 +59,11 @@ pub async fn keep_serving(site: Site, max_connections: usize) {
             serve_http(listener, site.router.clone(), draining).await;
         };
         tokio::select! {
-                    () = serve => {}
-                    () = claim.until_newest_is(false) => {
-         tracing::info!(port = site.name, "a Weir with other settings, in this process, takes over the port");
+            () = serve => {}
+            () = claim.until_newest_is(false) => {
+                tracing::info!(port = site.name, "a Weir with other settings, in this process, takes over the port");
+            }
         }
-                }
     }
 }
 

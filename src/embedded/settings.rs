@@ -12,7 +12,7 @@ use crate::rules::nearest;
 /// The starts of the names of those that only a gRPC server has a use for.
 const FOR_THE_SIDECAR: [&str; 3] = ["grpc", "drain_", "max_connection_age"];
 
-/// Beyond it, the connections to Redis cost more than the host's threads lose by sharing one.
+/// By default. Each has its own connection to every Redis server, and a host may have hundreds of threads.
 const MAX_WORKERS: usize = 16;
 
 /// By the names of the flags, with `_` for `-`. Each beats its `WEIR_*` variable.

@@ -114,6 +114,12 @@ pub enum Outcome {
 impl Outcome {
     pub const PASSING: [Self; 3] = [Self::Allowed, Self::LocalAllowed, Self::FailedOpen];
     pub const DENYING: [Self; 3] = [Self::Denied, Self::LocalDenied, Self::FailedClosed];
+    pub const WITHOUT_STORE: [Self; 4] = [
+        Self::LocalAllowed,
+        Self::LocalDenied,
+        Self::FailedOpen,
+        Self::FailedClosed,
+    ];
     /// Those that metrics tell apart.
     pub const DECIDED: [Self; 7] = [
         Self::Allowed,
@@ -126,10 +132,7 @@ impl Outcome {
     ];
 
     pub fn is_without_store(self) -> bool {
-        matches!(
-            self,
-            Self::LocalAllowed | Self::LocalDenied | Self::FailedOpen | Self::FailedClosed
-        )
+        Self::WITHOUT_STORE.contains(&self)
     }
 
     pub fn named(name: &str) -> Option<Self> {

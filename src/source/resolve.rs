@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::Bundle;
 use crate::rules::{self, Problem, Problems, RuleFile, Rules};
 
-/// Each try compiles all the rules. This many find one bad change among millions, or a few among hundreds.
+/// Each try compiles all the rules. A bad change takes two for each halving, and changes that are left over stay refused.
 const MAX_TRIES: usize = 48;
 
 #[derive(Default)]
@@ -173,7 +173,7 @@ fn admit_what_compiles(choices: &mut [Choice], before: &Rules) -> Option<Rules> 
     };
     set(choices, &changes, State::Refused);
     let mut rules = compile(choices.iter(), before).ok()?;
-    let mut groups = VecDeque::from([&changes[..]]);
+    let mut groups = VecDeque::from_iter(halves(&changes));
     for _ in 0..MAX_TRIES {
         let Some(group) = groups.pop_front() else {
             break;
@@ -184,13 +184,15 @@ fn admit_what_compiles(choices: &mut [Choice], before: &Rules) -> Option<Rules> 
             continue;
         }
         set(choices, group, State::Refused);
-        groups.extend(
-            group
-                .chunks(group.len().div_ceil(2))
-                .filter(|half| half.len() < group.len()),
-        );
+        groups.extend(halves(group));
     }
     Some(rules)
+}
+
+/// A group of one has none.
+fn halves(group: &[usize]) -> impl Iterator<Item = &[usize]> {
+    let halves = group.chunks(group.len().div_ceil(2).max(1));
+    halves.filter(|half| half.len() < group.len())
 }
 
 fn compile<'a>(

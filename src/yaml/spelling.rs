@@ -52,7 +52,11 @@ pub(super) fn oddity(text: &str) -> Option<String> {
     if text.contains(['\u{AD}', '\u{200B}', '\u{200E}', '\u{2060}', '\u{FEFF}']) {
         return Some("has an invisible character: type it afresh".into());
     }
-    let variable = VARIABLE.find(text.contains(['$', '{']).then_some(text)?)?;
+    // Most files never need the regex, which takes most of a megabyte to compile.
+    if !text.contains(['$', '{']) {
+        return None;
+    }
+    let variable = VARIABLE.find(text)?;
     Some(format!(
         "has {:?}, which is taken as it stands: Weir expands no variables",
         variable.as_str()

@@ -164,9 +164,7 @@ async fn a_call_of_countless_empty_parts_is_refused_before_it_is_expanded() {
     let empty = "{},".repeat(LARGEST / 3 - 32) + "{}";
     for descriptors in [format!(r#"{{"entries": [{empty}]}}"#), empty] {
         let body = format!(r#"{{"domain": "api", "descriptors": [{descriptors}]}}"#);
-        let post = http()
-            .post(format!("http://127.0.0.1:{}/json", weir.http_port))
-            .body(body);
+        let post = post_json(&http(), weir.http_port).body(body);
         assert_eq!(post.send().await.unwrap().status(), 429);
     }
     assert_eq!(weir.metric("weir_oversized_calls_total").await, 6.0);

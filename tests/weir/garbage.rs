@@ -76,8 +76,7 @@ async fn no_damaged_request_goes_unanswered() {
     let json = br#"{"domain":"api","hitsAddend":2,"descriptors":[{"entries":[{"key":"user","value":"a"}],"limit":{"requestsPerUnit":1,"unit":"DAY"}}]}"#;
     let http = http();
     for seed in 0..500 {
-        let response = http
-            .post(format!("http://127.0.0.1:{}/json", weir.http_port))
+        let response = post_json(&http, weir.http_port)
             .body(damaged(json, seed))
             .send()
             .await

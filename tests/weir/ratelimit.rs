@@ -27,7 +27,7 @@ async fn json_is_on_beyond_loopback_and_a_shadow_rule_may_replace() {
     let weir = start(Some(&rules), &format!("{} HOST=0.0.0.0", redis_url(&redis))).await;
     let entry = |key| serde_json::json!({"entries": [{"key": key, "value": "a"}]});
     let call = serde_json::json!({"domain": "api", "descriptors": [entry("user"), entry("plan")]});
-    let post = http().post(format!("http://127.0.0.1:{}/json", weir.http_port));
+    let post = post_json(&http(), weir.http_port);
     assert_eq!(post.json(&call).send().await.unwrap().status(), 200);
 }
 

@@ -134,7 +134,7 @@ async fn echoed_metadata_has_what_was_sent_and_the_metadata_of_limits_that_passe
         {"entries": entry("free"), "hitsAddend": 1},
         {"entries": entry("own"), "hitsAddend": 0, "limit": {"requestsPerUnit": 42, "unit": "HOUR"}},
     ]});
-    let post = http().post(format!("http://127.0.0.1:{}/json", weir.http_port));
+    let post = post_json(&http(), weir.http_port);
     let answer: Value = post.json(&call).send().await.unwrap().json().await.unwrap();
     let expected = json!({"domain": "api", "hitsAddend": 3.0, "metadata": {"user": true}, "descriptors": [
         {"entries": ["user=a"]},

@@ -147,7 +147,7 @@ async fn every_file_is_loaded_that_it_would_load() {
 
 async fn is_an_error(weir: &Weir) -> bool {
     let call = serde_json::json!({"domain": "api", "descriptors": [{"entries": []}]});
-    let post = http().post(format!("http://127.0.0.1:{}/json", weir.http_port));
+    let post = post_json(&http(), weir.http_port);
     let status = post.json(&call).send().await.unwrap().status();
     let answer = weir.client().should_rate_limit(request("user=ann")).await;
     answer.is_err() && status == 500

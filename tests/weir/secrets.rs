@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::support::process::free_port;
 use crate::support::redis::RedisServer;
 use crate::support::rig::*;
-use crate::support::weir::{FINGERPRINT, SECRET, Weir, http};
+use crate::support::weir::{FINGERPRINT, SECRET, Weir, http, post_json};
 use crate::support::{eventually, per_hour, rules};
 
 on_both_stores!(a_forged_lease_damages_no_counter);
@@ -112,9 +112,7 @@ async fn json_is_for_loopback_and_for_no_web_page() {
     let post = async |port: u16, headers: &[(&str, &str)]| {
         let body =
             r#"{"domain": "api", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]}"#;
-        let mut request = http()
-            .post(format!("http://127.0.0.1:{port}/json"))
-            .body(body);
+        let mut request = post_json(&http(), port).body(body);
         for (name, value) in headers {
             request = request.header(*name, *value);
         }

@@ -269,8 +269,7 @@ async fn a_malformed_call_is_an_error_but_a_huge_one_is_denied() {
 async fn json_is_the_same_api() {
     let weir = Weir::start(&per_user("window: 2h, requests_per_unit: 3"), &[]).await;
     let post = async |body: String| {
-        let response = http()
-            .post(format!("http://127.0.0.1:{}/json", weir.http_port))
+        let response = post_json(&http(), weir.http_port)
             .body(body)
             .send()
             .await

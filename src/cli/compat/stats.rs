@@ -26,12 +26,6 @@ pub struct Stats {
 impl Stats {
     pub fn new(rules: &Rules, meters: &Meters, details: &Details) -> Self {
         let (calls, seconds) = (CALL_DURATIONS.count(), CALL_DURATIONS.seconds());
-        let without_redis = [
-            Outcome::LocalAllowed,
-            Outcome::LocalDenied,
-            Outcome::FailedOpen,
-            Outcome::FailedClosed,
-        ];
         let counters = [
             (
                 format!("{METHOD_STATS}.total_requests"),
@@ -53,7 +47,7 @@ impl Stats {
                 "ratelimit.service.call.should_rate_limit.redis_error".into(),
                 meters
                     .all()
-                    .map(|meter| meter.counts.descriptors(&without_redis))
+                    .map(|meter| meter.counts.descriptors(&Outcome::WITHOUT_STORE))
                     .sum(),
             ),
         ];

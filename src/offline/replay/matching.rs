@@ -9,7 +9,7 @@ use super::log::Clue;
 use crate::model::{Descriptor, Secret};
 use crate::rules::{Domain, Level, Match, Node, Rule, Rules, Selector};
 
-pub const MAY_BE_HIDDEN: &str = "no call is logged with its value, which a fingerprint may hide: that takes the very --secret that the replicas had";
+pub const MAY_BE_HIDDEN: &str = "its value is not in the log, or only as a fingerprint. To compare fingerprints, give the replicas' --secret";
 
 pub struct Matcher<'r> {
     rules: &'r Rules,

@@ -186,6 +186,10 @@ pub fn http() -> reqwest::Client {
         .unwrap()
 }
 
+pub fn post_json(client: &reqwest::Client, port: u16) -> reqwest::RequestBuilder {
+    client.post(format!("http://127.0.0.1:{port}/json"))
+}
+
 pub async fn get(port: u16, path: &str) -> (u16, String) {
     let response = http()
         .get(format!("http://127.0.0.1:{port}{path}"))
