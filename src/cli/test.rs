@@ -41,6 +41,8 @@ struct Tested {
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let mut tests = Vec::new();
+    // Most files name the same rules as the one before, and those may be large.
+    let mut loaded: Option<(Vec<PathBuf>, Rules)> = None;
     for path in &options.files {
         let files = RulePath::new(path, Selection::Yaml)
             .list()
@@ -53,7 +55,13 @@ pub fn run(options: Options) -> Result<ExitCode> {
         for file in files {
             let (name, bytes) = offline::read(&file)?;
             for suite in timeline::read(&name, &bytes)? {
-                tests.extend(run_suite(&suite, &file, &options)?);
+                let paths = rule_paths(&suite, &file, &options);
+                let rules = match loaded.take().filter(|(known, _)| *known == paths) {
+                    Some((_, rules)) => rules,
+                    None => options.offline.load(&paths)?,
+                };
+                tests.extend(run_suite(&suite, &rules, &options)?);
+                loaded = Some((paths, rules));
             }
         }
     }
@@ -61,15 +69,17 @@ pub fn run(options: Options) -> Result<ExitCode> {
     options.format.print(&Report { ok, tests }, in_words, ok)
 }
 
-fn run_suite(suite: &Suite, file: &Path, options: &Options) -> Result<Vec<Tested>> {
+fn rule_paths(suite: &Suite, file: &Path, options: &Options) -> Vec<PathBuf> {
     let folder = file.parent().unwrap_or(file);
-    let paths = match (&options.rules[..], &suite.rules[..]) {
+    match (&options.rules[..], &suite.rules[..]) {
         ([], []) => vec!["config".into()],
         ([], named) => named.iter().map(|path| folder.join(path)).collect(),
         (given, _) => given.to_vec(),
-    };
-    let rules = options.offline.load(&paths)?;
-    let domain = domain(suite, &rules).map_err(|message| Problem {
+    }
+}
+
+fn run_suite(suite: &Suite, rules: &Rules, options: &Options) -> Result<Vec<Tested>> {
+    let domain = domain(suite, rules).map_err(|message| Problem {
         location: suite.location.clone(),
         message,
     })?;
@@ -79,7 +89,7 @@ fn run_suite(suite: &Suite, file: &Path, options: &Options) -> Result<Vec<Tested
         failure: timeline::run(
             test,
             domain,
-            &rules,
+            rules,
             options.offline.defaults.get().algorithm,
         ),
     });

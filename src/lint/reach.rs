@@ -6,11 +6,17 @@ use std::rc::Rc;
 use super::message::Message;
 use super::template::Template;
 use crate::finding::{Finding, Id};
-use crate::rules::{Domain, Rule, Rules};
+use crate::rules::{Domain, EntryShape, Rule, Rules};
+
+/// To find the nearest rule takes a look at them all, so only the first findings name it.
+const MAX_HINTS: usize = 100;
 
 pub struct Reach<'a> {
     rules: &'a Rules,
     known: HashMap<(Message<'a>, &'a str), Rc<[&'a Rule]>>,
+    /// Many routes may send the same kind of descriptor, and it may reach many rules.
+    by_shape: HashMap<(Vec<EntryShape>, &'a str), Rc<[&'a Rule]>>,
+    hints: usize,
     /// For each descriptor, why it matches nothing, until it does in some domain.
     unmatched: HashMap<Message<'a>, Option<Finding>>,
     reached: HashSet<usize>,
@@ -27,6 +33,8 @@ impl<'a> Reach<'a> {
         Self {
             rules,
             known: HashMap::new(),
+            by_shape: HashMap::new(),
+            hints: 0,
             unmatched: HashMap::new(),
             reached: HashSet::new(),
             in_use: HashSet::new(),
@@ -49,10 +57,19 @@ impl<'a> Reach<'a> {
                 .push(Id::Unchecked.note(item.location(), message));
             return Rc::default();
         };
-        let rules: Rc<[_]> = domain.reach(&shape).into();
-        self.reached.extend(rules.iter().map(|rule| rule.id));
+        let reach = || {
+            let rules = domain.reach(&shape);
+            self.reached.extend(rules.iter().map(|rule| rule.id));
+            rules.into()
+        };
+        let by_shape = self.by_shape.entry((shape.clone(), &domain.name));
+        let rules = by_shape.or_insert_with(reach).clone();
         if rules.is_empty() && !item.has("limit") {
-            let why = || self.rules.why_unreachable(&domain.name, &shape);
+            self.hints += 1;
+            let why = || match self.hints {
+                ..=MAX_HINTS => self.rules.why_unreachable(&domain.name, &shape),
+                _ => EntryShape::unmatched(&shape),
+            };
             let finding = || Some(Id::UnmatchedDescriptor.error(item.location(), why()));
             self.unmatched.entry(item).or_insert_with(finding);
         } else {

@@ -163,17 +163,10 @@ impl Rules {
                 ..Descriptor::default()
             },
         );
-        let entries = shape
-            .iter()
-            .map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
-        let shown = printable(entries.collect::<Vec<_>>().join(",").as_bytes());
         let near = explanation
             .rule
             .map(|rule| format!(": the nearest is `{}` ({})", rule.path, rule.location()));
-        format!(
-            "the descriptor `{shown}` matches no rule{}",
-            near.unwrap_or_default()
-        )
+        EntryShape::unmatched(shape) + &near.unwrap_or_default()
     }
 
     pub fn why_no_domain(&self, name: &str) -> String {

@@ -96,6 +96,10 @@ impl NamedLimits {
         problems
     }
 
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// The limits of that name that a descriptor with these entries can reach.
     pub(super) fn reached_by(
         &self,

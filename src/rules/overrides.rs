@@ -217,6 +217,7 @@ impl Domain {
         problems: &mut Vec<Problem>,
     ) -> Option<Table> {
         let (mut all, mut locations) = (Vec::new(), HashMap::default());
+        let mut unknown_names = HashMap::default();
         for (location, written) in written {
             let conditions = written
                 .entries
@@ -234,7 +235,18 @@ impl Domain {
             // One may follow another, as a boost that ends does a contract.
             let earlier = locations.insert((each.id(), each.until), location.clone());
             let repeat = earlier.map(|at| format!("there is already such an override, at {at}"));
-            match self.vet(&each).err().or(repeat) {
+            let mistake = match &each.limit {
+                // Its hint looks at every limit, and a renamed limit may have many overrides.
+                Some(name) if !self.named_limits().has(name) => {
+                    let explain = || self.named_limits().reached_by(name, &[]).err();
+                    unknown_names
+                        .entry(name.clone())
+                        .or_insert_with(explain)
+                        .clone()
+                }
+                _ => self.vet(&each).err(),
+            };
+            match mistake.or(repeat) {
                 Some(message) => problems.push(Problem { location, message }),
                 None => all.push(Arc::new(each)),
             }

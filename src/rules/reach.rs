@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::{Domain, Forms, Level, Node, Rule};
-use crate::model::Entry;
+use crate::model::{Entry, printable};
 
 /// What is known ahead of one entry.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct EntryShape {
     pub key: String,
     /// With none, it may be anything.
@@ -22,6 +22,15 @@ impl EntryShape {
             value: None,
             optional: false,
         }
+    }
+
+    /// Says that this shape reaches no rule.
+    pub fn unmatched(shape: &[Self]) -> String {
+        let entries = shape
+            .iter()
+            .map(|entry| format!("{}={}", entry.key, entry.value.as_deref().unwrap_or("…")));
+        let shown = printable(entries.collect::<Vec<_>>().join(",").as_bytes());
+        format!("the descriptor `{shown}` matches no rule")
     }
 
     fn choices<'r>(&self, level: &'r Level, forms: &Forms) -> Vec<&'r Node> {
