@@ -6,6 +6,9 @@ use crate::limiter::Limiter;
 use crate::pools::PoolStatus;
 use crate::telemetry::Prometheus;
 
+/// That many have series.
+const MAX_POOLS: usize = 500;
+
 pub fn publish(limiter: &Limiter) {
     let active = limiter.rules.active();
     active.meters.publish();
@@ -17,7 +20,11 @@ pub fn publish(limiter: &Limiter) {
         1.0,
     );
     limiter.observer.details.publish();
-    limiter.pools().iter().for_each(publish_pool);
+    limiter
+        .pools()
+        .iter()
+        .take(MAX_POOLS)
+        .for_each(publish_pool);
     let (backends, backlog) = (limiter.counters().backends(), limiter.counters().backlog());
     let is_up = backends.iter().all(|backend| backend.failure.is_none());
     let replicas = backends.iter().map(|backend| backend.replicas).max();
