@@ -105,7 +105,8 @@ expect 503/ ask cy /search
 # Each replica allows its half of the 8.
 tally() { logins "$@" | grep -o '[0-9]*/' | sort | uniq -c | xargs; }
 expect '8 200/ 22 429/' tally cy 30
-expect 200/3 logins dee 1
+# What is left allows for a hit on the other replica too.
+expect 200/6 logins dee 1
 
 echo "With Redis back, counts are exact, from before the outage and during it"
 compose start redis
