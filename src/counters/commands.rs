@@ -16,10 +16,12 @@ use crate::throttle::Throttle;
 
 /// The longest that a command may last.
 pub const MAX_DURATION: Millis = 366 * Unit::Day.millis();
-/// Each takes some 400 bytes of every replica.
-pub const MAX_COMMANDS: usize = 150_000;
+/// What they may take of every replica's memory, which leaves a sidecar inside its 128 Mi.
+const MAX_BYTES: usize = 56_000_000;
+/// Overrides leave this much for blocks, which may be urgent.
+const BYTES_FOR_BLOCKS: usize = 1_000_000;
 const POLL: Duration = Duration::from_millis(400);
-/// The longest that the start waits for them.
+/// The longest that the start waits for a connection to load them over.
 const FIRST_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct CommandStore {
@@ -30,6 +32,8 @@ pub(super) struct CommandStore {
 struct Follower {
     ledger: Ledger,
     log: SharedLog,
+    /// The one whose log had every record. Another may have started from an older copy.
+    server_id: Option<u32>,
 }
 
 impl Default for CommandStore {
@@ -38,6 +42,7 @@ impl Default for CommandStore {
         let follower = Follower {
             ledger: Ledger::default(),
             log,
+            server_id: None,
         };
         Self {
             table: Table::default(),
@@ -70,7 +75,12 @@ impl Counters {
     /// Returns false if there is no room for one more.
     pub(crate) async fn set_override(&self, subject: Override) -> Result<bool> {
         let mut follower = self.commands.follower.lock().await;
-        if follower.ledger.len() >= MAX_COMMANDS && !follower.ledger.has(&subject) {
+        let held_back = if subject.is_block() {
+            0
+        } else {
+            BYTES_FOR_BLOCKS
+        };
+        if follower.ledger.bytes() + held_back >= MAX_BYTES && !follower.ledger.has(&subject) {
             return Ok(false);
         }
         let record = follower
@@ -96,16 +106,23 @@ impl Counters {
 
     /// Before the first call, so that a restart lets no blocked caller in. Weir must start without Redis.
     pub async fn load_overrides(&self) {
-        let loaded = async {
+        let connected = async {
             while self
                 .command_client()
                 .is_some_and(RedisClient::is_connecting)
             {
                 sleep(Duration::from_millis(1)).await;
             }
-            self.refresh_overrides().await
         };
-        let _ = timeout(FIRST_WAIT, loaded).await;
+        let _ = timeout(FIRST_WAIT, connected).await;
+        // Each page has its own timeout, so this goes on only while Redis answers.
+        if let Err(error) = self.refresh_overrides().await {
+            let error = format!("{error:#}");
+            tracing::warn!(
+                error,
+                "cannot read the overrides in Redis, so they apply only once it answers"
+            );
+        }
     }
 
     /// Never returns.
@@ -142,6 +159,7 @@ impl Counters {
             }
         };
         follower.ledger.publish(&self.commands.table);
+        self.set_aside(follower.ledger.bytes());
         outcome
     }
 }
@@ -154,17 +172,24 @@ impl Follower {
         now: Millis,
     ) -> Result<()> {
         let length = self.catch_up(client, new, now).await?;
-        if length >= self.ledger.len() {
+        let server_id = client.shared_server_id();
+        let is_same_server = *self.server_id.get_or_insert(server_id) == server_id;
+        if is_same_server && length >= self.ledger.len() {
             return Ok(());
         }
-        tracing::warn!("Redis has lost overrides, so this replica puts back those that it knows");
         self.ledger.forget_positions();
         self.log.rewind();
         self.catch_up(client, &[], now).await?;
         let lost: Vec<_> = self.ledger.unplaced().cloned().collect();
+        if !lost.is_empty() {
+            tracing::warn!(
+                "Redis has lost overrides, so this replica puts back those that it knows"
+            );
+        }
         for page in lost.chunks(SharedLog::PAGE) {
             self.catch_up(client, page, now).await?;
         }
+        self.server_id = Some(server_id);
         Ok(())
     }
 
@@ -193,7 +218,7 @@ impl Follower {
                 }
             }
             self.ledger.expire(now);
-            if page.entries.len() < SharedLog::PAGE {
+            if page.is_last {
                 return Ok(page.length);
             }
         }

@@ -32,6 +32,10 @@ impl CounterTable {
         self.table.len()
     }
 
+    pub fn set_aside(&self, bytes: usize) {
+        self.table.set_aside(bytes);
+    }
+
     /// A check has no reading if it fits, but there is no room for its counter.
     pub fn decide(&self, checks: &[Check]) -> Few<Option<Reading>> {
         self.decide_call(checks, false)

@@ -25,6 +25,14 @@ pub struct SharedLeaseReturns {
 }
 
 impl SharedLeaseReturns {
+    /// `come_back_here` is what is assumed until the first one returns.
+    pub fn new(come_back_here: bool) -> Self {
+        Self {
+            score: i32::from(come_back_here).into(),
+            ..Self::default()
+        }
+    }
+
     pub fn note(&self, is_own: bool, duration: Option<Millis>) {
         let scored = |score: i32| {
             if is_own {

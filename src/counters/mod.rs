@@ -39,7 +39,7 @@ use tokio::time::Instant;
 
 pub use self::backend::{BackendKind, BackendStatus};
 use self::commands::CommandStore;
-pub use self::commands::{MAX_COMMANDS, MAX_DURATION};
+pub use self::commands::MAX_DURATION;
 use self::counter_table::CounterTable;
 pub use self::inspect::Inspected;
 pub use self::memory::MemoryCounters;
@@ -62,6 +62,8 @@ pub struct CounterSettings {
     pub sync_interval: Duration,
     /// Sets the budget of memory too.
     pub max_counters: usize,
+    /// Its one Envoy has no other replica to return a lease to.
+    pub is_sidecar: bool,
     pub clock: Clock,
     /// Random.
     pub replica_id: u64,
@@ -239,6 +241,14 @@ impl Counters {
         match &self.store {
             Store::Memory(memory) => memory.table.len(),
             Store::Redis(redis) => redis.replica.table.len(),
+        }
+    }
+
+    /// Takes this much from the budget for keys, in place of what was taken before.
+    fn set_aside(&self, bytes: usize) {
+        match &self.store {
+            Store::Memory(memory) => memory.table.set_aside(bytes),
+            Store::Redis(redis) => redis.replica.table.set_aside(bytes),
         }
     }
 

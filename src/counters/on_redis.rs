@@ -77,7 +77,7 @@ impl RedisCounters {
             backends,
             table: Table::new(own),
             overflow: Overflow::new(shared, settings.clock.clone()),
-            lease_returns: SharedLeaseReturns::default(),
+            lease_returns: SharedLeaseReturns::new(settings.is_sidecar),
             settings,
         }))
     }

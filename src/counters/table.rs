@@ -66,6 +66,8 @@ pub(super) struct Table<V> {
     budget: Budget,
     keys: AtomicUsize,
     bytes: AtomicUsize,
+    /// Bytes of the budget that something else has taken.
+    aside: AtomicUsize,
 }
 
 pub(super) struct ShardGuard<'t, V> {
@@ -81,11 +83,18 @@ impl<V: Value> Table<V> {
             budget,
             keys: 0.into(),
             bytes: 0.into(),
+            aside: 0.into(),
         }
     }
 
     pub fn len(&self) -> usize {
         self.keys.load(Relaxed)
+    }
+
+    /// The keys keep a quarter of the budget, whatever is asked for.
+    pub fn set_aside(&self, bytes: usize) {
+        self.aside
+            .store(bytes.min(self.budget.bytes / 4 * 3), Relaxed);
     }
 
     pub fn shard_count(&self) -> usize {
@@ -110,7 +119,7 @@ impl<V: Value> Table<V> {
 
     fn has_room(&self, keys: usize, bytes: usize) -> bool {
         self.len() + keys <= self.budget.keys
-            && self.bytes.load(Relaxed) + bytes <= self.budget.bytes
+            && self.bytes.load(Relaxed) + self.aside.load(Relaxed) + bytes <= self.budget.bytes
     }
 
     fn is_half_empty(&self) -> bool {

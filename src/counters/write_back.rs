@@ -14,8 +14,7 @@ use crate::model::{CounterKey, Lease, Millis};
 const TICK: Duration = Duration::from_millis(100);
 /// Checks in one wave of writes to a near Redis, which is about a millisecond of its time.
 const WAVE: usize = 256;
-/// A distant one gets up to this many times as much, or its round trip would set the pace.
-const MAX_WAVES_AT_ONCE: usize = 16;
+
 /// What Redis is yet to be told of.
 #[derive(Default)]
 pub struct Backlog {
@@ -105,8 +104,7 @@ impl RedisCounters {
         }
         let mut keys = keys.into_iter();
         while keys.len() > 0 {
-            let distance = client.distance();
-            let size = WAVE * (distance.as_millis() as usize / 2).clamp(1, MAX_WAVES_AT_ONCE);
+            let size = WAVE * client.work_per_trip();
             let wave = self.start_wave(backend, &mut keys, size);
             let writes = join_all(
                 wave.into_iter()
@@ -115,7 +113,7 @@ impl RedisCounters {
             let (done, finished) = tokio::sync::oneshot::channel();
             self.spawn(async move { drop((writes.await, done.send(()))) });
             // One frozen server must not hold up the writes to the others.
-            let _ = timeout(TICK + 2 * distance, finished).await;
+            let _ = timeout(TICK + 2 * client.distance(), finished).await;
         }
     }
 

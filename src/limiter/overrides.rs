@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::order::{Order, invalid, parse_entries};
 use super::refused::fingerprint;
 use super::{Limiter, Refused};
-use crate::counters::MAX_COMMANDS;
 use crate::model::Millis;
 use crate::overrides::{Change, Condition, Override, OverrideSummary, show};
 use crate::rules::{Domain, refuse_networks, safe_name};
@@ -66,9 +65,9 @@ impl Limiter {
             .await
             .map_err(Refused::by_redis)?
         {
-            return invalid(format!(
-                "there are already {MAX_COMMANDS} overrides, counting those that were lifted before their time"
-            ));
+            return invalid(
+                "there is no room for more overrides. One that was lifted keeps its room until it would have ended",
+            );
         }
         Ok(self.record_change(domain, &subject, false, order.reason()?, before))
     }
@@ -149,32 +148,25 @@ impl Limiter {
     }
 
     /// In an outage, those that are known stand. A replica that knows none may never have heard.
-    pub async fn all_overrides(&self) -> Result<Vec<OverrideSummary>, Refused> {
-        match (
-            self.counters.refresh_overrides().await,
-            self.overrides(usize::MAX),
-        ) {
-            (Err(error), (0, _)) => Err(Refused::by_redis(error)),
-            (_, (_, all)) => Ok(all),
+    pub async fn all_overrides(&self) -> Result<Vec<Arc<Override>>, Refused> {
+        let refreshed = self.counters.refresh_overrides().await;
+        let mut all = self.overrides_in_force();
+        if all.is_empty() {
+            refreshed.map_err(Refused::by_redis)?;
         }
+        all.sort_by_cached_key(listing_order);
+        Ok(all)
     }
 
-    /// How many are in force, and the first `most`: blocks first, and then by when they end.
+    /// How many are in force, and the first `most`.
     pub fn overrides(&self, most: usize) -> (usize, Vec<OverrideSummary>) {
         let mut all = self.overrides_in_force();
-        let order = |each: &Arc<Override>| {
-            (
-                !each.is_block(),
-                each.until.unwrap_or(Millis::MAX),
-                each.conditions[0].hash,
-            )
-        };
         let count = all.len();
         if count > most {
-            all.select_nth_unstable_by_key(most, order);
+            all.select_nth_unstable_by_key(most, listing_order);
             all.truncate(most);
         }
-        all.sort_by_key(order);
+        all.sort_by_key(listing_order);
         (count, all.iter().map(|each| each.summary()).collect())
     }
 
@@ -244,4 +236,10 @@ impl Limiter {
         }
         changed
     }
+}
+
+/// Blocks first, and then by when they end.
+fn listing_order(each: &Arc<Override>) -> (bool, Millis, u64) {
+    let end = each.until.unwrap_or(Millis::MAX);
+    (!each.is_block(), end, each.conditions[0].hash.short())
 }

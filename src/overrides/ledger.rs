@@ -25,6 +25,15 @@ pub struct Record {
     subject: Arc<Override>,
 }
 
+impl Record {
+    /// About what it takes of a replica's memory, with its places in the ledger and the table.
+    fn bytes(&self) -> usize {
+        let conditions = self.subject.conditions.iter();
+        let conditions: usize = conditions.map(|each| 80 + each.key.len()).sum();
+        340 + conditions + self.subject.reason.as_deref().map_or(0, str::len)
+    }
+}
+
 struct Held {
     record: Record,
     /// In the shared log, if it is known to be there.
@@ -36,6 +45,7 @@ pub struct Ledger {
     held: HashMap<OverrideId, Held>,
     /// Of domains and limits. Each is kept once, which keeps it in the cache too.
     names: HashSet<Arc<str>>,
+    bytes: usize,
     next_expiry: Millis,
     /// The positions of records that no longer matter, and from when each may be deleted.
     obsolete: Vec<(Millis, u64)>,
@@ -47,6 +57,10 @@ pub struct Ledger {
 impl Ledger {
     pub fn len(&self) -> usize {
         self.held.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn has(&self, subject: &Override) -> bool {
@@ -82,6 +96,7 @@ impl Ledger {
                 self.obsolete.extend(position.map(|position| (0, position)));
             }
             _ => {
+                self.bytes += record.bytes();
                 self.next_expiry = self.next_expiry.min(record.kept_until);
                 self.added
                     .extend((!record.is_lifted).then(|| record.subject.clone()));
@@ -93,6 +108,7 @@ impl Ledger {
     }
 
     fn discard(&mut self, Held { record, position }: Held, deletable_at: Millis) {
+        self.bytes -= record.bytes();
         self.obsolete
             .extend(position.map(|position| (deletable_at, position)));
         self.removed

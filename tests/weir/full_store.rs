@@ -1,6 +1,6 @@
 //! More keys than `--max-counters` allows.
 
-use weir::Outcome;
+use weir::{Order, Outcome};
 
 use crate::support::rig::*;
 use crate::support::{per_hour, per_user, rules};
@@ -93,4 +93,31 @@ async fn a_call_that_a_shared_counter_denies_costs_its_other_limits_nothing() {
     let rig = Rig::with(On::Memory, &rules, |setup| setup.counters.max_counters = 1).await;
     assert_eq!(rig.passing(5, "user=ann new=a").await, 1);
     assert_eq!(rig.passing(5, "user=ann").await, 2);
+}
+
+#[tokio::test]
+async fn overrides_take_their_memory_from_the_keys_until_they_end() {
+    let rig = Rig::with(On::Memory, &per_hour(3), |setup| {
+        setup.counters.max_counters = 4096
+    })
+    .await;
+    for user in 0..1500 {
+        let order = Order {
+            domain: "api".into(),
+            descriptor: format!("user=evil{user}"),
+            duration: Some("1m".into()),
+            ..Order::default()
+        };
+        rig.limiter.block(&order).await.unwrap();
+    }
+    let held_after_a_flood = async || {
+        for user in 0..5000 {
+            assert!(rig.ask(&format!("user={user}")).await.passed());
+        }
+        rig.keys_held()
+    };
+    let held = held_after_a_flood().await;
+    assert!((1000..3000).contains(&held), "{held}");
+    let in_force = rig.at(HOUR).limiter.all_overrides().await.unwrap();
+    assert_eq!((in_force.len(), held_after_a_flood().await), (0, 4096));
 }

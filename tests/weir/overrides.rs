@@ -375,6 +375,31 @@ async fn commands_reach_every_replica_and_outlast_a_restart_an_outage_and_an_emp
     eventually("they have run out", async || stored().is_empty()).await;
 }
 
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_redis_that_starts_from_an_older_snapshot_brings_back_no_lifted_block() {
+    let mut redis = RedisServer::start().await;
+    let first = Rig::on_url(&redis.url(), RULES).await;
+    let subject = order("tenant=good", "1h");
+    first.limiter.block(&subject).await.unwrap();
+    redis.exec("SAVE");
+    first.limiter.lift(&order("tenant=good", "")).await.unwrap();
+    let log: Vec<String> = redis.run("KEYS *:overrides");
+    let stored = |redis: &RedisServer| redis.run::<Vec<String>>(&format!("ZRANGE {} 0 -1", log[0]));
+    eventually("the block is deleted", async || stored(&redis).len() == 1).await;
+    let lifted = stored(&redis);
+
+    first.stop_upkeep();
+    redis.restart();
+    assert!(stored(&redis).len() == 1 && stored(&redis) != lifted);
+    eventually("Redis has the lift again", async || {
+        let _ = first.limiter.all_overrides().await;
+        stored(&redis) == lifted
+    })
+    .await;
+    assert!(!is_blocked(&first.replica(RULES).await, "tenant=good").await);
+}
+
 #[test]
 fn a_problem_in_one_domain_hides_no_override_of_another() {
     let broken =

@@ -11,7 +11,7 @@ use crate::counters::redis::{RedisSettings, RedisUrl};
 use crate::counters::{BackendKind, CounterSettings, SharedSecret};
 use crate::limiter::LimiterSettings;
 use crate::model::{Clock, Role};
-use crate::net::{Identity, ServerTls, TlsFiles};
+use crate::net::{Address, Identity, ServerTls, TlsFiles};
 use crate::rules::Defaults;
 use crate::server::{AnswerStyle, Budget, HeaderStyle};
 use crate::telemetry::{Audit, Observer, Traces};
@@ -69,6 +69,8 @@ impl ServeOptions {
         Ok(CounterSettings {
             sync_interval: self.store.sync_interval,
             max_counters: self.store.max_counters.get(),
+            is_sidecar: self.rules.defaults.for_module
+                || matches!(self.ports.grpc, Address::Unix(_)),
             clock: Clock::system(),
             replica_id: rand::random(),
             secret: SharedSecret::new(secret),

@@ -83,6 +83,11 @@ impl Entry {
                 self.owe_what_can_be_repeated(debt, now);
                 if self.holds_slot_of(check) {
                     self.owe_charge(check, debt, now);
+                } else if let Some(release @ Action::Release { .. }) = check.undo(now.on_server())
+                    && !debt.is_charged
+                {
+                    // Redis may have granted a slot to a call that was denied here.
+                    self.defer(Deferred::new(release, now.local), Due::Soon, now);
                 } else if let Action::Record { cost, at } = check.action {
                     self.raise_mirror([Hit::new(cost, at)]);
                 } else if debt.is_charged {

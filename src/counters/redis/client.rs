@@ -141,6 +141,11 @@ impl RedisClient {
         trips.max().unwrap_or_default()
     }
 
+    /// A distant server gets up to 16 times as much at once as a near one, or its round trip would set the pace.
+    pub fn work_per_trip(&self) -> usize {
+        (self.distance().as_millis() as usize / 2).clamp(1, 16)
+    }
+
     pub fn server_map(&self) -> ServerMap {
         let (routes, now) = (self.router.routes.load(), Instant::now());
         let state = |queue: &Option<Arc<NodeQueue>>| {

@@ -15,7 +15,7 @@ use super::url::Host;
 use crate::net::{Address, Stream};
 
 /// Enough for TCP, TLS and AUTH to a server on another continent.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// For TCP alone, where a name has other addresses.
 const ADDRESS_TIMEOUT: Duration = Duration::from_millis(500);

@@ -100,6 +100,11 @@ impl RedisClient {
         key
     }
 
+    /// That of the server of the shared keys. It changes with a restart or failover.
+    pub fn shared_server_id(&self) -> u32 {
+        self.server_state(spare_key(0)).id
+    }
+
     pub(super) async fn query<T: FromRedisValue>(&self, pipeline: &Pipeline) -> Result<T> {
         let connection = self
             .queue_of(spare_key(0))

@@ -25,10 +25,11 @@ pub struct Page {
     pub length: usize,
     /// Each with its position.
     pub entries: Vec<(Vec<u8>, u64)>,
+    pub is_last: bool,
 }
 
 impl SharedLog {
-    /// The most entries in one exchange. Calls wait for Redis meanwhile.
+    /// The most entries in one exchange with a near Redis. Calls wait for it meanwhile.
     pub const PAGE: usize = 256;
 
     pub fn new(name: impl Into<String>, kept: Millis) -> Self {
@@ -60,7 +61,8 @@ impl SharedLog {
         deleted: &[u64],
         added: &[Vec<u8>],
     ) -> Result<Page> {
-        let page = self.run(client, deleted, added, Self::PAGE).await?;
+        let most = Self::PAGE * client.work_per_trip();
+        let page = self.run(client, deleted, added, most).await?;
         self.position = page
             .entries
             .last()
@@ -98,12 +100,14 @@ impl SharedLog {
             &input,
         ));
         let ((length, entries),): (Reply,) = client.query(&pipeline).await?;
+        let is_last = entries.len() < most;
         let entries = entries
             .into_iter()
             .map(|(entry, score)| (entry, score as u64));
         Ok(Page {
             length,
             entries: entries.collect(),
+            is_last,
         })
     }
 }

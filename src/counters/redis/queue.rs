@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::batch::{BatchSender, CheckGroup, Delivery, Fault, Job};
-use super::connect::{Connection, Node, with_timeout};
+use super::connect::{CONNECT_TIMEOUT, Connection, Node, with_timeout};
 use super::latency::Latency;
 use super::server::Server;
 use super::topology::Grouping;
@@ -175,8 +175,11 @@ impl NodeQueue {
 
 impl Link {
     async fn run(self: Arc<Self>) {
+        // A first connection to a distant server takes longer than `GRACE`, and that is no outage.
+        let mut grace = CONNECT_TIMEOUT;
         loop {
-            let mut connection = self.reconnect().await;
+            let mut connection = self.reconnect(grace).await;
+            grace = GRACE;
             let connected = Instant::now();
             let error = self.carry(&mut connection).await;
             self.state.lock().connection = None;
@@ -200,11 +203,11 @@ impl Link {
         self.redis.refresh_wanted.notify_one();
     }
 
-    /// Returns a connection that has just counted something. Unless that is quick, the breaker
-    /// is open meanwhile.
-    async fn reconnect(&self) -> Connection {
+    /// Returns a connection that has just counted something. If that takes longer than `grace`,
+    /// the breaker is open meanwhile.
+    async fn reconnect(&self, grace: Duration) -> Connection {
         let mut first = pin!(self.connect());
-        let cause = match timeout(GRACE.max(self.redis.settings.timeout), &mut first).await {
+        let cause = match timeout(grace.max(self.redis.settings.timeout), &mut first).await {
             Ok(Ok(connection)) => return self.close_breaker(connection),
             Ok(Err(error)) => error,
             Err(_) => anyhow!("no answer"),

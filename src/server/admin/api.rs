@@ -1,17 +1,19 @@
 //! The calls of the admin API. Values travel in a POST's body, so that they stay out of access logs.
 
+use std::iter::once;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::extract::rejection::JsonRejection;
 use axum::response::{IntoResponse, Response};
+use futures_util::stream;
 use http::StatusCode;
+use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 
 use crate::limiter::{Changed, Limiter, Order, Refused, Resetting, Top, parse_entries};
 use crate::model::Descriptor;
-use crate::overrides::OverrideSummary;
 use crate::rules::Explanation;
 use crate::server::site::error_response;
 
@@ -105,8 +107,18 @@ pub(super) async fn top_of_caller(weir: Weir, body: Body<TopRequest>) -> Answer<
     Ok(Json(weir.top(&parse_entries(&body?.descriptor)?).await))
 }
 
-pub(super) async fn overrides(weir: Weir) -> Answer<Vec<OverrideSummary>> {
-    Ok(Json(weir.all_overrides().await?))
+/// The array is written as it is sent. Whole, it would take more memory than the overrides do.
+pub(super) async fn overrides(weir: Weir) -> Result<Response, Failure> {
+    let all = weir.all_overrides().await?;
+    let items = all.into_iter().enumerate().map(|(index, each)| {
+        let comma = if index == 0 { "" } else { "," };
+        serde_json::to_string(&each.summary()).map(|item| format!("{comma}{item}"))
+    });
+    let array = once(Ok("[".into()))
+        .chain(items)
+        .chain(once(Ok("]".into())));
+    let body = axum::body::Body::from_stream(stream::iter(array));
+    Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 pub(super) async fn set_override(State(weir): Weir, body: Body<Order>) -> Answer<Vec<Changed>> {

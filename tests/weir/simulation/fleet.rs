@@ -5,7 +5,7 @@ use std::cell::Cell;
 use futures_util::future::join_all;
 use weir::{Decision, Millis};
 
-use super::link::Condition::{Cut, Delay, Down};
+use super::link::Condition::{Cut, Delay, Down, Frozen};
 use super::link::HEALTHY;
 use super::traffic::{Fault, Kind, Scenario, Spread};
 use super::world::World;
@@ -246,4 +246,37 @@ async fn a_key_is_timed_by_its_own_requests_and_not_by_quicker_ones() {
     }
     world.set(Down);
     assert_eq!(world.passing(250, ANN).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_sidecar_limits_slots_in_an_outage_before_any_lease_has_come_back() {
+    let rules = slots(6);
+    let world = World::with(&[&rules, &rules], 0, |setup| {
+        setup.counters.is_sidecar = true
+    })
+    .await;
+    world.set(Down);
+    world.sleep(SECOND).await;
+    assert_eq!(world.passing_on([0; 100], ANN).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn calls_that_were_denied_in_a_freeze_hold_no_slot_afterwards() {
+    let world = World::new(3, &slots(6), 0).await;
+    release(&world, 0, &world.ask(0, ANN).await).await;
+    world.sleep(SECOND).await;
+    world.set(Frozen);
+    let decisions = join_all((0..40).map(|_| world.ask(0, ANN))).await;
+    let granted: Vec<_> = decisions.iter().filter(|each| each.passed()).collect();
+    assert!((1..6).contains(&granted.len()), "{}", granted.len());
+    world.sleep(200).await;
+    for decision in granted {
+        release(&world, 0, decision).await;
+    }
+    world.sleep(2 * SECOND).await;
+    world.set(HEALTHY);
+    world.sleep(2 * SECOND).await;
+    assert_eq!(world.passing(9, ANN).await, 6);
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use weir::{Outcome, Request, Verdict};
+use weir::{Order, Outcome, Request, Verdict};
 
 use super::link::Condition::{Delay, Down};
 use super::link::HEALTHY;
@@ -468,4 +468,26 @@ async fn a_caller_with_a_long_timeout_may_ask_for_a_short_wait() {
         );
         assert!(world.elapsed() - asked_at <= took + 1);
     }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_replica_far_from_redis_has_every_block_when_it_starts() {
+    const BLOCKS: usize = 8000;
+    let rules = per_hour(100);
+    let world = World::new(1, &rules, 0).await;
+    for user in 0..BLOCKS {
+        let order = Order {
+            domain: "api".into(),
+            descriptor: format!("user={user}"),
+            duration: Some("1h".into()),
+            ..Order::default()
+        };
+        world.replicas[0].limiter.block(&order).await.unwrap();
+    }
+    world.set(Delay(200, 200));
+    let before = world.elapsed();
+    let newcomer = world.start_replica(0, &rules, |_| {}).await;
+    assert_eq!(newcomer.limiter.overrides(0).0, BLOCKS);
+    assert!(world.elapsed() - before < 5 * SECOND);
 }

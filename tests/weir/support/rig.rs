@@ -80,6 +80,7 @@ impl Setup {
             counters: CounterSettings {
                 sync_interval: Duration::from_millis(100),
                 max_counters: 100_000,
+                is_sidecar: false,
                 clock,
                 replica_id: NEXT_REPLICA.fetch_add(1, Ordering::SeqCst),
                 secret: SharedSecret::new(None),
