@@ -1,6 +1,7 @@
 //! Counters in Redis: what the threads share, and the one way in which they change an entry.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -26,6 +27,8 @@ pub(super) struct RedisCounters {
     pub tasks: TaskTracker,
     /// Keys to write as soon as the calls at hand have had their turn.
     pub due_now: Mutex<Vec<KeyAt>>,
+    /// How many such writes are under way.
+    pub urgent_writes: AtomicUsize,
 }
 
 /// What every thread shares.
@@ -97,6 +100,7 @@ impl RedisCounters {
             clients,
             tasks: TaskTracker::new(),
             due_now: Mutex::default(),
+            urgent_writes: AtomicUsize::default(),
         })
     }
 

@@ -1,6 +1,7 @@
 //! Telling Redis what it has missed: one write for each key, paced so that calls keep their turn.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -14,6 +15,9 @@ use crate::model::{CounterKey, Lease, Millis};
 const TICK: Duration = Duration::from_millis(100);
 /// Checks in one wave of writes to a near Redis, which is about a millisecond of its time.
 const WAVE: usize = 256;
+/// Urgent writes under way to a near Redis, from which on only those that cannot wait are sent. A
+/// write costs more than a call, so one for each hit would keep an overloaded Redis slow.
+const CROWD: usize = 64;
 
 /// What Redis is yet to be told of.
 #[derive(Default)]
@@ -40,8 +44,18 @@ impl RedisCounters {
 
     pub async fn write_urgent(self: Arc<Self>) {
         let locations = std::mem::take(&mut *self.due_now.lock());
-        let writes = locations.into_iter().filter_map(|at| self.start_write(at));
-        join_all(writes.map(|writing| self.clone().finish_write(writing))).await;
+        let mut writes = Vec::new();
+        for at in locations {
+            if self.is_crowded(at.backend) && self.put_off(at) {
+                continue;
+            }
+            if let Some(writing) = self.start_write(at) {
+                self.urgent_writes.fetch_add(1, Relaxed);
+                writes.push(self.clone().finish_write(writing));
+            }
+        }
+        let finished = join_all(writes).await.len();
+        self.urgent_writes.fetch_sub(finished, Relaxed);
     }
 
     /// Never returns.
@@ -80,6 +94,18 @@ impl RedisCounters {
             }
         }
         backlog
+    }
+
+    fn is_crowded(&self, backend: usize) -> bool {
+        let writes = self.urgent_writes.load(Relaxed);
+        // The first test spares most writes the look at every server.
+        writes >= CROWD && writes >= CROWD * self.clients[backend].work_per_trip()
+    }
+
+    /// Returns whether the key's write is left to a wave.
+    fn put_off(self: &Arc<Self>, at: KeyAt) -> bool {
+        let replicas = self.replica.backends[at.backend].replicas.load().most();
+        self.update(at, self.now(at), |entry| entry.put_off(replicas)) == Some(true)
     }
 
     async fn keep_writing_to(self: &Arc<Self>, backend: usize) {

@@ -134,6 +134,24 @@ impl Entry {
         lost
     }
 
+    /// Lets an urgent write wait, if it has only hits, and too few to mislead the other replicas.
+    /// Returns whether it did.
+    pub fn put_off(&mut self, replicas: u32) -> bool {
+        /// All replicas together may hold back this part of the limit, or one hit each.
+        const PART_OF_LIMIT: u64 = 32;
+        let most = (self.limit.capacity() / PART_OF_LIMIT / u64::from(replicas)).max(1);
+        let Some(pending) = &mut self.pending else {
+            return false;
+        };
+        let can_wait = self.restore == Restore::Unneeded
+            && pending.unsent.actions.is_empty()
+            && pending.unsent.cost() <= most;
+        if can_wait {
+            (pending.due, pending.queued) = (Due::Soon, Queued::No);
+        }
+        can_wait
+    }
+
     /// Its server is not answering. The sweep finds it again once that changes.
     pub fn postpone(&mut self) {
         if let Some(pending) = &mut self.pending {
