@@ -484,6 +484,7 @@ async fn a_replica_far_from_redis_has_every_block_when_it_starts() {
             ..Order::default()
         };
         world.replicas[0].limiter.block(&order).await.unwrap();
+        world.sleep(1).await;
     }
     world.set(Delay(200, 200));
     let before = world.elapsed();
