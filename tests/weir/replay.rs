@@ -146,6 +146,20 @@ async fn unchanged_rules_give_the_logged_verdicts() {
 }
 
 #[tokio::test]
+async fn a_call_that_takes_no_slot_has_no_end_to_miss() {
+    let rules = per_user("algorithm: concurrency, max_in_flight: 1");
+    let weir = start(&rules, &[]).await;
+    let mut call = request("user=a");
+    call.descriptors[0].hits_addend = Some(UInt64Value { value: 0 });
+    weir.client().should_rate_limit(call).await.unwrap();
+    let report = replay(&log_of(&weir).await, &rules, "");
+    assert_eq!(
+        (&report["calls"], &report["unjudged"]),
+        (&json!(2), &json!([]))
+    );
+}
+
+#[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_burst_on_two_replicas_is_replayed_from_both_logs() {
     let (redis, rules) = (RedisServer::start().await, per_hour(20));

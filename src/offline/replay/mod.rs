@@ -218,13 +218,11 @@ impl<'r> Replay<'r> {
                 None => drop(self.open.insert(lease, held)),
             },
             None => {
-                let needing = plan
-                    .items
-                    .iter()
-                    .map(|item| item.found.rule)
-                    .filter(|rule| rule.needs_lease());
-                self.endless
-                    .extend(needing.filter(|_| !is_denied).map(|rule| (rule.id, rule)));
+                if held.0.is_some() {
+                    let rules = plan.items.iter().map(|item| item.found.rule);
+                    let holding = rules.filter(|rule| rule.needs_lease());
+                    self.endless.extend(holding.map(|rule| (rule.id, rule)));
+                }
                 self.end(held, StreamEnd::default());
             }
         }
