@@ -91,24 +91,30 @@ fn call(
 
 impl AdminOptions {
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        Ok(self.open(name)?.json()?)
+    }
+
+    /// As `get`, for a body that is read as it arrives.
+    pub fn open(&self, name: &str) -> Result<Response> {
         self.ask(Method::GET, name, |request| request)
     }
 
     pub fn post<T: DeserializeOwned>(&self, name: &str, body: &impl Serialize) -> Result<T> {
-        self.ask(Method::POST, name, |request| request.json(body))
+        let response = self.ask(Method::POST, name, |request| request.json(body))?;
+        Ok(response.json()?)
     }
 
-    fn ask<T: DeserializeOwned>(
+    fn ask(
         &self,
         method: Method,
         name: &str,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<T> {
+    ) -> Result<Response> {
         let authorize = |request: RequestBuilder| match &self.admin_token {
             Some(token) => fill(request.bearer_auth(token.trim())),
             None => fill(request),
         };
-        Ok(call(&self.admin, method, &format!("/api/{name}"), authorize)?.json()?)
+        call(&self.admin, method, &format!("/api/{name}"), authorize)
     }
 }
 

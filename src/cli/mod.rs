@@ -6,6 +6,7 @@ mod compat;
 mod explain;
 mod offline;
 mod output;
+mod override_list;
 mod overrides;
 mod replay;
 pub mod serve;
@@ -115,7 +116,7 @@ pub fn run() -> ExitCode {
         Command::Reset(options) => usage::reset(options),
         Command::Override(options) => overrides::set(options),
         Command::Block(options) => overrides::block(options),
-        Command::Overrides(options) => overrides::list(&options),
+        Command::Overrides(options) => override_list::run(&options),
         Command::Lift(options) => overrides::lift(options),
         Command::Keygen(options) => setup::keygen(options),
         Command::Health(options) => client::health(&options),

@@ -1,7 +1,7 @@
 //! Tables for people, JSON for scripts.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write, stdout};
+use std::io::{self, ErrorKind, Write, stdout};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -12,9 +12,13 @@ use crate::model::printable;
 use crate::overrides::OverrideSummary;
 use crate::rules::{Explanation, LimitSummary};
 
-/// Unlike `println!`, it takes a reader that stops early, such as `head`, in its stride.
 pub fn print(text: impl Display) -> anyhow::Result<ExitCode> {
-    match writeln!(stdout(), "{text}") {
+    printed(writeln!(stdout(), "{text}"))
+}
+
+/// A reader that stops early, such as `head`, is no error.
+pub fn printed(result: io::Result<()>) -> anyhow::Result<ExitCode> {
+    match result {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(ExitCode::SUCCESS),
     }

@@ -1,4 +1,4 @@
-//! `weir override`, `block`, `lift` and `overrides`.
+//! `weir override`, `block` and `lift`.
 
 use std::num::{NonZeroU8, NonZeroU32};
 use std::process::ExitCode;
@@ -6,9 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::client::AdminOptions;
-use super::output;
 use crate::limiter::{Changed, Order};
-use crate::overrides::OverrideSummary;
 
 #[derive(clap::Args)]
 struct Subject {
@@ -134,14 +132,6 @@ pub fn lift(
             ..Order::default()
         },
     )
-}
-
-pub fn list(admin: &AdminOptions) -> Result<ExitCode> {
-    let overrides: Vec<OverrideSummary> = admin.get("overrides")?;
-    let in_words = |overrides: &Vec<_>| {
-        output::overrides(overrides).unwrap_or("No overrides or blocks are in force".into())
-    };
-    admin.format.print(&overrides, in_words, true)
 }
 
 impl From<End> for Order {

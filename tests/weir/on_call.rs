@@ -1,12 +1,14 @@
 //! The commands of docs/on-call.md, against running replicas.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use envoy_types::pb::google::protobuf::value::Kind;
 use serde_json::{Value, json};
 
 use crate::support::envoy::{Envoy, header};
-use crate::support::process::repo_text;
+use crate::support::process::{peak_megabytes, repo_text};
 use crate::support::redis::RedisServer;
 use crate::support::rig::{HOUR, MINUTE, On, Rig, descriptor};
 use crate::support::weir::*;
@@ -286,5 +288,34 @@ async fn each_audit_line_has_its_own_descriptors_verdict() {
     assert_eq!(
         [&lines[0]["verdict"], &lines[1]["verdict"]],
         ["over_limit", "blocked"]
+    );
+}
+
+/// `kubectl exec` runs it within the sidecar's memory limit.
+#[tokio::test]
+async fn a_long_list_of_overrides_takes_little_memory() {
+    const BLOCKS: usize = 40_000;
+    let mut rules = format!("{RULES}overrides:\n");
+    for tenant in 0..BLOCKS {
+        rules += &format!("  - {{match: tenant=t{tenant}, block: true}}\n");
+    }
+    let weir = Weir::start(&rules, &[]).await;
+    let admin = format!("--admin=127.0.0.1:{}", weir.admin_port);
+    let mut list = command();
+    list.args(["overrides", &admin]).stdout(Stdio::piped());
+    let mut list = list.spawn().unwrap();
+    let lines = BufReader::new(list.stdout.take().unwrap()).lines();
+    let mut blocks = lines.filter(|line| line.as_ref().unwrap().starts_with("tenant=t"));
+
+    // The rest does not fit in the pipe, so the command is still running.
+    let unread = 5000;
+    assert!(blocks.nth(BLOCKS - unread - 1).is_some());
+    let peak = peak_megabytes(&list);
+    assert_eq!(blocks.count(), unread);
+    assert!(list.wait().unwrap().success());
+    assert!(peak < 50, "{peak} MB");
+    assert_eq!(
+        json_of(&weir, "overrides").as_array().unwrap().len(),
+        BLOCKS
     );
 }

@@ -49,6 +49,13 @@ pub fn repo_text(path: &str) -> String {
     fs::read_to_string(repo(path)).unwrap()
 }
 
+pub fn peak_megabytes(child: &Child) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kilobytes: u64 = line.unwrap().trim_end_matches("kB").trim().parse().unwrap();
+    kilobytes / 1000
+}
+
 /// Killed when dropped. A failing test prints its output.
 pub struct Process {
     child: Child,
@@ -107,10 +114,7 @@ impl Process {
     }
 
     pub fn peak_megabytes(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        let kilobytes: u64 = line.unwrap().trim_end_matches("kB").trim().parse().unwrap();
-        kilobytes / 1000
+        peak_megabytes(&self.child)
     }
 
     pub fn signal(&self, signal: Signal) {
